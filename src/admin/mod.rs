@@ -1,0 +1,1 @@
+//! The local control socket and metrics.

@@ -1,0 +1,1 @@
+//! Converges this host on what a source wants.

@@ -1,0 +1,1 @@
+//! The probes that haproxy cannot make.

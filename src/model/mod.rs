@@ -1,0 +1,1 @@
+//! The validated load balancer tree.

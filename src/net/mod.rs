@@ -1,0 +1,1 @@
+//! Namespaces, ports, routes and announcements.

@@ -1,0 +1,1 @@
+//! oslo-style INI files and flags as typed settings.

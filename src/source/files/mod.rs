@@ -1,0 +1,1 @@
+//! Load balancers from a directory of files.

@@ -1,0 +1,5 @@
+//! Where load balancers come from.
+
+pub mod files;
+pub mod neutron;
+pub mod octavia;

@@ -1,0 +1,1 @@
+//! The LBaaS v2 agent.

@@ -1,0 +1,1 @@
+//! The host agent of the Octavia provider.

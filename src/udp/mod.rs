@@ -1,0 +1,1 @@
+//! UDP forwarding in the kernel.
