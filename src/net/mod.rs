@@ -1,1 +1,5 @@
-//! Namespaces, ports, routes and announcements.
+//! The network of each load balancer: its namespace, ports, addresses and routes.
+
+mod namespace;
+
+pub use namespace::{Identity, Namespace};
