@@ -1,1 +1,157 @@
-//! The validated load balancer tree.
+//! The validated load balancer tree, in Octavia's terms. Tenant text becomes a safe type here or is refused. No I/O.
+//!
+//! The tree is stored as JSON, so a new field needs `#[serde(default)]` and no field may be renamed.
+
+mod certificate;
+mod describe;
+mod effective;
+#[cfg(test)]
+pub mod example;
+mod faults;
+mod layer7;
+mod listener;
+mod network;
+mod object;
+mod pool;
+mod status;
+mod text;
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+pub use certificate::*;
+pub use describe::describe_change;
+pub use effective::{Draft, Effective, Refusal, effective};
+pub use faults::{Fault, faults};
+pub use layer7::*;
+pub use listener::*;
+pub use network::*;
+pub use object::{Kind, ObjectRef};
+pub use pool::*;
+pub use status::*;
+pub use text::*;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoadBalancer {
+    pub id: Id,
+    pub name: Label,
+    pub admin_state_up: bool,
+    /// Holds every VIP; the first address is the primary one.
+    pub vip_port: Port,
+    /// Ports on members' networks. They carry no listener.
+    pub member_ports: Vec<Port>,
+    pub listeners: Vec<Listener>,
+    pub pools: Vec<Pool>,
+    pub tuning: Tuning,
+    pub access_log: bool,
+}
+
+/// What one busy load balancer is given beyond the host's dense defaults.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tuning {
+    pub threads: Option<u16>,
+    pub max_connections: Option<u32>,
+    pub memory_mib: Option<u32>,
+}
+
+impl LoadBalancer {
+    /// An enabled load balancer with no listeners.
+    pub fn new(id: Id, vip_port: Port) -> Self {
+        Self {
+            id,
+            name: Label::default(),
+            admin_state_up: true,
+            vip_port,
+            member_ports: Vec::new(),
+            listeners: Vec::new(),
+            pools: Vec::new(),
+            tuning: Tuning::default(),
+            access_log: false,
+        }
+    }
+
+    pub fn vips(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        self.vip_port.addresses.iter().map(|address| address.cidr.ip())
+    }
+
+    /// The VIP port, then the member ports.
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        std::iter::once(&self.vip_port).chain(&self.member_ports)
+    }
+
+    pub fn pool(&self, id: &Id) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.id == *id)
+    }
+
+    /// The listeners that should accept traffic.
+    pub fn open_listeners(&self) -> impl Iterator<Item = &Listener> {
+        self.listeners.iter().filter(|listener| self.admin_state_up && listener.admin_state_up)
+    }
+
+    /// The enabled pools that an open listener can send traffic to.
+    pub fn serving_pools(&self) -> impl Iterator<Item = &Pool> {
+        let used: std::collections::BTreeSet<&Id> = self.open_listeners().flat_map(Listener::pool_ids).collect();
+        self.pools.iter().filter(move |pool| pool.admin_state_up && used.contains(&pool.id))
+    }
+
+    /// False when every listener is closed or forwarded by the kernel.
+    pub fn needs_haproxy(&self) -> bool {
+        self.open_listeners().any(|listener| listener.protocol != ListenerProtocol::Udp)
+    }
+}
+
+/// Declares an enum whose variants have Octavia's spellings, for display, storage and parsing in any letter case.
+macro_rules! keywords {
+    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        pub enum $name {
+            $($(#[$variant_meta])* #[serde(rename = $word)] $variant),+
+        }
+
+        impl $crate::model::Keyword for $name {
+            const ALL: &'static [Self] = &[$(Self::$variant),+];
+
+            fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word),+
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad($crate::model::Keyword::as_str(*self))
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::model::Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                $crate::model::Keyword::parse(text)
+            }
+        }
+    };
+}
+use keywords;
+
+/// One of a fixed set of words.
+pub trait Keyword: Copy + 'static {
+    const ALL: &'static [Self];
+
+    fn as_str(self) -> &'static str;
+
+    fn parse(text: &str) -> Result<Self, Invalid> {
+        Self::ALL.iter().copied().find(|word| word.as_str().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            let words: Vec<_> = Self::ALL.iter().map(|word| word.as_str()).collect();
+            let why = if text.eq_ignore_ascii_case("SCTP") {
+                "is not supported, because haproxy cannot proxy SCTP and this agent does not forward it; use one of"
+            } else {
+                "is not one of"
+            };
+            Invalid::new(text, format!("{why} {}", words.join(", ")))
+        })
+    }
+}

@@ -1,1 +1,11 @@
-//! What must survive a restart.
+//! What must survive a restart: ownership, last good models and counters.
+
+mod directory;
+mod file;
+mod ledger;
+mod record;
+
+pub use directory::StateDirectory;
+pub use file::{Durability, Versioned, load, remove_if_present, save, write_atomically};
+pub use ledger::{Ledger, Reading};
+pub use record::{Change, Record};

@@ -1,0 +1,54 @@
+//! Certificates as checked, ordered PEM. `certs` builds these; times are seconds since the epoch.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Label;
+
+/// A certificate with its chain and its matching key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// The leaf first, then each issuer.
+    pub chain_pem: String,
+    pub key_pem: PrivateKey,
+    /// The common name, or else the first alternative name.
+    pub subject: Label,
+    pub not_after: i64,
+}
+
+/// Unencrypted PEM that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct PrivateKey(pub String);
+
+impl fmt::Debug for PrivateKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PrivateKey(..)")
+    }
+}
+
+/// Whom to believe about the other side's certificate.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trust {
+    pub ca_pem: String,
+    pub crl_pem: Option<String>,
+}
+
+super::keywords!(TlsVersion {
+    Ssl3 = "SSLv3",
+    Tls10 = "TLSv1",
+    Tls11 = "TLSv1.1",
+    Tls12 = "TLSv1.2",
+    Tls13 = "TLSv1.3",
+});
+
+super::keywords!(Alpn { Http10 = "http/1.0", Http11 = "http/1.1", Http2 = "h2" });
+
+/// What a listener or a pool negotiates. An empty list or `None` leaves the choice to haproxy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TlsOptions {
+    pub versions: Vec<TlsVersion>,
+    pub ciphers: Option<super::Ciphers>,
+    pub alpn: Vec<Alpn>,
+}

@@ -1,0 +1,271 @@
+//! One bad object spoils only itself: its last good version stands in, or it is left out.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// What a source made of its input.
+///
+/// A refused object should stay in the tree where it can, with any harmless value in its bad field: only its own
+/// fields are then replaced, and changes to its children still apply. It may also be missing altogether.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub load_balancer: LoadBalancer,
+    pub refusals: Vec<Refusal>,
+}
+
+impl From<LoadBalancer> for Draft {
+    fn from(load_balancer: LoadBalancer) -> Self {
+        Self { load_balancer, refusals: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub object: ObjectRef,
+    /// The listener of a policy or rule that is missing from the draft, so that it can be closed.
+    pub listener: Option<Id>,
+    pub reason: String,
+}
+
+impl Refusal {
+    pub fn new(object: ObjectRef, reason: impl ToString) -> Self {
+        Self { object, listener: None, reason: reason.to_string() }
+    }
+}
+
+/// A model without faults, and what was refused on the way to it.
+#[derive(Clone, Debug)]
+pub struct Effective {
+    pub load_balancer: LoadBalancer,
+    pub refusals: Vec<Refusal>,
+}
+
+/// Fails only when the load balancer's own fields are bad and it has no good version.
+/// `unsupported` adds the faults that depend on this host.
+pub fn effective(
+    draft: Draft,
+    last_good: Option<&LoadBalancer>,
+    unsupported: impl Fn(&LoadBalancer) -> Vec<Fault>,
+) -> Result<Effective, Refusal> {
+    let Draft { load_balancer: mut lb, refusals: mut pending } = draft;
+    let mut refusals: Vec<Refusal> = Vec::new();
+    let mut refused = BTreeSet::new();
+    // Each round stands an object in for the first time or removes it, so the loop ends.
+    loop {
+        for mut refusal in pending {
+            let is_first = refused.insert(refusal.object.clone());
+            let stood_in = is_first && last_good.and_then(|old| stand_in(&mut lb, old, &refusal.object)).is_some();
+            if !stood_in {
+                if refusal.object.kind == Kind::LoadBalancer {
+                    return Err(refusal);
+                }
+                leave_out(&mut lb, &mut refusal);
+            }
+            if is_first {
+                refusals.push(refusal);
+            }
+        }
+        forget_pools(&mut lb, &refused);
+
+        let mut found = faults(&lb);
+        if found.is_empty() {
+            found = unsupported(&lb);
+        }
+        if found.is_empty() {
+            return Ok(Effective { load_balancer: lb, refusals });
+        }
+        let mut objects = BTreeSet::new();
+        found.retain(|fault| objects.insert(fault.object.clone()));
+        pending = found.into_iter().map(|fault| Refusal::new(fault.object.clone(), fault)).collect();
+    }
+}
+
+/// Puts the object's old fields in place, keeping its new children. `None` if it has no old version or no parent.
+fn stand_in(lb: &mut LoadBalancer, old: &LoadBalancer, object: &ObjectRef) -> Option<()> {
+    use std::mem::take;
+    let id = &object.id;
+    match object.kind {
+        Kind::LoadBalancer => {
+            *lb = LoadBalancer { listeners: take(&mut lb.listeners), pools: take(&mut lb.pools), ..old.clone() };
+        }
+        Kind::Listener => {
+            let good = old.listeners.iter().find(|listener| listener.id == *id)?.clone();
+            match lb.listeners.iter_mut().find(|listener| listener.id == *id) {
+                Some(bad) => *bad = Listener { policies: take(&mut bad.policies), ..good },
+                None => lb.listeners.push(good),
+            }
+        }
+        Kind::Pool => {
+            let good = old.pool(id)?.clone();
+            match lb.pools.iter_mut().find(|pool| pool.id == *id) {
+                Some(bad) => *bad = Pool { members: take(&mut bad.members), monitor: bad.monitor.take(), ..good },
+                None => lb.pools.push(good),
+            }
+        }
+        Kind::Monitor => {
+            let parent = old.pools.iter().find(|pool| pool.monitor.as_ref().is_some_and(|good| good.id == *id))?;
+            lb.pools.iter_mut().find(|pool| pool.id == parent.id)?.monitor = parent.monitor.clone();
+        }
+        Kind::Member => {
+            let mut members = old.pools.iter().flat_map(|pool| pool.members.iter().map(move |member| (pool, member)));
+            let (parent, good) = members.find(|(_, member)| member.id == *id)?;
+            let members = &mut lb.pools.iter_mut().find(|pool| pool.id == parent.id)?.members;
+            match members.iter_mut().find(|member| member.id == *id) {
+                Some(bad) => *bad = good.clone(),
+                None => members.push(good.clone()),
+            }
+        }
+        Kind::Policy => {
+            let (parent, place) = old.listeners.iter().find_map(|listener| {
+                listener.policies.iter().position(|policy| policy.id == *id).map(|place| (listener, place))
+            })?;
+            let good = parent.policies[place].clone();
+            let policies = &mut lb.listeners.iter_mut().find(|listener| listener.id == parent.id)?.policies;
+            match policies.iter_mut().find(|policy| policy.id == *id) {
+                Some(bad) => *bad = Policy { rules: take(&mut bad.rules), ..good },
+                None => policies.insert(place.min(policies.len()), good),
+            }
+        }
+        Kind::Rule => {
+            let policies = old.listeners.iter().flat_map(|listener| &listener.policies);
+            let mut rules = policies.flat_map(|policy| policy.rules.iter().map(move |rule| (policy, rule)));
+            let (parent, good) = rules.find(|(_, rule)| rule.id == *id)?;
+            let mut policies = lb.listeners.iter_mut().flat_map(|listener| &mut listener.policies);
+            let rules = &mut policies.find(|policy| policy.id == parent.id)?.rules;
+            rules.retain(|rule| rule.id != *id);
+            rules.push(good.clone());
+        }
+    }
+    Some(())
+}
+
+fn leave_out(lb: &mut LoadBalancer, refusal: &mut Refusal) {
+    let id = &refusal.object.id;
+    match refusal.object.kind {
+        Kind::LoadBalancer => {}
+        Kind::Listener => lb.listeners.retain(|listener| listener.id != *id),
+        Kind::Pool => lb.pools.retain(|pool| pool.id != *id),
+        Kind::Monitor => lb.pools.iter_mut().for_each(|pool| drop(pool.monitor.take_if(|bad| bad.id == *id))),
+        Kind::Member => lb.pools.iter_mut().for_each(|pool| pool.members.retain(|member| member.id != *id)),
+        Kind::Policy | Kind::Rule => {
+            for listener in &mut lb.listeners {
+                let is_parent = refusal.listener.as_ref() == Some(&listener.id);
+                // Without it, requests that the tenant meant to stop could get through.
+                if remove_layer7(listener, &refusal.object).unwrap_or(is_parent) {
+                    listener.admin_state_up = false;
+                    refusal.reason += &format!("; listener {} is closed until this is corrected", listener.id);
+                }
+            }
+        }
+    }
+}
+
+/// Removes a policy or rule, and says whether it could have decided a request. `None` if it is not here.
+fn remove_layer7(listener: &mut Listener, object: &ObjectRef) -> Option<bool> {
+    if object.kind == Kind::Policy {
+        let place = listener.policies.iter().position(|policy| policy.id == object.id)?;
+        let policy = listener.policies.remove(place);
+        return Some(policy.admin_state_up && policy.rules.iter().any(|rule| rule.admin_state_up));
+    }
+    listener.policies.iter_mut().find_map(|policy| {
+        let place = policy.rules.iter().position(|rule| rule.id == object.id)?;
+        Some(policy.rules.remove(place).admin_state_up && policy.admin_state_up)
+    })
+}
+
+/// Drops references to pools that were left out, and those of stand-ins to pools that have since been deleted.
+/// A policy then rejects what it matches, which must not fall through to another pool.
+fn forget_pools(lb: &mut LoadBalancer, refused: &BTreeSet<ObjectRef>) {
+    let present: BTreeSet<&Id> = lb.pools.iter().map(|pool| &pool.id).collect();
+    let is_gone = |pool: &Id, referrer: ObjectRef| {
+        !present.contains(pool) && (refused.contains(&Kind::Pool.of(pool)) || refused.contains(&referrer))
+    };
+    for listener in &mut lb.listeners {
+        listener.default_pool.take_if(|pool| is_gone(pool, Kind::Listener.of(&listener.id)));
+        for policy in &mut listener.policies {
+            if matches!(&policy.action, Action::RedirectToPool(pool) if is_gone(pool, Kind::Policy.of(&policy.id))) {
+                policy.action = Action::Reject;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::example::{self, id};
+
+    fn settle(lb: LoadBalancer, refusals: &[(Kind, &str)], last_good: Option<&LoadBalancer>) -> Effective {
+        let refusals = refusals.iter().map(|(kind, name)| Refusal::new(kind.of(&id(name)), "bad")).collect();
+        effective(Draft { load_balancer: lb, refusals }, last_good, |_| Vec::new()).unwrap()
+    }
+
+    fn with_rule(key: Option<&str>) -> LoadBalancer {
+        let rule = Rule {
+            id: id("rule"),
+            admin_state_up: true,
+            kind: RuleType::Header,
+            comparison: Comparison::EqualTo,
+            key: key.map(|key| key.parse().unwrap()),
+            value: "x".parse().unwrap(),
+            invert: false,
+        };
+        let (name, action) = (Label::default(), Action::RedirectToPool(id("web")));
+        let mut lb = example::web();
+        lb.listeners[0].policies =
+            vec![Policy { id: id("policy"), name, admin_state_up: true, action, rules: vec![rule] }];
+        lb
+    }
+
+    #[test]
+    fn a_bad_member_keeps_its_last_good_version_or_is_left_out() {
+        let mut lb = example::web();
+        lb.pools[0].members[0].weight = 999;
+        assert_eq!(settle(lb.clone(), &[], Some(&example::web())).load_balancer, example::web());
+        let fresh = settle(lb, &[], None);
+        assert_eq!(fresh.load_balancer.pools[0].members, [example::member(2)]);
+        assert_eq!(fresh.refusals, [Refusal::new(Kind::Member.of(&id("m1")), "weight: must be from 0 to 256")]);
+    }
+
+    #[test]
+    fn the_children_of_a_refused_pool_still_change() {
+        let mut lb = example::web();
+        lb.pools[0].algorithm = Algorithm::SourceIp;
+        lb.pools[0].members.push(example::member(3));
+        let pool = settle(lb, &[(Kind::Pool, "web")], Some(&example::web())).load_balancer.pools.remove(0);
+        assert_eq!((pool.algorithm, pool.members.len()), (Algorithm::RoundRobin, 3));
+    }
+
+    #[test]
+    fn a_pool_that_is_left_out_takes_its_references_and_no_more() {
+        let result = settle(with_rule(Some("X")), &[(Kind::Pool, "web")], None);
+        let listener = &result.load_balancer.listeners[0];
+        assert_eq!((&listener.default_pool, &listener.policies[0].action), (&None, &Action::Reject));
+        assert_eq!((listener.admin_state_up, result.refusals.len()), (true, 1));
+    }
+
+    #[test]
+    fn a_bad_rule_closes_its_listener_unless_a_good_version_stands_in() {
+        assert!(!settle(with_rule(None), &[], None).load_balancer.listeners[0].admin_state_up);
+        let good = with_rule(Some("X"));
+        assert_eq!(settle(with_rule(None), &[], Some(&good)).load_balancer, good);
+    }
+
+    #[test]
+    fn a_stand_in_that_no_longer_fits_is_left_out() {
+        let mut old = example::web();
+        old.pools[0].members[0].weight = 999;
+        let result = settle(old.clone(), &[], Some(&old));
+        assert_eq!((result.load_balancer.pools[0].members.len(), result.refusals.len()), (1, 1));
+    }
+
+    #[test]
+    fn a_bad_network_with_no_good_version_refuses_the_whole() {
+        let mut lb = example::web();
+        lb.vip_port.mtu = Some(1);
+        assert_eq!(effective(lb.into(), None, |_| Vec::new()).unwrap_err().object.kind, Kind::LoadBalancer);
+    }
+}

@@ -1,0 +1,125 @@
+//! Listeners.
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU16;
+
+use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Id, Identity, Label, Policy, TlsOptions, Trust, keywords};
+
+keywords!(ListenerProtocol {
+    Http = "HTTP",
+    Https = "HTTPS",
+    Tcp = "TCP",
+    TerminatedHttps = "TERMINATED_HTTPS",
+    Udp = "UDP",
+    Prometheus = "PROMETHEUS",
+});
+
+keywords!(InsertHeader {
+    ForwardedFor = "X-Forwarded-For",
+    ForwardedPort = "X-Forwarded-Port",
+    ForwardedProto = "X-Forwarded-Proto",
+    SslClientVerify = "X-SSL-Client-Verify",
+    SslClientHasCert = "X-SSL-Client-Has-Cert",
+    SslClientDn = "X-SSL-Client-DN",
+    SslClientCn = "X-SSL-Client-CN",
+    SslIssuer = "X-SSL-Issuer",
+    SslClientSha1 = "X-SSL-Client-SHA1",
+    SslClientNotBefore = "X-SSL-Client-Not-Before",
+    SslClientNotAfter = "X-SSL-Client-Not-After",
+});
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listener {
+    pub id: Id,
+    pub name: Label,
+    pub admin_state_up: bool,
+    pub protocol: ListenerProtocol,
+    pub port: NonZeroU16,
+    /// `None` is Octavia's -1: no limit of its own.
+    pub connection_limit: Option<u32>,
+    pub default_pool: Option<Id>,
+    /// Empty admits everyone.
+    pub allowed_cidrs: Vec<IpNetwork>,
+    pub timeouts: Timeouts,
+    pub insert_headers: BTreeSet<InsertHeader>,
+    pub tls: Option<Box<Termination>>,
+    /// In the order in which they are tried.
+    pub policies: Vec<Policy>,
+}
+
+/// In milliseconds; 0 means none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timeouts {
+    pub client_data: u32,
+    pub member_connect: u32,
+    pub member_data: u32,
+    pub tcp_inspect: u32,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { client_data: 50_000, member_connect: 5_000, member_data: 50_000, tcp_inspect: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Termination {
+    pub default: Identity,
+    pub sni: Vec<Identity>,
+    pub options: TlsOptions,
+    pub client_authentication: Option<ClientAuthentication>,
+    pub hsts: Option<Hsts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClientAuthentication {
+    /// MANDATORY, as against OPTIONAL.
+    pub required: bool,
+    pub trust: Trust,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hsts {
+    pub max_age: u32,
+    pub include_subdomains: bool,
+    pub preload: bool,
+}
+
+impl ListenerProtocol {
+    /// Whether haproxy reads the requests and passes them on, so that headers and policies can apply.
+    pub fn is_http(self) -> bool {
+        matches!(self, Self::Http | Self::TerminatedHttps)
+    }
+}
+
+impl Listener {
+    /// An enabled listener with Octavia's defaults and no pool.
+    pub fn new(id: Id, protocol: ListenerProtocol, port: NonZeroU16) -> Self {
+        Self {
+            id,
+            name: Label::default(),
+            admin_state_up: true,
+            protocol,
+            port,
+            connection_limit: None,
+            default_pool: None,
+            allowed_cidrs: Vec::new(),
+            timeouts: Timeouts::default(),
+            insert_headers: BTreeSet::new(),
+            tls: None,
+            policies: Vec::new(),
+        }
+    }
+
+    /// The default pool and those that enabled policies name, possibly with repeats.
+    pub fn pool_ids(&self) -> impl Iterator<Item = &Id> {
+        let enabled = self.policies.iter().filter(|policy| policy.admin_state_up);
+        self.default_pool.iter().chain(enabled.filter_map(|policy| match &policy.action {
+            Action::RedirectToPool(pool) => Some(pool),
+            _ => None,
+        }))
+    }
+}

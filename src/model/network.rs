@@ -1,0 +1,91 @@
+//! Ports and their addresses.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
+
+use super::{DeviceName, Id, Invalid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    /// Its first 11 characters name the devices, so they are unique on a host and hold no `:`.
+    pub id: Id,
+    pub plug: Plug,
+    pub mac: Mac,
+    pub mtu: Option<u32>,
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Plug {
+    /// A veth pair. Without a bridge, Neutron's L2 agent attaches the outer end.
+    LinuxBridge { bridge: Option<DeviceName> },
+    /// An internal port, or a veth pair. Without a VLAN the tag is left to Neutron's L2 agent.
+    OpenVswitch { bridge: DeviceName, vlan: Option<u16>, veth: bool },
+}
+
+/// An address of ours, with the routes of its subnet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    /// The address itself with its subnet's prefix length, as in `192.0.2.10/24`.
+    pub cidr: IpNetwork,
+    pub gateway: Option<IpAddr>,
+    pub host_routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub destination: IpNetwork,
+    pub nexthop: IpAddr,
+}
+
+impl Address {
+    /// The subnet's gateway, or else the next hop of its default host route.
+    pub fn default_nexthop(&self) -> Option<IpAddr> {
+        let default = |route: &&Route| route.destination.prefix() == 0;
+        self.gateway.or_else(|| self.host_routes.iter().find(default).map(|route| route.nexthop))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Mac(pub [u8; 6]);
+
+impl std::str::FromStr for Mac {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let octet = |part: &str| {
+            let is_hex = part.len() == 2 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
+            u8::from_str_radix(part, 16).ok().filter(|_| is_hex)
+        };
+        let octets: Option<Vec<u8>> = text.split([':', '-']).take(7).map(octet).collect();
+        match octets.and_then(|octets| <[u8; 6]>::try_from(octets).ok()) {
+            Some(octets) if octets[0] & 1 == 0 && octets != [0; 6] => Ok(Self(octets)),
+            _ => Err(Invalid::new(text, "is not a unicast MAC address such as fa:16:3e:00:00:01")),
+        }
+    }
+}
+
+impl TryFrom<String> for Mac {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.map(|octet| format!("{octet:02x}")).join(":"))
+    }
+}
+
+impl From<Mac> for String {
+    fn from(mac: Mac) -> Self {
+        mac.to_string()
+    }
+}

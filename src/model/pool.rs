@@ -1,0 +1,209 @@
+//! Pools, members and health monitors.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU16;
+
+use serde::{Deserialize, Serialize};
+
+use super::{HostName, Id, Identity, Invalid, Label, TlsOptions, Token, Trust, UrlPath, keywords};
+
+keywords!(PoolProtocol {
+    Http = "HTTP",
+    Https = "HTTPS",
+    Tcp = "TCP",
+    Proxy = "PROXY",
+    ProxyV2 = "PROXYV2",
+    Udp = "UDP",
+});
+
+keywords!(Algorithm {
+    RoundRobin = "ROUND_ROBIN",
+    LeastConnections = "LEAST_CONNECTIONS",
+    SourceIp = "SOURCE_IP",
+    SourceIpPort = "SOURCE_IP_PORT",
+});
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pool {
+    pub id: Id,
+    pub name: Label,
+    pub admin_state_up: bool,
+    pub protocol: PoolProtocol,
+    pub algorithm: Algorithm,
+    pub persistence: Option<Persistence>,
+    pub tls: Option<Box<Reencryption>>,
+    pub monitor: Option<Monitor>,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Persistence {
+    /// The timeout, in seconds, and the granularity, a netmask, are for UDP pools only.
+    SourceIp {
+        timeout: Option<u32>,
+        granularity: Option<IpAddr>,
+    },
+    HttpCookie,
+    AppCookie(Token),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reencryption {
+    pub options: TlsOptions,
+    /// Without it, members' certificates are not verified.
+    pub trust: Option<Trust>,
+    pub client: Option<Identity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// Unique across the load balancer's pools.
+    pub id: Id,
+    pub name: Label,
+    pub admin_state_up: bool,
+    pub address: IpAddr,
+    pub port: NonZeroU16,
+    /// 0 to 256; 0 takes no new connections.
+    pub weight: u16,
+    pub backup: bool,
+    pub monitor_address: Option<IpAddr>,
+    pub monitor_port: Option<NonZeroU16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Monitor {
+    pub id: Id,
+    pub admin_state_up: bool,
+    pub check: Check,
+    /// Seconds between checks.
+    pub delay: u32,
+    /// Seconds that one check may take.
+    pub timeout: u32,
+    /// Successes that bring a member back.
+    pub rise: u8,
+    /// Failures that take a member out.
+    pub fall: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    Http(HttpCheck),
+    Https(HttpCheck),
+    TlsHello,
+    Tcp,
+    Ping,
+    UdpConnect,
+}
+
+keywords!(HttpMethod {
+    Get = "GET",
+    Head = "HEAD",
+    Post = "POST",
+    Put = "PUT",
+    Delete = "DELETE",
+    Trace = "TRACE",
+    Options = "OPTIONS",
+    Connect = "CONNECT",
+    Patch = "PATCH",
+});
+
+keywords!(HttpVersion { Http10 = "1.0", Http11 = "1.1" });
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HttpCheck {
+    pub method: HttpMethod,
+    pub path: UrlPath,
+    pub version: HttpVersion,
+    pub domain_name: Option<HostName>,
+    pub expected_codes: ExpectedCodes,
+}
+
+/// Inclusive ranges of HTTP statuses, parsed from `200`, `200,202` or `200-204`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExpectedCodes(Vec<(u16, u16)>);
+
+impl ExpectedCodes {
+    pub fn ranges(&self) -> &[(u16, u16)] {
+        &self.0
+    }
+}
+
+impl std::str::FromStr for ExpectedCodes {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let code = |text: &str| text.trim().parse().ok().filter(|code| (100..=999).contains(code));
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            code(first).zip(code(last)).filter(|(first, last)| first <= last)
+        };
+        let ranges = (text.len() <= 255).then(|| text.split(',').map(range).collect()).flatten();
+        ranges.map(Self).ok_or_else(|| Invalid::new(text, "is not a list of HTTP statuses such as 200,202 or 200-204"))
+    }
+}
+
+impl Pool {
+    /// An enabled, empty pool.
+    pub fn new(id: Id, protocol: PoolProtocol, algorithm: Algorithm) -> Self {
+        Self {
+            id,
+            name: Label::default(),
+            admin_state_up: true,
+            protocol,
+            algorithm,
+            persistence: None,
+            tls: None,
+            monitor: None,
+            members: Vec::new(),
+        }
+    }
+
+    pub fn enabled_monitor(&self) -> Option<&Monitor> {
+        self.monitor.as_ref().filter(|monitor| monitor.admin_state_up)
+    }
+
+    /// Whether the agent, not haproxy, checks the members.
+    pub fn is_probed_by_agent(&self) -> bool {
+        self.enabled_monitor().is_some_and(|monitor| self.protocol == PoolProtocol::Udp || monitor.check == Check::Ping)
+    }
+}
+
+impl Member {
+    /// An enabled member of weight 1.
+    pub fn new(id: Id, address: IpAddr, port: NonZeroU16) -> Self {
+        Self {
+            id,
+            name: Label::default(),
+            admin_state_up: true,
+            address,
+            port,
+            weight: 1,
+            backup: false,
+            monitor_address: None,
+            monitor_port: None,
+        }
+    }
+
+    pub fn endpoint(&self) -> SocketAddr {
+        SocketAddr::new(self.address, self.port.get())
+    }
+
+    pub fn monitor_endpoint(&self) -> SocketAddr {
+        SocketAddr::new(self.monitor_address.unwrap_or(self.address), self.monitor_port.unwrap_or(self.port).get())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn expected_codes_are_single_listed_or_ranges() {
+        assert_eq!("200, 300-302".parse::<ExpectedCodes>().unwrap().ranges(), [(200, 200), (300, 302)]);
+        for bad in ["", "20", "204-200", "200,", "2xx", "200|.*"] {
+            assert!(bad.parse::<ExpectedCodes>().is_err(), "{bad:?}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The state directory: one agent at a time, and a directory for each load balancer that it owns.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::io::Errno;
+
+use crate::model::Id;
+
+pub struct StateDirectory {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl StateDirectory {
+    pub fn open(root: &Path) -> Result<Self> {
+        let root = std::path::absolute(root)?;
+        create(&root.join("v2"))?;
+        let path = root.join("agent.lock");
+        let lock = File::options().create(true).append(true).mode(0o600).open(&path);
+        let lock = lock.with_context(|| format!("cannot open {}", path.display()))?;
+        // A record lock, unlike flock, is not shared with a child that has forked and not yet run its program, so
+        // it is free the moment a killed agent is gone.
+        match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::AGAIN | Errno::ACCESS) => {
+                bail!("another agent is running on {}: stop it, or use another state directory", root.display())
+            }
+            other => other.with_context(|| format!("cannot lock {}", path.display()))?,
+        }
+        Ok(Self { root, _lock: lock })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn of(&self, id: &Id) -> PathBuf {
+        self.root.join("v2").join(&**id)
+    }
+
+    /// Marks the load balancer as ours. It comes before anything is built, and `disown` after all is removed.
+    pub fn claim(&self, id: &Id) -> Result<()> {
+        create(&self.of(id))
+    }
+
+    pub fn disown(&self, id: &Id) -> Result<()> {
+        let path = self.of(id);
+        match fs::remove_dir_all(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            other => other.with_context(|| format!("cannot remove {}", path.display())),
+        }
+    }
+
+    /// The load balancers that this agent or the Python one has claimed.
+    pub fn claimed(&self) -> Result<Vec<Id>> {
+        let path = self.root.join("v2");
+        let mut ids = Vec::new();
+        for entry in fs::read_dir(&path).with_context(|| format!("cannot list {}", path.display()))? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                ids.extend(entry.file_name().to_str().and_then(|name| name.parse().ok()));
+            }
+        }
+        Ok(ids)
+    }
+}
+
+fn create(path: &Path) -> Result<()> {
+    let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(path);
+    made.with_context(|| format!("cannot create {}", path.display()))
+}

@@ -1,0 +1,108 @@
+//! Traffic totals that never fall, made from counters that start over with each process.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Durability, Versioned};
+use crate::model::{Counters, Id};
+
+/// What one meter has counted for one listener.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reading {
+    /// Names one run of a counter, such as a haproxy process by its pid and start time.
+    pub meter: String,
+    pub listener: Id,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    listeners: BTreeMap<Id, Account>,
+}
+
+impl Versioned for Ledger {
+    // It is written on every poll that saw traffic.
+    const DURABILITY: Durability = Durability::Crash;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Account {
+    total: Counters,
+    /// The last reading of each meter, the most recently read last.
+    meters: Vec<(String, Counters)>,
+}
+
+/// A meter that misses a reading may only be slow, and would be counted twice if it were forgotten at once.
+const SILENT_METERS_KEPT: usize = 8;
+
+impl Ledger {
+    /// Adds what each meter has counted since its last reading. Active connections are those of these readings.
+    pub fn record(&mut self, readings: Vec<Reading>) {
+        let mut read = BTreeMap::<Id, usize>::new();
+        self.listeners.values_mut().for_each(|account| account.total.active_connections = 0);
+        for Reading { meter, listener, counters } in readings {
+            *read.entry(listener.clone()).or_default() += 1;
+            let account = self.listeners.entry(listener).or_default();
+            let place = account.meters.iter().position(|(name, _)| *name == meter);
+            let last = place.map(|place| account.meters.remove(place).1).unwrap_or_default();
+            account.total += growth(last, counters);
+            account.meters.push((meter, counters));
+        }
+        for (listener, count) in read {
+            if let Some(Account { meters, .. }) = self.listeners.get_mut(&listener) {
+                meters.drain(..meters.len().saturating_sub(count + SILENT_METERS_KEPT));
+            }
+        }
+    }
+
+    /// Forgets deleted listeners.
+    pub fn retain(&mut self, listeners: &BTreeSet<&Id>) {
+        self.listeners.retain(|id, _| listeners.contains(id));
+    }
+
+    pub fn total(&self, listener: &Id) -> Counters {
+        self.listeners.get(listener).map(|account| account.total).unwrap_or_default()
+    }
+}
+
+fn growth(last: Counters, now: Counters) -> Counters {
+    // A counter that fell was cleared, and all that it shows is new.
+    let since = |last: u64, now: u64| now.checked_sub(last).unwrap_or(now);
+    Counters {
+        active_connections: now.active_connections,
+        total_connections: since(last.total_connections, now.total_connections),
+        bytes_in: since(last.bytes_in, now.bytes_in),
+        bytes_out: since(last.bytes_out, now.bytes_out),
+        request_errors: since(last.request_errors, now.request_errors),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::example::id;
+
+    #[test]
+    fn totals_sum_meters_and_outlast_exits_silences_and_resets() {
+        let mut ledger = Ledger::default();
+        let polls: &[(&[(&str, u64)], u64)] = &[
+            (&[("old", 10)], 10),
+            (&[("old", 12), ("new", 3)], 15),
+            (&[("new", 4)], 16),
+            (&[], 16),
+            (&[("old", 13), ("new", 4)], 17),
+            (&[("new", 1)], 18),
+        ];
+        for (meters, total) in polls {
+            let reading = |&(meter, total_connections): &(&str, u64)| Reading {
+                meter: meter.to_owned(),
+                listener: id("http"),
+                counters: Counters { total_connections, active_connections: 1, ..Default::default() },
+            };
+            ledger.record(meters.iter().map(reading).collect());
+            let counters = ledger.total(&id("http"));
+            assert_eq!((counters.total_connections, counters.active_connections), (*total, meters.len() as u64));
+        }
+    }
+}
