@@ -1,0 +1,136 @@
+//! Warnings about options that will not do what their author expects.
+//!
+//! The files are shared with other services, so an unknown option is normal. It is reported only if it looks like a
+//! slip for one of ours, or stands in the section that is ours alone.
+
+use super::options::{OPTIONS, Spec};
+use super::resolve::{Assignment, Assignments};
+use super::values::boolean;
+
+const OUR_SECTION: &str = "haproxy";
+
+/// An option of the Python agent that has no effect here.
+pub struct Unhonoured {
+    pub section: &'static str,
+    pub name: &'static str,
+    /// The value that asks for what happens anyway.
+    harmless: &'static str,
+    pub instead: &'static str,
+}
+
+const fn unhonoured(
+    section: &'static str,
+    name: &'static str,
+    harmless: &'static str,
+    instead: &'static str,
+) -> Unhonoured {
+    Unhonoured { section, name, harmless, instead }
+}
+
+const HAPROXY_DRIVER: &str = "neutron_lbaas.drivers.haproxy.namespace_driver.HaproxyNSDriver";
+const RABBIT: &str = "oslo_messaging_rabbit";
+const FIXED_FORMAT: &str = "the format is fixed; set use_json to process the log";
+const USE_URL: &str = "name the broker in transport_url";
+const BACKS_OFF: &str = "set rabbit_retry_interval and rabbit_interval_max";
+
+pub const UNHONOURED: &[Unhonoured] = &[
+    unhonoured("haproxy", "jinja_config_template", "", "put your additions in [haproxy] template_dir"),
+    unhonoured(
+        "DEFAULT",
+        "device_driver",
+        HAPROXY_DRIVER,
+        "only haproxy is driven; run other drivers in the Python agent on another host",
+    ),
+    unhonoured("DEFAULT", "log_config_append", "", "set log_file, use_journal or use_json"),
+    unhonoured("DEFAULT", "use_syslog", "false", "set use_journal, and let the journal forward to syslog"),
+    unhonoured("DEFAULT", "default_log_levels", "", "set debug for more detail"),
+    unhonoured("DEFAULT", "log_date_format", "", FIXED_FORMAT),
+    unhonoured("DEFAULT", "logging_context_format_string", "", FIXED_FORMAT),
+    unhonoured("DEFAULT", "logging_default_format_string", "", FIXED_FORMAT),
+    unhonoured("DEFAULT", "log_rotation_type", "none", "rotate the file with logrotate"),
+    unhonoured("DEFAULT", "rabbit_host", "", USE_URL),
+    unhonoured("DEFAULT", "rabbit_hosts", "", USE_URL),
+    unhonoured("agent", "log_agent_heartbeats", "false", "set debug, or watch the RPC metrics"),
+    unhonoured(RABBIT, "rabbit_host", "", USE_URL),
+    unhonoured(RABBIT, "rabbit_hosts", "", USE_URL),
+    unhonoured(RABBIT, "ssl_version", "", "TLS 1.2 or 1.3 is negotiated; restrict it on the broker"),
+    unhonoured(RABBIT, "kombu_compression", "", "messages are not compressed; remove it on the server too"),
+    unhonoured(
+        RABBIT,
+        "kombu_failover_strategy",
+        "round-robin",
+        "hosts are tried in turn; order them in transport_url",
+    ),
+    unhonoured(RABBIT, "kombu_reconnect_delay", "1.0", BACKS_OFF),
+    unhonoured(RABBIT, "rabbit_retry_backoff", "2", BACKS_OFF),
+    unhonoured(
+        RABBIT,
+        "rabbit_login_method",
+        "AMQPLAIN",
+        "the agent logs in with PLAIN; give a password in transport_url",
+    ),
+    unhonoured(RABBIT, "rabbit_qos_prefetch_count", "0", "set parallelism to bound the work in hand"),
+    unhonoured(RABBIT, "heartbeat_rate", "2", "set heartbeat_timeout_threshold"),
+    unhonoured(
+        "certificates",
+        "barbican_auth",
+        "barbican_acl_auth",
+        "give the [service_auth] user access through Barbican's ACLs",
+    ),
+];
+
+pub fn warnings(assignments: &Assignments) -> Vec<String> {
+    let ignored = UNHONOURED.iter().filter_map(|option| {
+        let assignment = assignments.last(option.section, option.name)?;
+        let value = assignment.value.as_str();
+        let is_harmless = value.is_empty()
+            || value.eq_ignore_ascii_case(option.harmless)
+            || boolean(value).is_ok_and(|flag| boolean(option.harmless) == Ok(flag));
+        let Unhonoured { section, name, instead, .. } = option;
+        (!is_harmless).then(|| format!("{}: [{section}] {name} is ignored: {instead}", assignment.place))
+    });
+    ignored.chain(assignments.iter().filter_map(slip)).collect()
+}
+
+fn slip(assignment: &Assignment) -> Option<String> {
+    let Assignment { section, name, place, .. } = assignment;
+    if OPTIONS.iter().any(|spec| spec.is(section, name))
+        || UNHONOURED.iter().any(|option| assignment.is(option.section, option.name))
+    {
+        return None;
+    }
+    match OPTIONS.iter().find(|spec| is_misplaced(assignment, spec) || is_misspelt(assignment, spec)) {
+        Some(meant) => {
+            let (section, name) = (section.escape_debug(), name.escape_debug());
+            Some(format!("{place}: [{section}] {name} is unknown; did you mean [{}] {}?", meant.section, meant.name))
+        }
+        // A stray line that has no name's shape may be the rest of a password.
+        None if section == OUR_SECTION => {
+            let is_name = name.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+            Some(format!("{place}: [{section}] {} is unknown", if is_name { name } else { "this option" }))
+        }
+        None => None,
+    }
+}
+
+fn is_misspelt(assignment: &Assignment, spec: &Spec) -> bool {
+    is_near(&assignment.section, spec.section) && is_near(&assignment.name, spec.name)
+}
+
+/// One of our options in another of the sections that we read, unless other services have one by that name.
+fn is_misplaced(assignment: &Assignment, spec: &Spec) -> bool {
+    assignment.name == spec.name
+        && spec.section != "service_auth"
+        && !spec.name.starts_with("ssl")
+        && OPTIONS.iter().any(|other| other.section.eq_ignore_ascii_case(&assignment.section))
+}
+
+fn is_near(written: &str, ours: &str) -> bool {
+    let allowed = match ours.len() {
+        ..4 => 0,
+        4..12 => 1,
+        _ => 2,
+    };
+    written.len().abs_diff(ours.len()) <= allowed
+        && strsim::osa_distance(&written.replace('-', "_"), &ours.to_ascii_lowercase()) <= allowed
+}

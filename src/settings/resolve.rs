@@ -1,0 +1,160 @@
+//! From files to the text of one option: the last assignment wins, then `$name` is substituted.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::options::{FORMER_NAMES, OPTIONS, Spec};
+use super::{Mode, STANDALONE_STATE_DIR, ini};
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_VALUE_BYTES: usize = 64 << 10;
+/// Substitutions for one option. This also ends a cycle.
+const MAX_SUBSTITUTIONS: u32 = 100;
+
+pub struct Assignment {
+    pub section: String,
+    pub name: String,
+    pub value: String,
+    /// `file:line`
+    pub place: String,
+}
+
+impl Assignment {
+    pub fn is(&self, section: &str, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name) && self.section.eq_ignore_ascii_case(section)
+    }
+}
+
+/// Every assignment of every file, in the order read.
+pub struct Assignments {
+    mode: Mode,
+    all: Vec<Assignment>,
+}
+
+impl Assignments {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, all: Vec::new() }
+    }
+
+    /// Adds a file, or the `*.conf` files of a directory in the order of their names.
+    pub fn add_path(&mut self, path: &Path) -> Result<()> {
+        if !path.is_dir() {
+            return self.add_file(path);
+        }
+        let mut files: Vec<PathBuf> = fs::read_dir(path)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+            .with_context(|| format!("cannot list {}", path.display()))?;
+        files.retain(|file| {
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            name.ends_with(".conf") && !name.starts_with('.')
+        });
+        files.sort();
+        files.iter().try_for_each(|file| self.add_file(file))
+    }
+
+    fn add_file(&mut self, path: &Path) -> Result<()> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than {} MiB", path.display(), MAX_FILE_BYTES >> 20);
+        // Lossy, so that a comment in another encoding does no harm. A value that we read is checked later.
+        self.add_text(path, &String::from_utf8_lossy(&bytes))
+    }
+
+    pub fn add_text(&mut self, path: &Path, text: &str) -> Result<()> {
+        let path = path.display();
+        for ini::Entry { section, name, value, line } in ini::parse(text).map_err(|error| anyhow!("{path}:{error}"))? {
+            let mut assignment = Assignment { section, name, value, place: format!("{path}:{line}") };
+            if let Some((_, (section, name))) = FORMER_NAMES.iter().find(|(old, _)| assignment.is(old.0, old.1)) {
+                (assignment.section, assignment.name) = (section.to_ascii_lowercase(), (*name).to_owned());
+            }
+            self.all.push(assignment);
+        }
+        Ok(())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Assignment> {
+        self.all.iter()
+    }
+
+    pub fn last(&self, section: &str, name: &str) -> Option<&Assignment> {
+        self.all.iter().rfind(|assignment| assignment.is(section, name))
+    }
+
+    /// The typed value of one of our options.
+    pub fn value<T>(&self, section: &str, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+        let text = self.text(section, name).unwrap_or_default();
+        let checked = || {
+            if text.contains('\n') {
+                return Err("an indented line below continues its value; remove the indentation".to_owned());
+            }
+            if text.contains(char::REPLACEMENT_CHARACTER) {
+                return Err("the value is not UTF-8 text; save the file as UTF-8".to_owned());
+            }
+            parse(&self.substitute(section, text, &mut { MAX_SUBSTITUTIONS })?)
+        };
+        checked().map_err(|cause| match self.last(section, name) {
+            Some(assignment) => anyhow!("{}: [{section}] {name}: {cause}", assignment.place),
+            None => anyhow!("[{section}] {name}: {cause}"),
+        })
+    }
+
+    fn text(&self, section: &str, name: &str) -> Option<&str> {
+        let assigned = self.last(section, name).map(|assignment| assignment.value.as_str());
+        assigned.or_else(|| OPTIONS.iter().find(|spec| spec.is(section, name)).map(|spec| self.default(spec)))
+    }
+
+    fn default(&self, spec: &Spec) -> &'static str {
+        match (self.mode, spec.name) {
+            (Mode::Standalone, "state_path") => STANDALONE_STATE_DIR,
+            (Mode::Standalone, "loadbalancer_state_path") => "$state_path",
+            (Mode::Standalone, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
+            _ => spec.default,
+        }
+    }
+
+    /// Errors do not quote the name that was not found: it is most often the tail of a password.
+    fn substitute(&self, section: &str, text: &str, budget: &mut u32) -> Result<String, String> {
+        let text = text.replace("\\$", "$$");
+        let mut result = String::new();
+        let mut rest = text.as_str();
+        while let Some((before, after)) = rest.split_once('$') {
+            result.push_str(before);
+            let Some((reference, after)) = split_reference(after) else {
+                result.push('$');
+                rest = after.strip_prefix('$').unwrap_or(after);
+                continue;
+            };
+            *budget = budget.checked_sub(1).ok_or("its `$` references form a cycle, or are too many")?;
+            let candidates =
+                reference.split_once('.').map_or([(section, reference), ("DEFAULT", reference)], |one| [one; 2]);
+            let (section, value) = candidates
+                .into_iter()
+                .find_map(|(section, name)| Some((section, self.text(section, name)?)))
+                .ok_or("a `$` is followed by a name that is not an option; write `$$` for a dollar sign")?;
+            result.push_str(&self.substitute(section, value, budget)?);
+            rest = after;
+        }
+        result.push_str(rest);
+        if result.len() > MAX_VALUE_BYTES {
+            return Err(format!("the value is longer than {} KiB", MAX_VALUE_BYTES >> 10));
+        }
+        Ok(result)
+    }
+}
+
+/// Splits what follows a `$` into the `name` or `{name}` that it starts with, and the rest.
+fn split_reference(text: &str) -> Option<(&str, &str)> {
+    let is_name_character = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.';
+    let (name, rest) = match text.strip_prefix('{') {
+        Some(braced) => braced.split_once('}')?,
+        None => text.split_at(text.find(|c| !is_name_character(c)).unwrap_or(text.len())),
+    };
+    let is_name =
+        name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') && name.chars().all(is_name_character);
+    is_name.then_some((name, rest))
+}

@@ -1,0 +1,171 @@
+//! The types of options, and the functions that parse them. An error says what was expected.
+
+use std::fmt::{self, Display};
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+type Parsed<T> = Result<T, String>;
+
+/// Text that must not reach a log.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("***")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InterfaceDriver {
+    LinuxBridge,
+    OpenVswitch,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OvsdbAddress {
+    /// `host:port`
+    Tcp(String),
+    Unix(PathBuf),
+}
+
+/// What to do when a haproxy dies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChildAction {
+    Respawn,
+    Exit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CertificateManager {
+    Barbican,
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeystoneVersion {
+    V2,
+    V3,
+}
+
+fn expected(what: impl Display, found: &str) -> String {
+    format!("expected {what}, found {found:?}")
+}
+
+/// An empty value means "not set".
+pub fn optional<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
+    move |value| (!value.is_empty()).then(|| parse(value)).transpose()
+}
+
+pub fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
+    move |value| {
+        let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+        let names = || choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" or ");
+        choice.map(|(_, choice)| *choice).ok_or_else(|| expected(names(), value))
+    }
+}
+
+pub fn number<T: FromStr + PartialOrd + Display>(range: RangeInclusive<T>) -> impl Fn(&str) -> Parsed<T> {
+    move |value| {
+        let number = value.parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| expected(format!("a number from {} to {}", range.start(), range.end()), value))
+    }
+}
+
+pub fn text(value: &str) -> Parsed<String> {
+    if value.is_empty() { Err("the value is empty".to_owned()) } else { Ok(value.to_owned()) }
+}
+
+pub fn secret(value: &str) -> Parsed<Secret> {
+    text(value).map(Secret)
+}
+
+pub fn path(value: &str) -> Parsed<PathBuf> {
+    text(value).map(PathBuf::from)
+}
+
+pub fn absolute_path(value: &str) -> Parsed<PathBuf> {
+    std::path::absolute(path(value)?).map_err(|error| error.to_string())
+}
+
+pub fn boolean(value: &str) -> Parsed<bool> {
+    match value.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(expected("true or false", value)),
+    }
+}
+
+/// Ten years: more than anyone means, and little enough to add to any instant.
+const MAX_SECONDS: f64 = 315_360_000.0;
+
+pub fn seconds(value: &str) -> Parsed<Duration> {
+    number(0.0..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
+}
+
+/// Seconds for which zero would mean a busy loop or an instant failure.
+pub fn interval(value: &str) -> Parsed<Duration> {
+    number(0.05..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
+}
+
+/// Bytes, with systemd's binary suffixes.
+pub fn bytes(value: &str) -> Parsed<u64> {
+    let digits = value.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = one_of(&[("", 1), ("K", 1 << 10), ("M", 1 << 20), ("G", 1 << 30)])(&value[digits.len()..]).ok();
+    let size = digits.trim_end().parse::<u64>().ok().and_then(|count| count.checked_mul(unit?));
+    size.filter(|size| *size >= 1 << 20).ok_or_else(|| expected("a size of 1M or more, such as 512M or 2G", value))
+}
+
+pub fn percent(value: &str) -> Parsed<u32> {
+    number(1..=100_000)(value.strip_suffix('%').unwrap_or(value))
+}
+
+pub fn uid_range(value: &str) -> Parsed<RangeInclusive<u32>> {
+    let uid = |text: &str| number(1000..=i32::MAX.unsigned_abs())(text.trim()).ok();
+    let range = value.split_once(['-', ':']).and_then(|(first, last)| Some(uid(first)?..=uid(last)?));
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or_else(|| expected("FIRST-LAST from 1000 up, such as 70000-79999", value))
+}
+
+pub fn socket_address(value: &str) -> Parsed<SocketAddr> {
+    value.parse().map_err(|_| expected("an address and port, such as 127.0.0.1:9876 or [::]:9876", value))
+}
+
+pub fn host_name(value: &str) -> Parsed<String> {
+    if value.is_empty() {
+        let name = nix::unistd::gethostname().map_err(|error| format!("cannot read the host's name: {error}"))?;
+        return Ok(name.to_string_lossy().into_owned());
+    }
+    let is_valid = value.len() <= 253 && value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c));
+    if is_valid { Ok(value.to_owned()) } else { Err(expected("a host name or an address", value)) }
+}
+
+pub fn interface_driver(value: &str) -> Parsed<InterfaceDriver> {
+    let class = value.strip_prefix("neutron.agent.linux.interface").map(|class| class.trim_start_matches(['.', ':']));
+    match class {
+        Some("BridgeInterfaceDriver") => Ok(InterfaceDriver::LinuxBridge),
+        Some("OVSInterfaceDriver") => Ok(InterfaceDriver::OpenVswitch),
+        _ => one_of(&[("linuxbridge", InterfaceDriver::LinuxBridge), ("openvswitch", InterfaceDriver::OpenVswitch)])(
+            value,
+        ),
+    }
+}
+
+pub fn ovsdb_address(value: &str) -> Parsed<OvsdbAddress> {
+    let has_port = |address: &str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    match value.split_once(':') {
+        Some(("tcp", address)) if has_port(address) => Ok(OvsdbAddress::Tcp(address.to_owned())),
+        Some(("unix", socket)) => path(socket).map(OvsdbAddress::Unix),
+        _ => Err(expected("tcp:HOST:PORT or unix:PATH, such as unix:/run/openvswitch/db.sock", value)),
+    }
+}
