@@ -83,6 +83,33 @@ pub fn effective(
     }
 }
 
+/// The listeners, pools, monitors, policies and rules of `new` whose own fields are not those of `old`.
+/// Members hold no text, so haproxy has nothing to object to in one.
+pub fn changed_objects(old: Option<&LoadBalancer>, new: &LoadBalancer) -> Vec<ObjectRef> {
+    let mut objects = Vec::new();
+    for listener in &new.listeners {
+        objects.push(Kind::Listener.of(&listener.id));
+        for policy in &listener.policies {
+            objects.push(Kind::Policy.of(&policy.id));
+            objects.extend(policy.rules.iter().map(|rule| Kind::Rule.of(&rule.id)));
+        }
+    }
+    for pool in &new.pools {
+        objects.push(Kind::Pool.of(&pool.id));
+        objects.extend(pool.monitor.iter().map(|monitor| Kind::Monitor.of(&monitor.id)));
+    }
+    let mut reverted = new.clone();
+    objects.retain(|object| {
+        let is_new = old.and_then(|old| stand_in(&mut reverted, old, object)).is_none();
+        let differs = reverted != *new;
+        if differs {
+            reverted = new.clone();
+        }
+        is_new || differs
+    });
+    objects
+}
+
 /// Puts the object's old fields in place, keeping its new children. `None` if it has no old version or no parent.
 fn stand_in(lb: &mut LoadBalancer, old: &LoadBalancer, object: &ObjectRef) -> Option<()> {
     use std::mem::take;
@@ -135,8 +162,10 @@ fn stand_in(lb: &mut LoadBalancer, old: &LoadBalancer, object: &ObjectRef) -> Op
             let (parent, good) = rules.find(|(_, rule)| rule.id == *id)?;
             let mut policies = lb.listeners.iter_mut().flat_map(|listener| &mut listener.policies);
             let rules = &mut policies.find(|policy| policy.id == parent.id)?.rules;
-            rules.retain(|rule| rule.id != *id);
-            rules.push(good.clone());
+            match rules.iter_mut().find(|rule| rule.id == *id) {
+                Some(bad) => *bad = good.clone(),
+                None => rules.push(good.clone()),
+            }
         }
     }
     Some(())
@@ -260,6 +289,15 @@ mod tests {
         old.pools[0].members[0].weight = 999;
         let result = settle(old.clone(), &[], Some(&old));
         assert_eq!((result.load_balancer.pools[0].members.len(), result.refusals.len()), (1, 1));
+    }
+
+    #[test]
+    fn only_objects_whose_own_fields_differ_count_as_changed() {
+        let mut lb = with_rule(Some("Y"));
+        lb.pools[0].members.pop();
+        lb.pools[0].monitor = Some(example::tcp_monitor());
+        let expected = [Kind::Rule.of(&id("rule")), Kind::Monitor.of(&id("monitor"))];
+        assert_eq!(changed_objects(Some(&with_rule(Some("X"))), &lb), expected);
     }
 
     #[test]

@@ -245,6 +245,7 @@ fn member(judge: &mut Judge, member: &Member, pool: &Pool, lb: &LoadBalancer) {
         judge.require(address.is_none_or(is_unicast), field, "must be the address of one host");
     }
     if pool.protocol == PoolProtocol::Udp {
+        judge.require(!member.address.is_loopback(), "address", "the kernel does not forward UDP to loopback");
         let reachable = lb.vips().any(|vip| vip.is_ipv4() == member.address.is_ipv4());
         let reason = "the kernel cannot forward UDP between IPv4 and IPv6, and no VIP is of this member's family";
         judge.require(reachable, "address", reason);

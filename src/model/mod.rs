@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub use certificate::*;
 pub use describe::describe_change;
-pub use effective::{Draft, Effective, Refusal, effective};
+pub use effective::{Draft, Effective, Refusal, changed_objects, effective};
 pub use faults::{Fault, faults};
 pub use layer7::*;
 pub use listener::*;

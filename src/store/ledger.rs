@@ -38,7 +38,9 @@ const SILENT_METERS_KEPT: usize = 8;
 
 impl Ledger {
     /// Adds what each meter has counted since its last reading. Active connections are those of these readings.
-    pub fn record(&mut self, readings: Vec<Reading>) {
+    /// Says whether a total grew.
+    pub fn record(&mut self, readings: Vec<Reading>) -> bool {
+        let mut has_grown = false;
         let mut read = BTreeMap::<Id, usize>::new();
         self.listeners.values_mut().for_each(|account| account.total.active_connections = 0);
         for Reading { meter, listener, counters } in readings {
@@ -46,7 +48,9 @@ impl Ledger {
             let account = self.listeners.entry(listener).or_default();
             let place = account.meters.iter().position(|(name, _)| *name == meter);
             let last = place.map(|place| account.meters.remove(place).1).unwrap_or_default();
-            account.total += growth(last, counters);
+            let growth = growth(last, counters);
+            has_grown |= Counters { active_connections: 0, ..growth } != Counters::default();
+            account.total += growth;
             account.meters.push((meter, counters));
         }
         for (listener, count) in read {
@@ -54,6 +58,7 @@ impl Ledger {
                 meters.drain(..meters.len().saturating_sub(count + SILENT_METERS_KEPT));
             }
         }
+        has_grown
     }
 
     /// Forgets deleted listeners.

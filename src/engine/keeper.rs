@@ -1,0 +1,72 @@
+//! The task that watches over one load balancer, and the view of it that others read.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
+
+use super::balancer::Balancer;
+use super::{Engine, Shared, View};
+use crate::model::Id;
+
+pub struct Keeper {
+    pub balancer: tokio::sync::Mutex<Balancer>,
+    /// Rung when a process exits, a respawn is due, a probe changes its verdict, or the load balancer is removed.
+    pub wake: Arc<Notify>,
+    view: Mutex<Arc<View>>,
+}
+
+impl Keeper {
+    pub fn adopt(shared: &Shared, id: &Id) -> Arc<Self> {
+        let wake = Arc::<Notify>::default();
+        let balancer = Balancer::adopt(shared, id, wake.clone());
+        let view = Mutex::new(Arc::new(balancer.view()));
+        Arc::new(Self { balancer: balancer.into(), wake, view })
+    }
+
+    pub fn spawn(self: &Arc<Self>, engine: &Engine) {
+        tokio::spawn(self.clone().watch(engine.0.clone()));
+    }
+
+    async fn watch(self: Arc<Self>, shared: Arc<Shared>) {
+        let id = self.view().id.clone();
+        // A random phase spreads a thousand polls over the interval.
+        let mut due = Instant::now() + shared.periodic_interval.mul_f64(fastrand::f64());
+        loop {
+            if timeout_at(due, self.wake.notified()).await.is_err() {
+                due = Instant::now().max(due + shared.periodic_interval);
+            }
+            let mut balancer = self.balancer.lock().await;
+            if balancer.is_removed() {
+                return;
+            }
+            // Boxed, so that a sleeping task does not hold the memory of a working one.
+            Box::pin(balancer.tend(&shared).instrument(super::span(&id, None))).await;
+            self.publish(&shared, &balancer);
+        }
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.lock().clone()
+    }
+
+    pub fn publish(&self, shared: &Shared, balancer: &Balancer) -> Arc<View> {
+        let fresh = balancer.view();
+        let view = {
+            let mut shown = self.view.lock();
+            *shown = Arc::new(View { source_error: shown.source_error.clone(), ..fresh });
+            shown.clone()
+        };
+        shared.source.get().inspect(|source| source.observed(&view));
+        view
+    }
+
+    pub fn set_source_error(&self, error: Option<String>) {
+        let mut shown = self.view.lock();
+        if shown.source_error != error {
+            Arc::make_mut(&mut shown).source_error = error;
+        }
+    }
+}

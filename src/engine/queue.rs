@@ -1,0 +1,177 @@
+//! One pass at a time for each id, many ids at once.
+
+use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout_at};
+use tracing::{Instrument, debug, error};
+
+use super::Request;
+use crate::backoff::Backoff;
+use crate::model::Id;
+
+#[derive(Default)]
+pub struct Queue {
+    /// An id has a slot for exactly as long as its task runs.
+    slots: Mutex<HashMap<Id, Slot>>,
+    depth: watch::Sender<usize>,
+}
+
+#[derive(Default)]
+struct Slot {
+    is_requested: bool,
+    request_id: Option<String>,
+    /// Whether it is counted in the depth: true from a request to the end of the pass that serves it.
+    is_outstanding: bool,
+    wake: Arc<Notify>,
+}
+
+impl Queue {
+    pub fn request<P, F>(self: &Arc<Self>, id: &Id, request_id: Option<&str>, pass: P)
+    where
+        P: Fn(Id, Request) -> F + Send + 'static,
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let mut slots = self.slots.lock();
+        let slot = slots.entry(id.clone()).or_insert_with(|| {
+            let slot = Slot::default();
+            tokio::spawn(self.clone().work(id.clone(), slot.wake.clone(), pass));
+            slot
+        });
+        slot.is_requested = true;
+        slot.request_id = request_id.map(str::to_owned).or(slot.request_id.take());
+        if !std::mem::replace(&mut slot.is_outstanding, true) {
+            self.depth.send_modify(|depth| *depth += 1);
+        }
+        slot.wake.notify_one();
+    }
+
+    pub fn depth(&self) -> usize {
+        *self.depth.borrow()
+    }
+
+    pub async fn settled(&self) {
+        // It fails only when the sender is gone, and `self` holds that.
+        drop(self.depth.subscribe().wait_for(|depth| *depth == 0).await);
+    }
+
+    async fn work<F>(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: impl Fn(Id, Request) -> F)
+    where
+        F: Future<Output = Result<()>>,
+    {
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+        let mut failing: Option<(Instant, String)> = None;
+        loop {
+            let span = super::span(&id, self.begin(&id).as_deref());
+            let request = Request { failing_for: failing.as_ref().map(|(since, _)| since.elapsed()).unwrap_or_default() };
+            // A bug in one pass must not leave this id without a task for ever.
+            let outcome = AssertUnwindSafe(pass(id.clone(), request)).catch_unwind().instrument(span.clone()).await;
+            match outcome.unwrap_or_else(|_| Err(anyhow!("the pass panicked, which is a bug"))) {
+                Ok(()) => {
+                    failing = None;
+                    backoff.reset();
+                }
+                Err(cause) => {
+                    let cause = format!("{cause:#}");
+                    let (_, last_cause) = failing.get_or_insert_with(|| (Instant::now(), String::new()));
+                    if *last_cause == cause {
+                        debug!(parent: &span, "{cause}; trying again");
+                    } else {
+                        span.in_scope(|| error!("{cause}; trying again"));
+                        *last_cause = cause;
+                    }
+                }
+            }
+            if !self.end(&id, failing.is_some()) {
+                return;
+            }
+            if failing.is_some() {
+                let due = Instant::now() + backoff.next_delay();
+                while !self.is_requested(&id) && timeout_at(due, wake.notified()).await.is_ok() {}
+            }
+        }
+    }
+
+    fn begin(&self, id: &Id) -> Option<String> {
+        let mut slots = self.slots.lock();
+        let slot = slots.get_mut(id)?;
+        slot.is_requested = false;
+        slot.request_id.clone()
+    }
+
+    fn is_requested(&self, id: &Id) -> bool {
+        self.slots.lock().get(id).is_some_and(|slot| slot.is_requested)
+    }
+
+    /// Says whether another pass is due, and gives up the slot if none is.
+    fn end(&self, id: &Id, failed: bool) -> bool {
+        let mut slots = self.slots.lock();
+        let Some(slot) = slots.get_mut(id) else { return false };
+        if !slot.is_requested && std::mem::take(&mut slot.is_outstanding) {
+            self.depth.send_modify(|depth| *depth -= 1);
+        }
+        let goes_on = slot.is_requested || failed;
+        if !goes_on {
+            slots.remove(id);
+        }
+        goes_on
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::model::example::id;
+
+    type Log = Arc<Mutex<Vec<(Instant, Request)>>>;
+
+    /// Requests a pass that takes a second, and fails until it has run `failures` times.
+    fn request(queue: &Arc<Queue>, name: &str, log: &Log, failures: usize) {
+        let log = log.clone();
+        queue.request(&id(name), None, move |_, request| {
+            let log = log.clone();
+            async move {
+                log.lock().push((Instant::now(), request));
+                sleep(Duration::from_secs(1)).await;
+                anyhow::ensure!(log.lock().len() > failures, "not yet");
+                Ok(())
+            }
+        });
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn requests_during_a_pass_merge_into_one_more_and_delay_no_other_id() {
+        let (queue, busy, other) = (Arc::<Queue>::default(), Log::default(), Log::default());
+        for _ in 0..50 {
+            request(&queue, "busy", &busy, 0);
+            sleep(Duration::from_millis(1)).await;
+        }
+        let asked = Instant::now();
+        request(&queue, "other", &other, 0);
+        assert_eq!(queue.depth(), 2);
+        queue.settled().await;
+        assert_eq!((busy.lock().len(), other.lock()[0].0), (2, asked));
+        assert!(queue.slots.lock().is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failed_pass_is_retried_and_a_request_ends_the_back_off() {
+        let (queue, log) = (Arc::<Queue>::default(), Log::default());
+        request(&queue, "lb", &log, 2);
+        queue.settled().await;
+        let asked = Instant::now();
+        request(&queue, "lb", &log, 2);
+        sleep(Duration::from_secs(600)).await;
+        let log = log.lock();
+        assert_eq!((log.len(), log[1].0), (3, asked));
+        assert!(log[0].1.failing_for.is_zero() && log[2].1.failing_for >= Duration::from_secs(1));
+    }
+}
