@@ -22,11 +22,11 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
-pub use self::source::{ApplyError, Request, Source};
-pub use self::view::{Plan, View};
 use self::balancer::Strictness;
 use self::keeper::Keeper;
 use self::parts::{NetHost, ProxyHost};
+pub use self::source::{ApplyError, Request, Source};
+pub use self::view::{Plan, View};
 use crate::model::{Draft, Id, LoadBalancer};
 use crate::store::StateDirectory;
 

@@ -69,7 +69,8 @@ impl Queue {
         let mut failing: Option<(Instant, String)> = None;
         loop {
             let span = super::span(&id, self.begin(&id).as_deref());
-            let request = Request { failing_for: failing.as_ref().map(|(since, _)| since.elapsed()).unwrap_or_default() };
+            let request =
+                Request { failing_for: failing.as_ref().map(|(since, _)| since.elapsed()).unwrap_or_default() };
             // A bug in one pass must not leave this id without a task for ever.
             let outcome = AssertUnwindSafe(pass(id.clone(), request)).catch_unwind().instrument(span.clone()).await;
             match outcome.unwrap_or_else(|_| Err(anyhow!("the pass panicked, which is a bug"))) {
