@@ -1,0 +1,8 @@
+//! Tests of the real binary against a real kernel and real servers. `support` explains how to write one.
+
+// A helper that cannot do its job fails the test, as an assertion would.
+#![allow(clippy::unwrap_used)]
+
+mod support;
+
+mod harness;
