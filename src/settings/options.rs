@@ -80,7 +80,7 @@ options! {
         /// Seconds between heartbeats to neutron-server. 0 sends none.
         [agent] report_interval: Duration = "30", seconds;
         /// The Octavia availability zone that this host serves.
-        [agent] availability_zone: Option<String> = "", optional(text);
+        [agent] availability_zone: String = "nova", text;
     }
 
     logging: Logging {
@@ -150,7 +150,7 @@ options! {
     messaging: Messaging {
         /// The broker: `rabbit://USER:PASSWORD@HOST:PORT[,USER:PASSWORD@HOST:PORT...]/VHOST`.
         [DEFAULT] transport_url: Secret = "rabbit://", secret;
-        /// The exchange of the RPC topics.
+        /// The exchange of the RPC topics. In Octavia mode the default is octavia.
         [DEFAULT] control_exchange: String = "neutron", text;
         /// Seconds to wait for the answer to a call.
         [DEFAULT] rpc_response_timeout: Duration = "60", interval;

@@ -112,6 +112,7 @@ impl Assignments {
         match (self.mode, spec.name) {
             (Mode::Standalone, "state_path") => STANDALONE_STATE_DIR,
             (Mode::Standalone, "loadbalancer_state_path") => "$state_path",
+            (Mode::Octavia, "control_exchange") => "octavia",
             (Mode::Standalone, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
             _ => spec.default,
         }
