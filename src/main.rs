@@ -17,4 +17,16 @@ mod store;
 mod supervise;
 mod udp;
 
-fn main() {}
+fn main() {
+    return_large_blocks_to_the_kernel();
+}
+
+/// glibc otherwise raises its threshold after the first large block is freed, and keeps later ones for itself.
+fn return_large_blocks_to_the_kernel() {
+    // SAFETY: mallopt takes plain integers, and no other thread exists yet.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 * 1024);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}

@@ -48,6 +48,8 @@ pub struct Balancer {
     proxy: Proxy,
     forwarder: Forwarder,
     probes: Probes,
+    /// Wakes the keeper.
+    ring: Arc<dyn Fn() + Send + Sync>,
     members: BTreeMap<Id, MemberHealth>,
     change_error: Option<String>,
     upkeep_error: Option<String>,
@@ -75,7 +77,8 @@ impl Balancer {
             namespace,
             proxy: Proxy::adopt(shared.proxies.clone(), id.clone(), directory.clone(), ring.clone()),
             forwarder: Forwarder::default(),
-            probes: Probes::new(ring),
+            probes: Probes::new(ring.clone()),
+            ring,
             change_error: None,
             upkeep_error: None,
             directory,
@@ -281,22 +284,32 @@ impl Balancer {
     pub async fn remove(&mut self, shared: &Shared) -> Result<()> {
         self.phase = Phase::Removing;
         if self.directory.exists() {
-            self.tear_down(shared).await.inspect_err(|cause| self.change_error = Some(format!("{cause:#}")))?;
+            self.tear_down(shared).await?;
+            shared.state.disown(&self.id)?;
             info!("removed");
         }
         self.phase = Phase::Removed;
         Ok(())
     }
 
+    pub async fn suspend(&mut self, shared: &Shared) -> Result<()> {
+        if self.phase == Phase::Held && self.directory.exists() {
+            self.observe().await;
+            self.tear_down(shared).await?;
+        }
+        Ok(())
+    }
+
     async fn tear_down(&mut self, shared: &Shared) -> Result<()> {
         // Their sockets would keep the namespace alive.
-        self.probes = Probes::new(Arc::new(|| ()));
+        self.probes = Probes::new(self.ring.clone());
         self.forwarder = Forwarder::default();
         self.namespace = None;
         let stopped = self.proxy.destroy().await;
         let ports: Vec<_> = self.known_ports().cloned().collect();
-        stopped.and(shared.net.destroy(&self.id, &ports).await)?;
-        shared.state.disown(&self.id)
+        let result = stopped.and(shared.net.destroy(&self.id, &ports).await);
+        self.change_error = result.as_ref().err().map(|cause| format!("{cause:#}"));
+        result
     }
 
     pub async fn plan(&self, shared: &Shared, lb: &LoadBalancer) -> Result<Plan> {
@@ -320,6 +333,8 @@ impl Balancer {
             haproxy_serves: self.proxy.is_serving(),
             host_error: self.change_error.clone().or_else(|| self.proxy.trouble()).or(self.upkeep_error.clone()),
             source_error: None,
+            warning: None,
+            total: self.ledger.grand_total(),
             members: self.members.clone(),
             listeners: listeners.map(|listener| (listener.id.clone(), self.ledger.total(&listener.id))).collect(),
             last_change: self.record.last_change.clone(),

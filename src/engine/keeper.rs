@@ -56,17 +56,16 @@ impl Keeper {
         let fresh = balancer.view();
         let view = {
             let mut shown = self.view.lock();
-            *shown = Arc::new(View { source_error: shown.source_error.clone(), ..fresh });
+            *shown =
+                Arc::new(View { source_error: shown.source_error.clone(), warning: shown.warning.clone(), ..fresh });
             shown.clone()
         };
         shared.source.get().inspect(|source| source.observed(&view));
         view
     }
 
-    pub fn set_source_error(&self, error: Option<String>) {
-        let mut shown = self.view.lock();
-        if shown.source_error != error {
-            Arc::make_mut(&mut shown).source_error = error;
-        }
+    /// Edits the fields of the view that belong to the source.
+    pub fn annotate(&self, edit: impl FnOnce(&mut View)) {
+        edit(Arc::make_mut(&mut self.view.lock()));
     }
 }

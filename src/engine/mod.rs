@@ -28,16 +28,8 @@ use self::parts::{NetHost, ProxyHost};
 pub use self::source::{ApplyError, Request, Source};
 pub use self::view::{Plan, View};
 use crate::model::{Draft, Id, LoadBalancer};
+use crate::settings::Settings;
 use crate::store::StateDirectory;
-
-pub struct Options {
-    /// Holds `v2/<id>/`.
-    pub state_directory: PathBuf,
-    /// How often each load balancer is polled and checked for drift.
-    pub periodic_interval: Duration,
-    /// How many load balancers are built at once.
-    pub parallelism: usize,
-}
 
 /// A cheap handle.
 #[derive(Clone)]
@@ -57,13 +49,13 @@ struct Shared {
 
 impl Engine {
     /// Locks the state directory and adopts what it records. Nothing on the host changes before `start`.
-    pub async fn open(options: Options) -> Result<Self> {
+    pub async fn open(settings: &Settings) -> Result<Self> {
         let engine = Self(Arc::new(Shared {
-            state: StateDirectory::open(&options.state_directory)?,
+            state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?,
             net: NetHost,
             proxies: Arc::new(ProxyHost),
-            periodic_interval: options.periodic_interval,
-            builds: Semaphore::new(options.parallelism),
+            periodic_interval: settings.agent.periodic_interval,
+            builds: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),
             queue: Arc::default(),
             source: OnceLock::new(),
@@ -91,6 +83,11 @@ impl Engine {
 
     pub fn state_directory(&self) -> &Path {
         self.0.state.root()
+    }
+
+    /// A source may keep files of its own here, once a model has been applied. They go with the load balancer.
+    pub fn directory_of(&self, id: &Id) -> PathBuf {
+        self.0.state.of(id)
     }
 
     /// Asks for a pass. Requests for one id merge, one during a pass causes another, and one during a back-off ends
@@ -164,11 +161,25 @@ impl Engine {
         Ok(())
     }
 
+    /// Takes the load balancer off the network, and keeps its record and totals for when it is applied again.
+    pub async fn suspend(&self, id: &Id) -> Result<()> {
+        let Some(keeper) = self.held(id) else { return Ok(()) };
+        let mut balancer = keeper.balancer.lock().await;
+        let result = Box::pin(balancer.suspend(&self.0)).await;
+        keeper.publish(&self.0, &balancer);
+        result
+    }
+
+    /// Shows, or clears, something that an operator should know although the load balancer serves.
+    pub fn set_warning(&self, id: &Id, warning: Option<String>) {
+        self.held(id).inspect(|keeper| keeper.annotate(|view| view.warning = warning));
+    }
+
     /// Shows, or clears, the source's own reason why this load balancer is not as it should be, such as a broken
     /// file. The id is listed from then on, until `remove`.
     pub fn set_error(&self, id: &Id, error: Option<String>) {
         let keeper = if error.is_some() { Some(self.keeper(id)) } else { self.held(id) };
-        keeper.inspect(|keeper| keeper.set_source_error(error));
+        keeper.inspect(|keeper| keeper.annotate(|view| view.source_error = error));
     }
 
     /// Announces the load balancer's addresses again, for when its port has only now been wired.

@@ -20,9 +20,13 @@ pub struct View {
     pub host_error: Option<String>,
     /// What the source gave to `Engine::set_error`.
     pub source_error: Option<String>,
+    /// What the source gave to `Engine::set_warning`.
+    pub warning: Option<String>,
     pub members: BTreeMap<Id, MemberHealth>,
     /// Totals by listener. They never fall.
     pub listeners: BTreeMap<Id, Counters>,
+    /// The sum of all listeners, deleted ones included.
+    pub total: Counters,
     pub last_change: Option<Change>,
 }
 
@@ -34,13 +38,6 @@ impl View {
     /// The operating status of each object of the model.
     pub fn statuses(&self) -> Statuses {
         self.model.as_ref().map(|lb| model::roll_up(lb, &self.members, self.haproxy_serves)).unwrap_or_default()
-    }
-
-    /// The sum of all listeners.
-    pub fn total(&self) -> Counters {
-        let mut total = Counters::default();
-        self.listeners.values().for_each(|counters| total += *counters);
-        total
     }
 }
 

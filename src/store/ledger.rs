@@ -19,6 +19,8 @@ pub struct Reading {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
     listeners: BTreeMap<Id, Account>,
+    /// What deleted listeners had counted.
+    deleted: Counters,
 }
 
 impl Versioned for Ledger {
@@ -61,9 +63,17 @@ impl Ledger {
         has_grown
     }
 
-    /// Forgets deleted listeners.
+    /// Closes the accounts of all other listeners.
     pub fn retain(&mut self, listeners: &BTreeSet<&Id>) {
-        self.listeners.retain(|id, _| listeners.contains(id));
+        for (_, account) in self.listeners.extract_if(.., |id, _| !listeners.contains(id)) {
+            self.deleted += Counters { active_connections: 0, ..account.total };
+        }
+    }
+
+    pub fn grand_total(&self) -> Counters {
+        let mut total = self.deleted;
+        self.listeners.values().for_each(|account| total += account.total);
+        total
     }
 
     pub fn total(&self, listener: &Id) -> Counters {
@@ -109,5 +119,7 @@ mod tests {
             let counters = ledger.total(&id("http"));
             assert_eq!((counters.total_connections, counters.active_connections), (*total, meters.len() as u64));
         }
+        ledger.retain(&BTreeSet::new());
+        assert_eq!(ledger.grand_total(), Counters { total_connections: 18, ..Default::default() });
     }
 }

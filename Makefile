@@ -1,0 +1,56 @@
+# Each target installs what it needs. Those that make namespaces need root, and use sudo to get it.
+
+AGENT := $(CURDIR)/target/debug/lbaas-agent
+RELEASE := $(CURDIR)/target/release/lbaas-agent
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
+# Only the tests run as root, so that the build stays the user's.
+TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --preserve-env"')
+# Passed on to the test runner or the benchmark, as in `make test OPTIONS=udp`.
+OPTIONS :=
+
+.PHONY: build release demo lint test test-packages interop interop-neutron interop-octavia tempest deb \
+	bench bench-scale bench-neutron bench-octavia
+# Labs and benchmarks each want the whole machine.
+.NOTPARALLEL:
+
+build:
+	scripts/install-packages gcc libc6-dev
+	cargo build --locked
+
+release:
+	scripts/install-packages gcc libc6-dev
+	cargo build --locked --release
+
+demo: build
+	scripts/install-packages haproxy iproute2 curl python3
+	$(AS_ROOT) scripts/demo $(AGENT)
+
+test-packages:
+	scripts/install-packages gcc libc6-dev git $$(cat scripts/test-packages)
+
+lint: test-packages
+	scripts/lint
+
+test: lint
+	$(AS_ROOT) scripts/fetch-haproxies
+	cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest
+	cargo nextest run --locked $(TEST_RUNNER) $(OPTIONS)
+
+interop: interop-neutron interop-octavia
+
+interop-neutron: build test-packages
+	$(AS_ROOT) tests/neutron/run $(AGENT) $(OPTIONS)
+
+interop-octavia: build test-packages
+	$(AS_ROOT) tests/octavia/run $(AGENT) $(OPTIONS)
+
+tempest: build test-packages
+	$(AS_ROOT) tests/octavia/run-tempest $(AGENT) $(OPTIONS)
+
+deb: release
+	packaging/build-deb $(RELEASE)
+
+bench: bench-scale bench-neutron bench-octavia
+
+bench-scale bench-neutron bench-octavia: bench-%: release test-packages
+	$(AS_ROOT) bench/$*.py $(RELEASE) $(OPTIONS)
