@@ -26,7 +26,7 @@ demo: build
 	$(AS_ROOT) scripts/demo $(AGENT)
 
 test-packages:
-	scripts/install-packages gcc libc6-dev git $$(cat scripts/test-packages)
+	scripts/install-packages gcc libc6-dev $$(cat scripts/test-packages)
 
 lint: test-packages
 	scripts/lint
