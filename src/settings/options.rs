@@ -156,7 +156,7 @@ options! {
         [DEFAULT] rpc_response_timeout: Duration = "60", interval;
         /// Connect with TLS.
         [oslo_messaging_rabbit] ssl: bool = "false", boolean;
-        /// The authorities that may sign the broker's certificate. If empty, the system's.
+        /// The authorities that may sign the broker's certificate. If empty, it is not checked, as in oslo.
         [oslo_messaging_rabbit] ssl_ca_file: Option<PathBuf> = "", optional(path);
         /// A client certificate for the broker.
         [oslo_messaging_rabbit] ssl_cert_file: Option<PathBuf> = "", optional(path);

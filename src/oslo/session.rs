@@ -1,0 +1,150 @@
+//! The sending half of one connection to a broker, and the calls that await an answer on it.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use lapin::options::BasicPublishOptions;
+use lapin::{BasicProperties, Channel, Confirmation, Connection};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::sync::{oneshot, watch};
+
+use super::envelope::{self, Caller, Reply};
+use super::{Error, RemoteError, Target};
+
+const PERSISTENT: u8 = 2;
+
+type Answer = Result<Box<RawValue>, Error>;
+
+pub struct Session {
+    pub broker: String,
+    pub connection: Connection,
+    channel: Channel,
+    fanout_channel: tokio::sync::Mutex<Option<Channel>>,
+    exchange: String,
+    reply_queue: String,
+    waiting: Mutex<HashMap<String, oneshot::Sender<Answer>>>,
+    ended: watch::Sender<bool>,
+}
+
+impl Session {
+    pub fn new(
+        broker: String,
+        connection: Connection,
+        channel: Channel,
+        exchange: String,
+        reply_queue: String,
+    ) -> Self {
+        Self {
+            broker,
+            connection,
+            channel,
+            fanout_channel: Default::default(),
+            exchange,
+            reply_queue,
+            waiting: Mutex::default(),
+            ended: watch::Sender::new(false),
+        }
+    }
+
+    pub async fn call(&self, target: Target, method: &str, arguments: &impl Serialize, lifetime: Duration) -> Answer {
+        let caller = Caller { queue: self.reply_queue.clone(), call_id: envelope::unique_id() };
+        let body = envelope::encode_request(target, method, arguments, Some(&caller))?;
+        let (sender, answer) = oneshot::channel();
+        {
+            let mut waiting = self.waiting.lock();
+            // A call that timed out cannot remove itself.
+            waiting.retain(|_, sender| !sender.is_closed());
+            waiting.insert(caller.call_id, sender);
+        }
+        let failure = async {
+            match send(&self.channel, &self.exchange, target, &body, lifetime).await {
+                Ok(()) => std::future::pending().await,
+                Err(error) => Err(error),
+            }
+        };
+        tokio::select! {
+            biased;
+            Ok(answer) = answer => answer,
+            failure = self.unless_ended(failure) => failure,
+        }
+    }
+
+    pub async fn broadcast(
+        &self,
+        target: Target,
+        method: &str,
+        arguments: &impl Serialize,
+        lifetime: Duration,
+    ) -> Result<(), Error> {
+        let body = envelope::encode_request(target, method, arguments, None)?;
+        self.unless_ended(async {
+            let channel = self.fanout_channel().await.map_err(|_| Error::Interrupted)?;
+            send(&channel, &format!("{}_fanout", target.topic), target, &body, lifetime).await
+        })
+        .await
+    }
+
+    /// A fanout exchange exists only while its servers do, and publishing to a missing one closes the channel.
+    async fn fanout_channel(&self) -> lapin::Result<Channel> {
+        let mut current = self.fanout_channel.lock().await;
+        if let Some(channel) = current.as_ref().filter(|channel| channel.status().connected()) {
+            return Ok(channel.clone());
+        }
+        let channel = self.connection.create_channel().await?;
+        channel.confirm_select(Default::default()).await?;
+        Ok(current.insert(channel).clone())
+    }
+
+    pub async fn reply(&self, caller: &Caller, outcome: Result<Value, RemoteError>) -> Result<(), Error> {
+        let body = envelope::encode_reply(caller, outcome);
+        let queue = caller.queue.as_str().into();
+        let sent = self.channel.basic_publish("".into(), queue, Default::default(), &body, properties()).await;
+        sent.map(drop).map_err(|_| Error::Interrupted)
+    }
+
+    /// Hands an answer to its call, if that still waits.
+    pub fn answer(&self, reply: Reply) {
+        if let Some(outcome) = reply.outcome
+            && let Some(call) = self.waiting.lock().remove(&reply.call_id)
+        {
+            _ = call.send(outcome);
+        }
+    }
+
+    /// Fails every call now, rather than at its deadline: no answer can reach it any more.
+    pub fn end(&self) {
+        self.ended.send_replace(true);
+    }
+
+    async fn unless_ended<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let mut ended = self.ended.subscribe();
+        tokio::select! {
+            result = work => result,
+            _ = ended.wait_for(|ended| *ended) => Err(Error::Interrupted),
+        }
+    }
+}
+
+/// The message expires with its sender's patience, so a server that returns late does not act on old news.
+async fn send(channel: &Channel, exchange: &str, target: Target, body: &[u8], lifetime: Duration) -> Result<(), Error> {
+    let properties = properties().with_expiration(lifetime.as_millis().max(1).to_string().into());
+    let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+    let publish =
+        async { channel.basic_publish(exchange.into(), target.topic.into(), options, body, properties).await?.await };
+    match publish.await {
+        Ok(Confirmation::Ack(None)) => Ok(()),
+        Ok(Confirmation::Ack(Some(_returned))) => Err(Error::Unroutable(target.topic)),
+        Err(error) if error.is_amqp_soft_error() => Err(Error::Unroutable(target.topic)),
+        _ => Err(Error::Interrupted),
+    }
+}
+
+fn properties() -> BasicProperties {
+    BasicProperties::default()
+        .with_content_type("application/json".into())
+        .with_content_encoding("utf-8".into())
+        .with_delivery_mode(PERSISTENT)
+}
