@@ -19,6 +19,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::model::Printable;
 use crate::settings::{Logging, Settings};
 
 const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
@@ -165,25 +166,12 @@ impl Fields {
 impl Visit for Fields {
     fn record_str(&mut self, field: &Field, value: &str) {
         let kept = &value[..value.floor_char_boundary(MAX_VALUE_BYTES)];
-        self.set(field.name(), escape(kept) + if kept.len() < value.len() { "…" } else { "" });
+        self.set(field.name(), Printable(kept).to_string() + if kept.len() < value.len() { "…" } else { "" });
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         self.record_str(field, &format!("{value:?}"));
     }
-}
-
-/// Spells out the characters that would break a line, drive a terminal or reorder what it shows.
-pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            escaped.extend(c.escape_default());
-        } else {
-            escaped.push(c);
-        }
-    }
-    escaped
 }
 
 /// A file that is opened again once its path names another, so that rotation needs no signal.

@@ -14,7 +14,7 @@ pub(super) struct Spec {
     pub name: &'static str,
     pub default: &'static str,
     #[cfg(test)]
-    pub help: &'static str,
+    pub help: &'static [&'static str],
 }
 
 impl Spec {
@@ -47,7 +47,7 @@ macro_rules! options {
             name: stringify!($name),
             default: $default,
             #[cfg(test)]
-            help: concat!($($help),+),
+            help: &[$($help),+],
         },)+)+];
 
         impl Settings {
