@@ -1,1 +1,3 @@
 //! The local control socket and metrics.
+
+pub mod metrics;
