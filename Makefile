@@ -33,6 +33,7 @@ lint: test-packages
 
 test: lint
 	$(AS_ROOT) scripts/fetch-haproxies
+	$(AS_ROOT) scripts/fetch-systemd-root
 	cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest
 	cargo nextest run --locked $(TEST_RUNNER) $(OPTIONS)
 
