@@ -1,1 +1,4 @@
 //! Everything that knows haproxy's languages.
+
+pub mod capabilities;
+pub mod config;

@@ -1,0 +1,148 @@
+//! What a load balancer's files and sections are called.
+//!
+//! Frontends, backends and servers take the ids of listeners, pools and members, as with the Python agent, so the
+//! statistics of a process that it started read the same as ours.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use crate::model::{Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts};
+
+// In the load balancer's directory.
+pub const STATS_SOCKET: &str = "haproxy_stats.sock";
+pub const STATE_FILE: &str = "haproxy.state";
+pub const TLS_DIRECTORY: &str = "tls";
+/// Holds `<pool id>.map`, the sticky clients that one process leaves to the next.
+pub const STICKY_DIR: &str = "sticky";
+pub const JAIL: &str = "jail";
+/// In the jail, because haproxy looks it up for each line that it sends.
+pub const ACCESS_LOG_SOCKET: &str = "log.sock";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Mode {
+    Http,
+    Tcp,
+}
+
+impl Mode {
+    pub fn of(listener: &Listener) -> Mode {
+        let reads_http = listener.protocol.is_http() || listener.protocol == ListenerProtocol::Prometheus;
+        if reads_http { Mode::Http } else { Mode::Tcp }
+    }
+}
+
+/// What a listener decides about a backend, since haproxy cannot take it from the frontend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Variant {
+    pub mode: Mode,
+    pub timeouts: Timeouts,
+    /// A PROXYV2 header should describe the client's TLS session.
+    pub forwards_tls_details: bool,
+}
+
+impl Variant {
+    fn new(pool: &Pool, listener: Option<&Listener>) -> Variant {
+        let Timeouts { member_connect, member_data, .. } = listener.map(|each| each.timeouts).unwrap_or_default();
+        Variant {
+            mode: match pool.protocol {
+                PoolProtocol::Http => Mode::Http,
+                PoolProtocol::Proxy | PoolProtocol::ProxyV2 => listener.map_or(Mode::Tcp, Mode::of),
+                PoolProtocol::Https | PoolProtocol::Tcp | PoolProtocol::Udp => Mode::Tcp,
+            },
+            timeouts: Timeouts { member_connect, member_data, ..Timeouts::default() },
+            forwards_tls_details: pool.protocol == PoolProtocol::ProxyV2
+                && listener.is_some_and(|listener| listener.tls.is_some()),
+        }
+    }
+}
+
+/// A pool has one backend, and more when listeners that share it disagree about mode or member timeouts.
+#[derive(Debug)]
+pub(super) struct Backend<'a> {
+    pub name: String,
+    pub pool: &'a Pool,
+    /// The name of the pool's first backend, which holds the stick table for all of them.
+    pub primary: String,
+    pub variant: Variant,
+    listeners: Vec<&'a Id>,
+}
+
+impl Backend<'_> {
+    pub fn is_primary(&self) -> bool {
+        self.name == self.primary
+    }
+
+    /// Cookies can be seen only in HTTP mode.
+    pub fn persistence(&self) -> Option<&Persistence> {
+        let visible =
+            |kind: &&Persistence| self.variant.mode == Mode::Http || matches!(kind, Persistence::SourceIp { .. });
+        self.pool.persistence.as_ref().filter(visible)
+    }
+
+    /// Whether a stick table goes by this backend's name.
+    pub fn has_stick_table(&self) -> bool {
+        self.is_primary() && self.persistence().is_some_and(|kind| *kind != Persistence::HttpCookie)
+    }
+}
+
+/// The listeners that have a frontend, named by their id, in an order that the model's does not affect.
+pub(super) fn frontends(lb: &LoadBalancer) -> impl Iterator<Item = &Listener> {
+    let mut listeners: Vec<_> = lb.open_listeners().filter(|each| each.protocol != ListenerProtocol::Udp).collect();
+    listeners.sort_by_key(|listener| listener.port);
+    listeners.into_iter()
+}
+
+/// Every enabled pool but UDP ones has a backend, so that its members are checked before any listener uses it.
+pub(super) fn backends(lb: &LoadBalancer) -> Vec<Backend<'_>> {
+    let mut users: BTreeMap<&Id, Vec<&Listener>> = BTreeMap::new();
+    for listener in frontends(lb) {
+        for pool in listener.pool_ids() {
+            users.entry(pool).or_default().push(listener);
+        }
+    }
+    let mut pools: Vec<_> =
+        lb.pools.iter().filter(|pool| pool.admin_state_up && pool.protocol != PoolProtocol::Udp).collect();
+    pools.sort_by_key(|pool| &pool.id);
+
+    let listener_ids: BTreeSet<&Id> = lb.listeners.iter().map(|listener| &listener.id).collect();
+
+    let mut backends: Vec<Backend> = Vec::new();
+    for pool in pools {
+        let mut users = users.remove(&pool.id).unwrap_or_default();
+        // The primary must be able to see cookies if any backend of the pool can.
+        users.sort_by_key(|listener| Variant::new(pool, Some(listener)).mode != Mode::Http);
+        // Later versions of haproxy refuse a frontend and a backend of one name.
+        let primary = if listener_ids.contains(&pool.id) { format!(".pool.{}", pool.id) } else { pool.id.to_string() };
+        let backend = |name, variant, listeners| Backend { name, pool, primary: primary.clone(), variant, listeners };
+
+        let first = backends.len();
+        backends.push(backend(primary.clone(), Variant::new(pool, users.first().copied()), Vec::new()));
+        for listener in users {
+            let variant = Variant::new(pool, Some(listener));
+            if let Some(same) = backends[first..].iter_mut().find(|backend| backend.variant == variant) {
+                same.listeners.push(&listener.id);
+            } else {
+                let name = format!(".port{}.{}", listener.port, pool.id);
+                backends.push(backend(name, variant, vec![&listener.id]));
+            }
+        }
+    }
+    backends
+}
+
+/// The id of a backend's pool. No id starts with a dot, so a name that does has a prefix that ends at the next.
+pub fn pool_of(backend: &str) -> &str {
+    backend.strip_prefix('.').and_then(|rest| rest.split_once('.')).map_or(backend, |(_, pool)| pool)
+}
+
+/// The backend through which a listener reaches a pool, by their ids. A disabled pool has none.
+pub(super) type Routes<'a> = BTreeMap<(&'a Id, &'a Id), &'a str>;
+
+pub(super) fn routes<'a>(backends: &'a [Backend]) -> Routes<'a> {
+    let of_one = |backend: &'a Backend| {
+        backend.listeners.iter().map(move |&listener| ((listener, &backend.pool.id), backend.name.as_str()))
+    };
+    backends.iter().flat_map(of_one).collect()
+}

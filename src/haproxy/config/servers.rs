@@ -1,0 +1,89 @@
+//! Members as servers, in words that suit both the configuration and `add server`.
+
+use std::collections::BTreeSet;
+
+use ring::digest::{SHA256, digest};
+
+use super::names::Backend;
+use super::tls::{self, TlsFiles};
+use crate::model::{Check, Id, Member, Monitor, Persistence, Pool, PoolProtocol};
+
+/// A consistent hash multiplies a server's number by 4,096 in 32 bits, so larger ones would land on one another.
+const NUMBERS: u32 = (1 << 20) - 1;
+
+/// What follows `server` on each line, in the order of the members' ids. It holds no quotes, which the runtime API
+/// would not understand.
+pub fn lines(backend: &Backend, files: &mut TlsFiles) -> Vec<String> {
+    let shared = shared_arguments(backend, files);
+    let mut members: Vec<&Member> = backend.pool.members.iter().collect();
+    members.sort_by_key(|member| &member.id);
+    let mut taken = BTreeSet::new();
+    let server = |member: &Member| {
+        let mut number = preferred_number(&member.id);
+        while !taken.insert(number) {
+            number = number % NUMBERS + 1;
+        }
+        own_arguments(backend, member, number) + &shared
+    };
+    members.into_iter().map(server).collect()
+}
+
+/// The monitor, if it is one that haproxy runs.
+pub fn own_monitor(pool: &Pool) -> Option<&Monitor> {
+    pool.enabled_monitor().filter(|_| !pool.is_probed_by_agent())
+}
+
+/// Hashes and stick tables go by haproxy's numeric `id`. Taken from the member's own, it is the same whether the server
+/// was added at run time or read from the file, and whichever others come and go.
+fn preferred_number(id: &Id) -> u32 {
+    let hash = digest(&SHA256, id.as_bytes());
+    hash.as_ref().iter().take(4).fold(0, |number, &byte| number << 8 | u32::from(byte)) % NUMBERS + 1
+}
+
+fn own_arguments(backend: &Backend, member: &Member, number: u32) -> String {
+    let mut words = format!("{} {} id {number} weight {}", member.id, member.endpoint(), member.weight);
+    if backend.persistence() == Some(&Persistence::HttpCookie) {
+        words += &format!(" cookie {}", member.id);
+    }
+    if member.backup {
+        words += " backup";
+    }
+    if !member.admin_state_up {
+        words += " disabled";
+    }
+    if own_monitor(backend.pool).is_some() && member.monitor_endpoint() != member.endpoint() {
+        let target = member.monitor_endpoint();
+        if target.ip() != member.address {
+            // Without the port, haproxy would take the last group of an IPv6 address for one.
+            words += &format!(" addr {target}");
+        }
+        words += &format!(" port {}", target.port());
+    }
+    words
+}
+
+fn shared_arguments(backend: &Backend, files: &mut TlsFiles) -> String {
+    let pool = backend.pool;
+    let mut words = String::from(match pool.protocol {
+        PoolProtocol::Proxy => " send-proxy",
+        PoolProtocol::ProxyV2 if backend.variant.forwards_tls_details => " send-proxy-v2-ssl-cn",
+        PoolProtocol::ProxyV2 => " send-proxy-v2",
+        _ => "",
+    });
+    if let Some(reencryption) = &pool.tls {
+        words += &tls::server_options(reencryption, files);
+    }
+    if let Some(monitor) = own_monitor(pool) {
+        words += &format!(" check inter {}s rise {} fall {}", monitor.delay, monitor.rise, monitor.fall);
+        match (&monitor.check, &pool.tls) {
+            (Check::Https(_), None) => words += " check-ssl verify none",
+            // haproxy itself uses the pool's TLS for checks, except on a monitor address or port.
+            (Check::Https(_) | Check::TlsHello, Some(_)) => words += " check-ssl",
+            _ => {}
+        }
+        if let Some(alpn) = pool.tls.as_ref().and_then(|reencryption| tls::alpn(&reencryption.options)) {
+            words += &format!(" check-alpn {alpn}");
+        }
+    }
+    words
+}

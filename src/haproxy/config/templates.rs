@@ -1,0 +1,60 @@
+//! The embedded templates, and an operator's additions to them.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+
+const BUILT_IN: [(&str, &str); 5] = [
+    ("global.j2", include_str!("../../../templates/global.j2")),
+    ("defaults.j2", include_str!("../../../templates/defaults.j2")),
+    ("frontend.j2", include_str!("../../../templates/frontend.j2")),
+    ("policies.j2", include_str!("../../../templates/policies.j2")),
+    ("backend.j2", include_str!("../../../templates/backend.j2")),
+];
+
+/// Each adds lines to the sections of its kind. It replaces nothing, so it stays valid across upgrades.
+const OVERRIDES: [&str; 4] = ["global.j2", "defaults.j2", "frontend.j2", "backend.j2"];
+
+pub struct Templates(Environment<'static>);
+
+impl Templates {
+    pub fn load(override_dir: Option<&Path>) -> Result<Templates> {
+        let mut environment = Environment::new();
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_syntax(
+            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?,
+        );
+        for (name, source) in BUILT_IN {
+            environment.add_template(name, source)?;
+        }
+        if let Some(directory) = override_dir {
+            add_overrides(&mut environment, directory)
+                .with_context(|| format!("cannot use the templates in {}", directory.display()))?;
+        }
+        Ok(Templates(environment))
+    }
+
+    pub fn render(&self, name: &str, context: Value) -> Result<String> {
+        Ok(self.0.get_template(name)?.render(context)?)
+    }
+}
+
+fn add_overrides(environment: &mut Environment, directory: &Path) -> Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with('.') || name.ends_with('~') || name.starts_with("README") {
+            continue;
+        }
+        ensure!(OVERRIDES.contains(&name.as_str()), "{name} would have no effect; use {}", OVERRIDES.join(", "));
+        let text = fs::read_to_string(entry.path()).with_context(|| format!("cannot read {name}"))?;
+        // The last line must end, or it would run into the next of ours.
+        let source: String = text.trim_start_matches('\u{feff}').lines().map(|line| format!("{line}\n")).collect();
+        environment.add_template_owned(format!("override/{name}"), source)?;
+    }
+    Ok(())
+}

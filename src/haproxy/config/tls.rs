@@ -1,0 +1,96 @@
+//! The TLS options of `bind` and `server` lines, and the files that they name.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ring::digest::{SHA256, digest};
+
+use super::ciphers::Offer;
+use super::{names, quote};
+use crate::model::{Identity, Keyword, Reencryption, Termination, TlsOptions, TlsVersion, Trust};
+
+/// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
+/// overwrites a file that the last good configuration needs.
+pub struct TlsFiles<'a> {
+    directory: &'a str,
+    contents: BTreeMap<String, Vec<u8>>,
+}
+
+impl<'a> TlsFiles<'a> {
+    pub fn new(directory: &'a str) -> Self {
+        TlsFiles { directory, contents: BTreeMap::new() }
+    }
+
+    pub fn into_contents(self) -> BTreeMap<String, Vec<u8>> {
+        self.contents
+    }
+
+    fn add(&mut self, extension: &str, content: &str) -> String {
+        let hash = digest(&SHA256, content.as_bytes());
+        let stem: String = hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect();
+        let name = format!("{stem}.{extension}");
+        self.contents.insert(name.clone(), content.into());
+        name
+    }
+
+    fn add_identity(&mut self, identity: &Identity) -> String {
+        self.add("pem", &format!("{}{}", identity.chain_pem, identity.key_pem.0))
+    }
+}
+
+pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
+    // haproxy serves the first of the list to a client whose name matches none.
+    let default = files.add_identity(&termination.default);
+    let others: BTreeSet<String> = termination.sni.iter().map(|identity| files.add_identity(identity)).collect();
+    let listed = std::iter::once(&default).chain(others.iter().filter(|name| **name != default));
+    let list = files.add("list", &listed.map(|name| format!("{name}\n")).collect::<String>());
+    // `crt-base` reaches the names in the list, but not the list's own.
+    let list = quote::word(&format!("{}/{}/{list}", files.directory, names::TLS_DIRECTORY));
+
+    let mut words = format!(" ssl crt-list {list}{}", negotiation(&termination.options));
+    if let Some(authentication) = &termination.client_authentication {
+        words += if authentication.required { " verify required" } else { " verify optional" };
+        words += &trust_options(&authentication.trust, files);
+    }
+    words
+}
+
+pub fn server_options(reencryption: &Reencryption, files: &mut TlsFiles) -> String {
+    // As in Octavia, members are asked for the name that the client asked for, and verified against it.
+    let mut words = format!(" ssl sni ssl_fc_sni{}", negotiation(&reencryption.options));
+    match &reencryption.trust {
+        Some(trust) => words += &format!(" verify required{}", trust_options(trust, files)),
+        None => words += " verify none",
+    }
+    if let Some(identity) = &reencryption.client {
+        words += &format!(" crt {}", files.add_identity(identity));
+    }
+    words
+}
+
+pub fn alpn(options: &TlsOptions) -> Option<String> {
+    let protocols: Vec<_> = options.alpn.iter().map(|protocol| protocol.as_str()).collect();
+    (!protocols.is_empty()).then(|| protocols.join(","))
+}
+
+fn trust_options(trust: &Trust, files: &mut TlsFiles) -> String {
+    let mut words = format!(" ca-file {}", files.add("ca", &trust.ca_pem));
+    if let Some(crl) = &trust.crl_pem {
+        words += &format!(" crl-file {}", files.add("crl", crl));
+    }
+    words
+}
+
+fn negotiation(options: &TlsOptions) -> String {
+    let Offer { oldest, newest, ciphers, suites } = Offer::new(options);
+    let mut words = format!(" ssl-min-ver {} ssl-max-ver {}", version_name(oldest), version_name(newest));
+    for (keyword, value) in [("ciphers", ciphers), ("ciphersuites", suites), ("alpn", alpn(options))] {
+        if let Some(value) = value {
+            words += &format!(" {keyword} {value}");
+        }
+    }
+    words
+}
+
+fn version_name(version: TlsVersion) -> &'static str {
+    if version == TlsVersion::Tls10 { "TLSv1.0" } else { version.as_str() }
+}
