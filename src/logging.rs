@@ -39,6 +39,13 @@ pub fn start(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+static PROGRESS: Mutex<Option<indicatif::ProgressBar>> = Mutex::new(None);
+
+/// Keeps lines on standard error from running into this progress bar.
+pub fn write_above(bar: Option<indicatif::ProgressBar>) {
+    *PROGRESS.lock() = bar;
+}
+
 struct Log {
     file: Option<Mutex<LogFile>>,
     journal: Option<UnixDatagram>,
@@ -73,7 +80,8 @@ impl Log {
         }
         if self.stderr || is_lost {
             // There is nowhere left to report a failure.
-            let _ = io::stderr().write_all(line().as_bytes());
+            let write = || drop(io::stderr().write_all(line().as_bytes()));
+            PROGRESS.lock().as_ref().map_or_else(write, |bar| bar.suspend(write));
         }
     }
 }

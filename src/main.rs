@@ -17,8 +17,9 @@ mod store;
 mod supervise;
 mod udp;
 
-fn main() {
+fn main() -> std::process::ExitCode {
     return_large_blocks_to_the_kernel();
+    cli::main()
 }
 
 /// glibc otherwise raises its threshold after the first large block is freed, and keeps later ones for itself.

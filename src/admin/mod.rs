@@ -1,3 +1,11 @@
-//! The local control socket and metrics.
+//! How operators and their tools look at a running agent and steer it.
 
+mod client;
 pub mod metrics;
+mod protocol;
+mod server;
+pub mod status;
+
+pub use client::Client;
+pub use protocol::Plan;
+pub use server::ControlSocket;

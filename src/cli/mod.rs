@@ -1,1 +1,176 @@
-//! The command line.
+//! The command line. Each subcommand has a file, and `daemon` is what the three modes share.
+
+mod daemon;
+mod neutron;
+mod offline;
+mod plan;
+mod release;
+mod render;
+mod resync;
+mod service;
+mod status;
+mod validate;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::daemon::Origin;
+use crate::admin::Client;
+use crate::model::Printable;
+use crate::settings::{Flags, Mode, Settings};
+use crate::source::files;
+
+/// Load balancers in network namespaces, for OpenStack or from files.
+///
+/// With no subcommand, it is the LBaaS v2 agent of the neutron-server that the configuration files name. Stopping it
+/// interrupts no traffic. SIGHUP makes it resync.
+#[derive(Parser)]
+#[command(name = "lbaas-agent", version, args_conflicts_with_subcommands = true, args_override_self = true)]
+struct CommandLine {
+    #[command(flatten)]
+    neutron: neutron::Args,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve one load balancer for each YAML or JSON file in a directory, and follow changes to them
+    Standalone {
+        /// The directory of load balancer files
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Be a host of the Octavia provider
+    Octavia(Flags),
+    /// Show what the running agent serves
+    Status(status::Args),
+    /// Check standalone files, and name the place, cause and remedy of each fault
+    Validate(validate::Args),
+    /// Show what saving a standalone file would change, and whether it needs a reload
+    Plan(plan::Args),
+    /// Print the haproxy configuration of a standalone file
+    Render(render::Args),
+    /// Print the JSON Schema of standalone files, for editors
+    Schema,
+    /// Make the running agent compare everything with its source now, and wait until it has
+    Resync(resync::Args),
+    /// Remove this host's copy of a load balancer that its source no longer lists here
+    Release(release::Args),
+    /// Print the manual page
+    #[command(hide = true)]
+    Manual,
+    /// Print shell completions
+    #[command(hide = true)]
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let CommandLine { neutron, command } = CommandLine::parse();
+    match run(command, neutron) {
+        Ok(()) => ExitCode::SUCCESS,
+        // As with `lbaas-agent status | head`.
+        Err(cause) if cause.is::<OutputClosed>() => ExitCode::SUCCESS,
+        Err(cause) => {
+            let prefix = if cause.is::<files::Refused>() { "" } else { "lbaas-agent: " };
+            let lines: Vec<_> = format!("{cause:#}").lines().map(|line| Printable(line).to_string()).collect();
+            let _ = writeln!(io::stderr(), "{prefix}{}", lines.join("\n"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
+    let Some(command) = command else { return neutron::run(neutron) };
+    match command {
+        Command::Standalone { directory, flags } => {
+            daemon::run(&Settings::load(&flags, Mode::Standalone)?, &Origin::Files(directory))
+        }
+        Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, &Origin::Octavia),
+        Command::Status(args) => status::run(&args),
+        Command::Validate(args) => validate::run(&args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Render(args) => render::run(&args),
+        Command::Schema => print(serde_json::to_string_pretty(&files::schema())? + "\n"),
+        Command::Resync(args) => resync::run(&args),
+        Command::Release(args) => release::run(&args),
+        Command::Manual => print(manual()?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut CommandLine::command(), "lbaas-agent", &mut script);
+            print(script)
+        }
+    }
+}
+
+/// One page, with a section for each subcommand.
+fn manual() -> Result<Vec<u8>> {
+    let mut command = CommandLine::command().disable_help_subcommand(true);
+    command.build();
+    let (mut page, whole) = (Vec::new(), clap_mangen::Man::new(command.clone()).section("8"));
+    whole.render_title(&mut page)?;
+    whole.render_name_section(&mut page)?;
+    whole.render_synopsis_section(&mut page)?;
+    whole.render_description_section(&mut page)?;
+    whole.render_options_section(&mut page)?;
+    for subcommand in command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()) {
+        let (mut section, part) = (Vec::new(), clap_mangen::Man::new(subcommand.clone()));
+        part.render_synopsis_section(&mut section)?;
+        part.render_description_section(&mut section)?;
+        part.render_options_section(&mut section)?;
+        writeln!(page, ".SH {}", subcommand.get_name().to_uppercase())?;
+        for line in String::from_utf8(section)?.lines() {
+            writeln!(page, "{}", if line.starts_with(".SH") { ".PP" } else { line })?;
+        }
+    }
+    Ok(page)
+}
+
+/// How the commands that talk to a running agent find it.
+#[derive(clap::Args)]
+struct AgentArgs {
+    /// The agent's state directory, if it is not the usual one
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The agent's configuration files, to learn its state directory from
+    #[arg(long = "config-file", visible_alias = "config-dir", value_name = "PATH")]
+    config: Vec<PathBuf>,
+}
+
+impl AgentArgs {
+    fn find(&self) -> Result<Client> {
+        let flags = Flags { config: self.config.clone(), state_dir: self.state_dir.clone(), ..Flags::default() };
+        let mut candidates = Vec::new();
+        for mode in [Mode::Standalone, Mode::Neutron, Mode::Octavia] {
+            let directory = Settings::load(&flags, mode)?.haproxy.loadbalancer_state_path;
+            if !candidates.contains(&directory) {
+                candidates.push(directory);
+            }
+        }
+        Client::find(&candidates)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
+struct OutputClosed;
+
+/// `println!` would panic on a closed pipe.
+fn print(output: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(output.as_ref()).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => OutputClosed.into(),
+        _ => error.into(),
+    })
+}
+
+/// "1 file", "2 files".
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

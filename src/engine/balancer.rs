@@ -333,6 +333,7 @@ impl Balancer {
             haproxy_serves: self.proxy.is_serving(),
             host_error: self.change_error.clone().or_else(|| self.proxy.trouble()).or(self.upkeep_error.clone()),
             source_error: None,
+            revision: None,
             warning: None,
             total: self.ledger.grand_total(),
             members: self.members.clone(),

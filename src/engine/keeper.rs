@@ -56,8 +56,12 @@ impl Keeper {
         let fresh = balancer.view();
         let view = {
             let mut shown = self.view.lock();
-            *shown =
-                Arc::new(View { source_error: shown.source_error.clone(), warning: shown.warning.clone(), ..fresh });
+            *shown = Arc::new(View {
+                source_error: shown.source_error.clone(),
+                revision: shown.revision.clone(),
+                warning: shown.warning.clone(),
+                ..fresh
+            });
             shown.clone()
         };
         shared.source.get().inspect(|source| source.observed(&view));

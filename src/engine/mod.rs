@@ -170,6 +170,16 @@ impl Engine {
         result
     }
 
+    /// Shows which version of its input the source's last finished pass worked from.
+    pub fn set_revision(&self, id: &Id, revision: Option<String>) {
+        self.held(id).inspect(|keeper| keeper.annotate(|view| view.revision = revision));
+    }
+
+    /// What this host's haproxy cannot do.
+    pub fn unsupported(&self, model: &LoadBalancer) -> Vec<crate::model::Fault> {
+        self.0.proxies.unsupported(model)
+    }
+
     /// Shows, or clears, something that an operator should know although the load balancer serves.
     pub fn set_warning(&self, id: &Id, warning: Option<String>) {
         self.held(id).inspect(|keeper| keeper.annotate(|view| view.warning = warning));

@@ -20,6 +20,8 @@ pub struct View {
     pub host_error: Option<String>,
     /// What the source gave to `Engine::set_error`.
     pub source_error: Option<String>,
+    /// What the source gave to `Engine::set_revision`.
+    pub revision: Option<String>,
     /// What the source gave to `Engine::set_warning`.
     pub warning: Option<String>,
     pub members: BTreeMap<Id, MemberHealth>,

@@ -135,7 +135,7 @@ macro_rules! keywords {
         }
     };
 }
-use keywords;
+pub(crate) use keywords;
 
 /// One of a fixed set of words.
 pub trait Keyword: Copy + 'static {

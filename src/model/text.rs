@@ -34,7 +34,7 @@ impl fmt::Display for Printable<'_> {
 }
 
 /// Control characters, line separators, and the marks that reorder what follows them.
-fn steers(c: char) -> bool {
+pub fn steers(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

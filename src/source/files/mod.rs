@@ -1,1 +1,69 @@
-//! Load balancers from a directory of files.
+//! The standalone source: one load balancer for each file in a directory.
+//!
+//! A file goes through `document` (text to tree), `format` (tree to fields) and `convert` (fields to model); `load`
+//! joins the three. `directory` decides when to read, from what `watch` sees.
+
+mod claims;
+mod convert;
+mod digest;
+mod directory;
+mod document;
+mod follower;
+mod format;
+mod load;
+mod problem;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use self::claims::Claims;
+pub use self::follower::run;
+pub use self::format::schema;
+pub use self::load::Loader;
+use self::problem::Problem;
+pub use self::problem::Refused;
+use crate::engine::{Engine, Plan};
+use crate::model::{LoadBalancer, Plug};
+
+/// Checks a file, or the files of a directory each by itself and against each other.
+pub fn check(loader: &Loader, path: &Path) -> Vec<Result<PathBuf, Refused>> {
+    if !path.is_dir() {
+        return vec![loader.load(path).map(|_| path.to_owned())];
+    }
+    let names = match load::list(path) {
+        Ok(names) => names,
+        Err(error) => {
+            let problem = Problem::new(format!("cannot read the directory: {error}"), "check its permissions");
+            return vec![Err(Refused::new(path, [problem]))];
+        }
+    };
+    let mut by_stem: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for file in names.iter().map(|name| path.join(name)) {
+        by_stem.entry(file.file_stem().map(ToOwned::to_owned)).or_default().push(file);
+    }
+    let mut claims = Claims::default();
+    let check_one = |files: &Vec<PathBuf>| {
+        let file = load::only_file(files)?;
+        claims.claim(&loader.load(file)?).map_err(|problem| Refused::new(file, [problem]))?;
+        Ok(file.to_owned())
+    };
+    by_stem.values().map(check_one).collect()
+}
+
+/// What saving the file that gave `model` would do. Whoever read the file may not have known the agent's settings.
+pub async fn plan(engine: &Engine, mut model: LoadBalancer, ovs_use_veth: bool) -> Result<Plan> {
+    for port in std::iter::once(&mut model.vip_port).chain(&mut model.member_ports) {
+        if let Plug::OpenVswitch { veth, .. } = &mut port.plug {
+            *veth = ovs_use_veth;
+        }
+    }
+    if let Err(Problem { cause, remedy, .. }) = Claims::of(engine).claim(&model) {
+        bail!("{cause}; {remedy}");
+    }
+    engine.plan(&model).await
+}

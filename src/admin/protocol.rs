@@ -1,0 +1,41 @@
+//! The control socket: one line of JSON asks, one JSON value answers, and the connection closes.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{LoadBalancer, Method};
+
+pub const SOCKET: &str = "control.sock";
+
+/// A `target` is an id, a name, or the start of an id.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status { target: Option<String> },
+    Resync { target: Option<String> },
+    Release { target: String },
+    Plan { model: Box<LoadBalancer> },
+}
+
+pub type Answer<T> = Result<T, String>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub steps: Vec<String>,
+    pub method: Method,
+    pub reason: Option<String>,
+}
+
+/// Runs `act` on a short name for the socket, since a socket's address holds only 107 bytes.
+pub fn at_socket<T>(state_directory: &Path, act: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let path = state_directory.join(SOCKET);
+    if path.as_os_str().len() < 100 {
+        return act(path);
+    }
+    let directory = File::open(state_directory)?;
+    act(format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()).into())
+}

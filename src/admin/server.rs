@@ -1,0 +1,180 @@
+//! The agent's end of the control socket.
+
+use std::convert::Infallible;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
+
+use super::protocol::{Answer, Plan, Request, SOCKET, at_socket};
+use super::status::LoadBalancerStatus;
+use crate::engine::{Engine, Source, View};
+use crate::model::{Id, LoadBalancer, Printable};
+use crate::settings::{Mode, Settings};
+use crate::source::files;
+use crate::store;
+
+/// A plan carries a whole model with its certificates.
+const MAX_REQUEST_BYTES: u64 = 128 << 20;
+const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+const RESYNC_PATIENCE: Duration = Duration::from_secs(120);
+const POLLS_AT_ONCE: usize = 16;
+
+pub struct ControlSocket {
+    listener: UnixListener,
+    path: PathBuf,
+    handler: Handler,
+}
+
+impl ControlSocket {
+    pub fn bind(engine: &Engine, settings: &Settings, mode: Mode) -> Result<Self> {
+        let path = engine.state_directory().join(SOCKET);
+        // The engine holds the directory's lock, so a socket that is there was left by a dead agent.
+        store::remove_if_present(&path)?;
+        let listener = at_socket(engine.state_directory(), UnixListener::bind)
+            .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener))
+            .with_context(|| format!("cannot listen on {}", path.display()))?;
+        let handler = Handler { engine: engine.clone(), mode, ovs_use_veth: settings.network.ovs_use_veth };
+        Ok(Self { listener, path, handler })
+    }
+
+    pub async fn serve(&self) -> Infallible {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => {
+                    let handler = self.handler.clone();
+                    tokio::spawn(async move {
+                        handler
+                            .converse(stream)
+                            .await
+                            .unwrap_or_else(|cause| tracing::debug!("control socket: {cause:#}"));
+                    });
+                }
+                Err(cause) => {
+                    tracing::warn!("cannot accept on the control socket: {cause}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+}
+
+impl Drop for ControlSocket {
+    fn drop(&mut self) {
+        // One that stays behind refuses connections, which commands take to mean the same.
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+#[derive(Clone)]
+struct Handler {
+    engine: Engine,
+    mode: Mode,
+    ovs_use_veth: bool,
+}
+
+impl Handler {
+    async fn converse(&self, mut stream: UnixStream) -> Result<()> {
+        // The socket's mode says the same, but only from a moment after it exists.
+        let caller = stream.peer_cred()?.uid();
+        ensure!(caller == 0 || caller == nix::unistd::geteuid().as_raw(), "refused user {caller}");
+        let mut line = Vec::new();
+        let mut reader = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES));
+        if timeout(CLIENT_PATIENCE, reader.read_until(b'\n', &mut line)).await?? == 0 {
+            return Ok(());
+        }
+        let answer = match serde_json::from_slice(&line).context("the agent does not understand this command") {
+            Ok(Request::Status { target }) => encode(self.status(target.as_deref()).await),
+            Ok(Request::Resync { target }) => encode(self.resync(target.as_deref()).await),
+            Ok(Request::Release { target }) => encode(self.release(&target).await),
+            Ok(Request::Plan { model }) => encode(self.plan(*model).await),
+            Err(cause) => encode::<()>(Err(cause)),
+        }?;
+        Ok(timeout(CLIENT_PATIENCE, stream.write_all(&answer)).await??)
+    }
+
+    async fn status(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
+        let Some(target) = target else { return Ok(self.describe(self.engine.ids()).await) };
+        let found = self.describe(vec![find(&self.engine.views(), target)?]).await;
+        ensure!(!found.is_empty(), "\"{}\" has just been removed", Printable(target));
+        Ok(found)
+    }
+
+    async fn describe(&self, ids: Vec<Id>) -> Vec<LoadBalancerStatus> {
+        let describe = |id: Id| async move { self.engine.fresh_view(&id).await.as_deref().map(LoadBalancerStatus::of) };
+        let described: Vec<_> = stream::iter(ids).map(describe).buffered(POLLS_AT_ONCE).collect().await;
+        described.into_iter().flatten().collect()
+    }
+
+    async fn resync(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
+        let (source, id) = (self.source()?, target.map(|target| find(&self.engine.views(), target)).transpose()?);
+        let passes = async {
+            match &id {
+                Some(id) => self.engine.request(id, None),
+                None => source.resync().await?,
+            }
+            self.engine.settled().await;
+            anyhow::Ok(())
+        };
+        timeout(RESYNC_PATIENCE, passes)
+            .await
+            .context("the agent is still at work; follow it with `status --watch`")??;
+        Ok(self.describe(id.map_or_else(|| self.engine.ids(), |id| vec![id])).await)
+    }
+
+    async fn release(&self, target: &str) -> Result<Id> {
+        let id = find(&self.engine.views(), target)?;
+        self.source()?.release(&id).await?;
+        Ok(id)
+    }
+
+    async fn plan(&self, model: LoadBalancer) -> Result<Plan> {
+        ensure!(self.mode == Mode::Standalone, "this agent does not serve files; plan is for the standalone mode");
+        let plan = files::plan(&self.engine, model, self.ovs_use_veth).await?;
+        Ok(Plan { steps: plan.steps, method: plan.method, reason: plan.reason })
+    }
+
+    fn source(&self) -> Result<&Arc<dyn Source>> {
+        self.engine.source().context("the agent is still starting; try again in a moment")
+    }
+}
+
+fn encode<T: Serialize>(result: Result<T>) -> serde_json::Result<Vec<u8>> {
+    let answer: Answer<T> = result.map_err(|cause| format!("{cause:#}"));
+    serde_json::to_vec(&answer)
+}
+
+/// An id wins over a name, and a name over the start of an id.
+fn find(views: &[Arc<View>], target: &str) -> Result<Id> {
+    const SHOWN: usize = 10;
+    let tests: [&dyn Fn(&View) -> bool; 3] = [
+        &|view| *view.id == *target,
+        &|view| view.model.as_ref().is_some_and(|model| model.name.as_str() == target),
+        &|view| view.id.starts_with(target),
+    ];
+    let shown = Printable(target);
+    for matches in tests.iter().filter(|_| !target.is_empty()) {
+        match views.iter().filter(|view| matches(view)).collect::<Vec<_>>().as_slice() {
+            [] => {}
+            [only] => return Ok(only.id.clone()),
+            several => {
+                let ids: Vec<&str> = several.iter().take(SHOWN).map(|view| &*view.id).collect();
+                let more = if several.len() > SHOWN { ", ..." } else { "" };
+                bail!(
+                    "\"{shown}\" fits {} load balancers: {}{more}; give more of the id",
+                    several.len(),
+                    ids.join(", ")
+                )
+            }
+        }
+    }
+    bail!("no load balancer here has the id or name \"{shown}\"; `lbaas-agent status` lists them")
+}

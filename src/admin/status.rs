@@ -1,0 +1,200 @@
+//! What `status --json` prints. Scripts depend on it: add keys, but rename or remove none.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::View;
+use crate::model::{self, Counters, Id, Kind, Label, Method, OperatingStatus, Statuses, keywords};
+
+keywords!(ProvisioningStatus { Active = "ACTIVE", PendingCreate = "PENDING_CREATE", Error = "ERROR" });
+
+#[derive(Serialize, Deserialize)]
+pub struct LoadBalancerStatus {
+    pub id: Id,
+    pub name: Label,
+    pub vip_address: Option<IpAddr>,
+    pub additional_vips: Vec<IpAddr>,
+    pub provisioning_status: ProvisioningStatus,
+    pub operating_status: OperatingStatus,
+    pub error: Option<String>,
+    /// Something to know although it serves.
+    pub warning: Option<String>,
+    /// In the standalone mode, the digest of the file that the rest of this status answers for.
+    pub file_sha256: Option<String>,
+    /// Objects that are not served as their owner wrote them.
+    pub refusals: Vec<RefusalStatus>,
+    pub last_change: Option<ChangeStatus>,
+    pub stats: Counters,
+    pub listeners: Vec<ListenerStatus>,
+    pub pools: Vec<PoolStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RefusalStatus {
+    pub kind: Kind,
+    pub id: Id,
+    pub reason: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ChangeStatus {
+    pub at: Timestamp,
+    pub summary: String,
+    pub method: Method,
+    pub reason: Option<String>,
+    pub milliseconds: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListenerStatus {
+    pub id: Id,
+    pub name: Label,
+    pub protocol: model::ListenerProtocol,
+    pub protocol_port: u16,
+    pub operating_status: OperatingStatus,
+    /// The ids of its default pool and of those that its policies name.
+    pub pools: Vec<Id>,
+    pub certificates: Vec<CertificateStatus>,
+    pub stats: Counters,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CertificateStatus {
+    pub subject: Label,
+    pub not_after: Timestamp,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub id: Id,
+    pub name: Label,
+    pub protocol: model::PoolProtocol,
+    pub lb_algorithm: model::Algorithm,
+    pub operating_status: OperatingStatus,
+    pub certificates: Vec<CertificateStatus>,
+    pub members: Vec<MemberStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub id: Id,
+    pub name: Label,
+    pub address: IpAddr,
+    pub protocol_port: u16,
+    pub weight: u16,
+    pub backup: bool,
+    pub operating_status: OperatingStatus,
+    pub last_check: Option<String>,
+    /// Since haproxy last started or reloaded.
+    pub stats: Counters,
+}
+
+impl LoadBalancerStatus {
+    /// The error, the refusals and the warning, each under a heading.
+    pub fn troubles(&self) -> Vec<(&'static str, String)> {
+        let refusals = self.refusals.iter().map(|it| ("refused", format!("{} {}: {}", it.kind, it.id, it.reason)));
+        let errors = self.error.iter().flat_map(|error| error.lines()).map(|line| ("error", line.to_owned()));
+        errors.chain(refusals).chain(self.warning.clone().map(|warning| ("warning", warning))).collect()
+    }
+
+    pub fn of(view: &View) -> Self {
+        let model = view.model.as_deref();
+        let describer = Describer { view, statuses: if view.is_built { view.statuses() } else { Statuses::new() } };
+        let mut vips = model.into_iter().flat_map(model::LoadBalancer::vips);
+        let refusal = |refusal: &model::Refusal| RefusalStatus {
+            kind: refusal.object.kind,
+            id: refusal.object.id.clone(),
+            reason: refusal.reason.clone(),
+        };
+        Self {
+            id: view.id.clone(),
+            name: model.map(|model| model.name.clone()).unwrap_or_default(),
+            vip_address: vips.next(),
+            additional_vips: vips.collect(),
+            provisioning_status: match view.error() {
+                Some(_) => ProvisioningStatus::Error,
+                None if view.is_built && model.is_some() => ProvisioningStatus::Active,
+                None => ProvisioningStatus::PendingCreate,
+            },
+            operating_status: describer.status(Kind::LoadBalancer, &view.id),
+            error: view.error().map(str::to_owned),
+            warning: view.warning.clone(),
+            file_sha256: view.revision.clone(),
+            refusals: view.refusals.iter().map(refusal).collect(),
+            last_change: view.last_change.clone().map(|change| ChangeStatus {
+                at: timestamp(change.at),
+                summary: change.summary,
+                method: change.method,
+                reason: change.reason,
+                milliseconds: change.milliseconds,
+            }),
+            stats: view.total,
+            listeners: model.iter().flat_map(|model| &model.listeners).map(|it| describer.listener(it)).collect(),
+            pools: model.iter().flat_map(|model| &model.pools).map(|it| describer.pool(it)).collect(),
+        }
+    }
+}
+
+struct Describer<'a> {
+    view: &'a View,
+    statuses: Statuses,
+}
+
+impl Describer<'_> {
+    fn status(&self, kind: Kind, id: &Id) -> OperatingStatus {
+        self.statuses.get(&kind.of(id)).copied().unwrap_or(OperatingStatus::Offline)
+    }
+
+    fn listener(&self, listener: &model::Listener) -> ListenerStatus {
+        let mut seen = std::collections::BTreeSet::new();
+        let identities = listener.tls.iter().flat_map(|tls| std::iter::once(&tls.default).chain(&tls.sni));
+        ListenerStatus {
+            id: listener.id.clone(),
+            name: listener.name.clone(),
+            protocol: listener.protocol,
+            protocol_port: listener.port.get(),
+            operating_status: self.status(Kind::Listener, &listener.id),
+            pools: listener.pool_ids().filter(|pool| seen.insert(*pool)).cloned().collect(),
+            certificates: identities.map(certificate).collect(),
+            stats: self.view.listeners.get(&listener.id).copied().unwrap_or_default(),
+        }
+    }
+
+    fn pool(&self, pool: &model::Pool) -> PoolStatus {
+        PoolStatus {
+            id: pool.id.clone(),
+            name: pool.name.clone(),
+            protocol: pool.protocol,
+            lb_algorithm: pool.algorithm,
+            operating_status: self.status(Kind::Pool, &pool.id),
+            certificates: pool.tls.iter().flat_map(|tls| &tls.client).map(certificate).collect(),
+            members: pool.members.iter().map(|member| self.member(member)).collect(),
+        }
+    }
+
+    fn member(&self, member: &model::Member) -> MemberStatus {
+        let health = self.view.members.get(&member.id);
+        MemberStatus {
+            id: member.id.clone(),
+            name: member.name.clone(),
+            address: member.address,
+            protocol_port: member.port.get(),
+            weight: member.weight,
+            backup: member.backup,
+            operating_status: self.status(Kind::Member, &member.id),
+            last_check: health.and_then(|health| health.last_check.clone()),
+            stats: health.map(|health| health.traffic).unwrap_or_default(),
+        }
+    }
+}
+
+fn certificate(identity: &model::Identity) -> CertificateStatus {
+    CertificateStatus { subject: identity.subject.clone(), not_after: timestamp(identity.not_after) }
+}
+
+/// Certificates that never expire name the last second of the year 9999, a day beyond what `Timestamp` holds.
+fn timestamp(seconds: i64) -> Timestamp {
+    Timestamp::from_second(seconds.clamp(0, Timestamp::MAX.as_second())).unwrap_or_default()
+}

@@ -1,0 +1,108 @@
+//! What the three modes share, from the first log line to the exit.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{error, info, warn};
+
+use super::service;
+use crate::admin::{ControlSocket, metrics};
+use crate::engine::Engine;
+use crate::settings::{Mode, Settings};
+use crate::{logging, source};
+
+/// The agent mostly waits, and each thread costs memory. A second one keeps heartbeats going beside a large change.
+const WORKER_THREADS: usize = 2;
+const BLOCKING_THREADS: usize = 64;
+const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
+
+/// Where the load balancers come from.
+pub enum Origin {
+    Neutron,
+    Files(PathBuf),
+    Octavia,
+}
+
+impl Origin {
+    fn mode(&self) -> Mode {
+        match self {
+            Self::Neutron => Mode::Neutron,
+            Self::Files(_) => Mode::Standalone,
+            Self::Octavia => Mode::Octavia,
+        }
+    }
+
+    async fn follow(&self, settings: &Settings, engine: &Engine) -> Result<()> {
+        match self {
+            Self::Neutron => anyhow::bail!("the Neutron source is not connected"),
+
+            Self::Files(directory) => source::files::run(settings, engine, directory).await,
+
+            Self::Octavia => anyhow::bail!("the Octavia source is not connected"),
+        }
+    }
+}
+
+pub fn run(settings: &Settings, origin: &Origin) -> Result<()> {
+    logging::start(settings)?;
+    raise_descriptor_limit().unwrap_or_else(|cause| warn!("cannot raise the descriptor limit: {cause}"));
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKER_THREADS)
+        .max_blocking_threads(BLOCKING_THREADS)
+        .thread_keep_alive(IDLE_THREAD_LIFE)
+        .enable_all()
+        .build()
+        .context("cannot start threads")?;
+    let outcome = runtime.block_on(serve(settings, origin));
+    // Stopping is the same as crashing: every step can be repeated, so nothing is waited for or torn down.
+    std::mem::forget(runtime);
+    // The caller prints the error on standard error, which a log file would not show.
+    let logs_to_file = settings.logging.log_file.is_some() || settings.logging.log_dir.is_some();
+    if let (Err(cause), true) = (&outcome, logs_to_file) {
+        error!("{cause:#}");
+    }
+    outcome
+}
+
+async fn serve(settings: &Settings, origin: &Origin) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = signal(SignalKind::hangup())?;
+    let engine = Engine::open(settings).await?;
+    let control = ControlSocket::bind(&engine, settings, origin.mode())?;
+    metrics::start(settings, origin.mode(), &engine).await?;
+    info!("lbaas-agent {} keeps its state in {}", env!("CARGO_PKG_VERSION"), engine.state_directory().display());
+
+    // Whichever ends first ends the process, so cancelling the others is no worse than a crash.
+    tokio::select! {
+        // The source goes first, so that it has started before the first command is answered.
+        biased;
+        outcome = origin.follow(settings, &engine) => return outcome,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        never = control.serve() => match never {},
+        never = service::report(&engine) => match never {},
+        never = resync_on(hangup, &engine) => match never {},
+    }
+    service::stopping();
+    info!("stopping; the load balancers keep serving");
+    Ok(())
+}
+
+async fn resync_on(mut hangup: Signal, engine: &Engine) -> Infallible {
+    while hangup.recv().await.is_some() {
+        if let Some(source) = engine.source() {
+            source.resync().await.unwrap_or_else(|cause| warn!("cannot resync: {cause:#}"));
+        }
+    }
+    std::future::pending().await
+}
+
+/// Each load balancer needs a few descriptors, and systemd's soft limit is 1,024.
+fn raise_descriptor_limit() -> nix::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
+}

@@ -1,0 +1,43 @@
+//! What `validate` and `render` assume about the host, with no agent to ask.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::haproxy::capabilities::Capabilities;
+use crate::haproxy::config;
+use crate::settings::{Flags, Mode, Settings};
+use crate::source::files::Loader;
+
+/// Where no haproxy is installed, as on a laptop or in a pipeline, files are held to this version.
+const ASSUMED_VERSION: (u32, u32) = (3, 0);
+
+#[derive(clap::Args)]
+pub struct HostArgs {
+    /// The agent's configuration files, for its haproxy, templates and limits
+    #[arg(long = "config-file", visible_alias = "config-dir", value_name = "PATH")]
+    config: Vec<PathBuf>,
+}
+
+pub struct OfflineHost {
+    pub settings: Settings,
+    pub capabilities: Capabilities,
+}
+
+impl OfflineHost {
+    pub fn new(args: &HostArgs) -> Result<Self> {
+        let settings = Settings::load(&Flags { config: args.config.clone(), ..Flags::default() }, Mode::Standalone)?;
+        let binary = &settings.haproxy.binary;
+        // Only root's PATH has /usr/sbin.
+        let installed =
+            Capabilities::detect(binary).or_else(|_| Capabilities::detect(&PathBuf::from("/usr/sbin").join(binary)));
+        let capabilities =
+            installed.unwrap_or_else(|_| Capabilities::for_version(ASSUMED_VERSION.0, ASSUMED_VERSION.1));
+        Ok(Self { settings, capabilities })
+    }
+
+    pub fn with_loader<T>(&self, act: impl FnOnce(&Loader) -> T) -> T {
+        let unsupported = |model: &_| config::unsupported(model, &self.capabilities);
+        act(&Loader { ovs_use_veth: self.settings.network.ovs_use_veth, unsupported: &unsupported })
+    }
+}

@@ -1,0 +1,18 @@
+//! `release`
+
+use anyhow::Result;
+
+use super::{AgentArgs, print};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The load balancer: its id, its name, or the start of its id
+    id: String,
+    #[command(flatten)]
+    agent: AgentArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let id = args.agent.find()?.release(&args.id)?;
+    print(format!("Removed {id} from this host.\n"))
+}

@@ -1,0 +1,44 @@
+//! `render`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::Group;
+
+use super::offline::{HostArgs, OfflineHost};
+use super::print;
+use crate::haproxy::config::{RenderOptions, Renderer, Site};
+
+const NOBODY: u32 = 65534;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A standalone file
+    file: PathBuf,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let host = OfflineHost::new(&args.host)?;
+    let model = host.with_loader(|loader| loader.load(&args.file))?;
+    let haproxy = &host.settings.haproxy;
+    let renderer = Renderer::new(RenderOptions {
+        capabilities: host.capabilities,
+        override_dir: haproxy.template_dir.clone(),
+        threads: haproxy.threads,
+        connections_per_listener: haproxy.max_connections,
+    })?;
+    let site = Site {
+        directory: haproxy.loadbalancer_state_path.join("v2").join(&*model.id),
+        // Which uid of a range it gets depends on what else the host serves.
+        uid: haproxy.uid_range.as_ref().map_or(NOBODY, |range| *range.start()),
+        gid: Group::from_name(&haproxy.user_group).ok().flatten().map_or(NOBODY, |group| group.gid.as_raw()),
+        max_descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.1,
+        carries_clients: false,
+    };
+    let rendered = renderer.render(&model, &site)?;
+    rendered.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    print(rendered.config)
+}
