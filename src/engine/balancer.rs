@@ -9,7 +9,8 @@ use anyhow::Result;
 use tokio::sync::Notify;
 use tracing::{debug, error, info, warn};
 
-use super::parts::{Forwarder, Probes, Proxy, Rejected};
+use super::parts::{Forwarder, Probes};
+use super::proxy::{Proxy, Rejected};
 use super::{ApplyError, Plan, Shared, View};
 use crate::model::{self, Draft, Effective, Id, LoadBalancer, MemberHealth, Method, Plug, Refusal};
 use crate::net::Namespace;
@@ -231,6 +232,7 @@ impl Balancer {
         let down = self.probe(&namespace, &lb).await;
         let proxy = self.proxy.tend(&lb, &namespace, &down).await.map(|tended| {
             shared.metrics.respawns.inc_by(tended.respawned.into());
+            shared.metrics.repairs.inc_by(tended.repaired.into());
         });
         let forwarding = self.forwarder.converge(&namespace, &lb, &down).await.map(|steps| {
             steps.iter().for_each(|step| info!("{step}"));
@@ -264,10 +266,9 @@ impl Balancer {
         };
         let unread = |cause: &anyhow::Error| debug!("{cause:#}");
         let mut readings = self.forwarder.readings(namespace, &lb).await.inspect_err(unread).unwrap_or_default();
-        if let Ok(observation) = self.proxy.observe(&lb).await.inspect_err(unread) {
-            readings.extend(observation.readings);
-            self.members = observation.members;
-        }
+        let observation = self.proxy.observe().await;
+        readings.extend(observation.readings);
+        self.members = observation.members;
         for (member, probed) in self.probes.health() {
             let health = self.members.entry(member).or_default();
             *health = MemberHealth { traffic: health.traffic, ..probed };

@@ -8,6 +8,7 @@ mod balancer;
 mod keeper;
 mod metrics;
 mod parts;
+mod proxy;
 mod queue;
 mod source;
 mod view;
@@ -24,7 +25,8 @@ use tracing::Instrument;
 
 use self::balancer::Strictness;
 use self::keeper::Keeper;
-use self::parts::{NetHost, ProxyHost};
+use self::parts::NetHost;
+use self::proxy::ProxyHost;
 pub use self::source::{ApplyError, Request, Source};
 pub use self::view::{Plan, View};
 use crate::model::{Draft, Id, LoadBalancer};
@@ -53,7 +55,7 @@ impl Engine {
         let engine = Self(Arc::new(Shared {
             state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?,
             net: NetHost,
-            proxies: Arc::new(ProxyHost),
+            proxies: ProxyHost::new(&settings.haproxy)?,
             periodic_interval: settings.agent.periodic_interval,
             builds: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),

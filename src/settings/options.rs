@@ -134,6 +134,8 @@ options! {
         [haproxy] max_draining_processes: usize = "8", number(1..=1000);
         /// Seconds that a replaced process has to finish its connections.
         [haproxy] max_draining_time: Duration = "3600", interval;
+        /// Seconds that haproxy has to answer the agent. One that fails to twice in a row is replaced.
+        [haproxy] answer_timeout: Duration = "5", interval;
         /// Under systemd, the memory limit of each load balancer, such as 512M.
         [haproxy] memory_limit: Option<u64> = "", optional(bytes);
         /// Under systemd, the CPU limit of each load balancer, in percent of one core.

@@ -1,0 +1,111 @@
+//! A replaced process, from the signal that closes its listeners to its last connection.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use tracing::warn;
+
+use crate::haproxy::runtime::{RuntimeError, Session};
+use crate::haproxy::stats::{self, Stats};
+use crate::model::{Counters, Id};
+use crate::store::Reading;
+use crate::supervise::{Process, Task};
+
+type Meter = Arc<Mutex<BTreeMap<Id, Counters>>>;
+
+pub struct Draining {
+    pub process: Arc<Process>,
+    meter: Meter,
+    _follower: Task,
+}
+
+impl Draining {
+    /// Returns once the process takes no more connections, as far as `session` can tell.
+    pub async fn begin(id: &Id, process: Arc<Process>, mut session: Option<Session>, time: Duration) -> Self {
+        let meter = Meter::default();
+        if let Some(open) = &mut session
+            && stop_accepting(&process, open, &meter).await.is_err()
+        {
+            session = None;
+        }
+        Self::follow(id, process, session, meter, time)
+    }
+
+    /// For a process that an earlier agent replaced, or was about to. Its counters are out of reach.
+    pub fn adopt(id: &Id, process: Process, time_left: Duration) -> Self {
+        Self::follow(id, Arc::new(process), None, Meter::default(), time_left)
+    }
+
+    fn follow(id: &Id, process: Arc<Process>, session: Option<Session>, meter: Meter, time: Duration) -> Self {
+        // A second signal does no harm.
+        process.signal(Signal::USR1);
+        let (id, followed, counters) = (id.clone(), process.clone(), meter.clone());
+        let follower = Task::spawn(async move {
+            let drained = async {
+                if let Some(session) = session {
+                    let _ = count_to_the_end(session, &counters).await;
+                }
+                counters.lock().values_mut().for_each(|counters| counters.active_connections = 0);
+                followed.exited().await;
+            };
+            if tokio::time::timeout(time, drained).await.is_err() {
+                warn!(lb_id = %id, "ending haproxy {}, which has used up `max_draining_time`", followed.pid());
+                followed.signal(Signal::KILL);
+            }
+        });
+        Self { process, meter, _follower: follower }
+    }
+
+    pub fn readings(&self) -> Vec<Reading> {
+        readings(&self.process, self.meter.lock().clone())
+    }
+
+    /// The last readings of a process that has ended or is being killed.
+    pub fn finish(self) -> Vec<Reading> {
+        self.meter.lock().values_mut().for_each(|counters| counters.active_connections = 0);
+        self.readings()
+    }
+}
+
+pub fn readings(process: &Process, counters: impl IntoIterator<Item = (Id, Counters)>) -> Vec<Reading> {
+    let meter = format!("haproxy {}", process.name());
+    counters.into_iter().map(|(listener, counters)| Reading { meter: meter.clone(), listener, counters }).collect()
+}
+
+async fn stop_accepting(process: &Process, session: &mut Session, meter: &Meter) -> Result<(), RuntimeError> {
+    // haproxy 2.2 shows no listener once it is stopping, so for that version this reading is the last.
+    read(session, meter).await?;
+    process.signal(Signal::USR1);
+    for _ in 0..1000 {
+        if session.info().await?.stopping {
+            break;
+        }
+    }
+    // 2.2 also closes its listeners a turn later than it says so.
+    read(session, meter).await.map(drop)
+}
+
+/// The socket now belongs to the new process, so this session is the only way to the old one's counters. It also
+/// keeps that process alive until they are final.
+async fn count_to_the_end(mut session: Session, meter: &Meter) -> Result<(), RuntimeError> {
+    let mut pause = Duration::from_millis(10);
+    loop {
+        let is_last = session.info().await?.connections <= 1;
+        if !read(&mut session, meter).await? || is_last {
+            return Ok(());
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(1));
+    }
+}
+
+/// False if there was nothing to read.
+async fn read(session: &mut Session, meter: &Meter) -> Result<bool, RuntimeError> {
+    let Stats { listeners, .. } = Stats::parse(&session.ask(stats::OF_LISTENERS).await?);
+    let any = !listeners.is_empty();
+    meter.lock().extend(listeners);
+    Ok(any)
+}

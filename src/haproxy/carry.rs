@@ -1,0 +1,205 @@
+//! What a new process must know before its first connection: which members are dead, and where clients stick.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::net::IpAddr;
+
+use super::config::names::pool_of;
+use super::layout::{Layout, Target};
+use super::runtime::{RuntimeError, Session};
+use super::stats::{ServerStats, State};
+use crate::model::{Id, Persistence, Pool, PoolProtocol};
+
+/// The server state file for `new`.
+///
+/// haproxy's own dump would override a changed port and keep a lifted maintenance. So every value here comes from the
+/// new configuration, except the verdicts of checks on members that have not moved.
+pub fn server_states(old: &Layout, new: &Layout, seen: &[ServerStats], withheld: &BTreeSet<Id>) -> String {
+    const STOPPED: u8 = 0;
+    const RUNNING: u8 = 2;
+    const CHECK_CONFIGURED_AND_ENABLED: u8 = 6;
+    let seen: BTreeMap<_, _> = seen.iter().map(|stats| ((&*stats.backend, &*stats.name), stats)).collect();
+    let withheld: BTreeSet<&str> = withheld.iter().map(|id| &**id).collect();
+    let mut file = String::from("1\n");
+
+    for (target @ Target { backend, name }, server) in new.servers.iter().filter(|(_, server)| !server.disabled) {
+        let Some(endpoint) = server.endpoint() else { continue };
+        let checked = server.has("check");
+        let unmoved = old.servers.get(target).is_some_and(|old| old.endpoint() == Some(endpoint));
+        let verdict = seen.get(&(&**backend, &**name)).filter(|_| checked && unmoved).map(|s| (s.state, s.health));
+        let (rise, fall) = (server.number("rise").unwrap_or(2).max(1), server.number("fall").unwrap_or(3).max(1));
+        let (state, maintenance, health) = match verdict {
+            _ if withheld.contains(&**name) => (STOPPED, 1, 0),
+            Some((State::Down, Some(health))) => (STOPPED, 0, health.min(rise - 1)),
+            Some((State::Up, Some(health))) => (RUNNING, 0, health.clamp(rise, rise + fall - 1)),
+            _ => continue,
+        };
+        let check = if checked { CHECK_CONFIGURED_AND_ENABLED } else { 0 };
+        let (weight, port) = (server.weight, endpoint.port());
+        // The twenty fields that every supported version reads; `show servers state` in its manual names them.
+        let _ = writeln!(
+            file,
+            "0 {backend} 0 {name} - {state} {maintenance} {weight} {weight} 0 1 0 {health} {check} 0 0 0 - {port} -"
+        );
+    }
+    file
+}
+
+/// Whether the pool remembers its clients in a stick table.
+pub fn has_stick_table(pool: &Pool) -> bool {
+    pool.protocol != PoolProtocol::Udp
+        && matches!(pool.persistence, Some(Persistence::SourceIp { .. } | Persistence::AppCookie(_)))
+}
+
+/// A process's stick table, with keys as the map has them: addresses as text, and cookies in hexadecimal.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct StickTable {
+    capacity: usize,
+    pub members: BTreeMap<String, String>,
+}
+
+/// Every stick table of a process, by pool.
+pub async fn read_stick_tables(session: &mut Session) -> Result<BTreeMap<String, StickTable>, RuntimeError> {
+    let mut tables = BTreeMap::new();
+    for header in session.ask("show table").await?.lines() {
+        if let Some((name, _)) = header.strip_prefix("# table: ").and_then(|rest| rest.split_once(',')) {
+            let dump = session.ask(&format!("show table {name}")).await?;
+            tables.insert(pool_of(name).to_owned(), StickTable::parse(&dump));
+        }
+    }
+    Ok(tables)
+}
+
+impl StickTable {
+    fn parse(dump: &str) -> Self {
+        let mut lines = dump.lines();
+        let header = lines.next().unwrap_or_default();
+        let capacity = header.split(", ").find_map(|field| field.strip_prefix("size:")?.parse().ok()).unwrap_or(0);
+        let of_cookies = header.contains("type: string");
+        let entry = |line: &str| {
+            // In a key, spaces and equals signs are escaped.
+            let (key, data) = line.split_once(" key=")?.1.rsplit_once(" use=")?;
+            let member = data
+                .split(' ')
+                .find_map(|field| field.strip_prefix("server_key=").or(field.strip_prefix("server_name=")));
+            let key =
+                if of_cookies { hexadecimal(key)? } else { key.parse::<IpAddr>().ok()?.to_canonical().to_string() };
+            Some((key, member?.to_owned()))
+        };
+        Self { capacity, members: lines.filter_map(entry).collect() }
+    }
+
+    /// The map that a new process consults for clients that are not in its own table yet: this table, then as much of
+    /// the `earlier` map as fits. Entries that `pool` has no use for are dropped.
+    pub fn map(&self, earlier: &str, pool: &Pool) -> String {
+        let earlier = earlier.lines().filter_map(|line| line.split_once(' '));
+        let room = if self.capacity == 0 { usize::MAX } else { self.capacity };
+        let entries = self.members.iter().map(|(key, member)| (&**key, &**member));
+        let entries = entries.chain(earlier.filter(|(key, _)| !self.members.contains_key(*key)));
+        entries.filter(suits(pool)).take(room).flat_map(|(key, member)| [key, " ", member, "\n"]).collect()
+    }
+
+    /// The commands that bring the `loaded` map, known to haproxy as `file`, up to date with this table.
+    pub fn amendments(&self, file: &str, loaded: &str, pool: &Pool) -> Vec<String> {
+        let loaded: BTreeMap<_, _> = loaded.lines().filter_map(|line| line.split_once(' ')).collect();
+        let amend = |(key, member): (&str, &str)| match loaded.get(key) {
+            None => Some(format!("add map {file} {key} {member}")),
+            Some(known) => (*known != member).then(|| format!("set map {file} {key} {member}")),
+        };
+        self.members.iter().map(|(key, member)| (&**key, &**member)).filter(suits(pool)).filter_map(amend).collect()
+    }
+}
+
+/// Clients choose the keys, and one of the wrong kind would make haproxy refuse the map.
+fn suits(pool: &Pool) -> impl Fn(&(&str, &str)) -> bool {
+    let members: BTreeSet<&str> = pool.members.iter().map(|member| &*member.id).collect();
+    move |(key, member)| {
+        members.contains(member)
+            && match pool.persistence {
+                Some(Persistence::AppCookie(_)) => !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_hexdigit()),
+                _ => key.parse::<IpAddr>().is_ok(),
+            }
+    }
+}
+
+/// From the escapes of `show table` to the output of haproxy's `hex` converter.
+fn hexadecimal(escaped: &str) -> Option<String> {
+    let mut bytes = escaped.bytes();
+    let mut text = String::new();
+    while let Some(byte) = bytes.next() {
+        let byte = match byte {
+            b'\\' => match bytes.next()? {
+                b't' => b'\t',
+                b'n' => b'\n',
+                b'r' => b'\r',
+                b'e' => 0x1b,
+                b'x' => u8::from_str_radix(str::from_utf8(&[bytes.next()?, bytes.next()?]).ok()?, 16).ok()?,
+                literal => literal,
+            },
+            plain => plain,
+        };
+        let _ = write!(text, "{byte:02X}");
+    }
+    Some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::example::{self, id};
+
+    #[test]
+    fn verdicts_are_carried_only_for_checked_members_that_have_not_moved() {
+        let names = ["dead", "well", "moved", "unchecked", "enabled", "pinged"];
+        let old = names.map(|name| format!("server {name} 192.0.2.1:80 check\n")).concat();
+        let old = format!("backend web\n{old}");
+        let new = "backend web
+            server dead 192.0.2.1:80 weight 5 check
+            server well 192.0.2.1:80 check rise 1 fall 2
+            server moved 192.0.2.1:81 check
+            server unchecked 192.0.2.1:80
+            server enabled 192.0.2.1:80 check
+            server pinged 192.0.2.1:80";
+        let seen = names.map(|name| ServerStats {
+            backend: "web".into(),
+            name: name.into(),
+            state: match name {
+                "well" => State::Up,
+                "enabled" => State::Maintenance,
+                _ => State::Down,
+            },
+            health: Some(if name == "well" { 4 } else { 0 }),
+            last_check: None,
+            traffic: Default::default(),
+        });
+        assert_eq!(
+            server_states(&Layout::parse(&old), &Layout::parse(new), &seen, &[id("pinged")].into()),
+            "1\n\
+             0 web 0 dead - 0 0 5 5 0 1 0 0 6 0 0 0 - 80 -\n\
+             0 web 0 pinged - 0 1 1 1 0 1 0 0 0 0 0 0 - 80 -\n\
+             0 web 0 well - 2 0 1 1 0 1 0 2 6 0 0 0 - 80 -\n"
+        );
+    }
+
+    #[test]
+    fn the_map_holds_the_table_then_what_fits_of_the_earlier_map() {
+        let mut pool = example::web().pools.remove(0);
+        pool.persistence = Some(Persistence::SourceIp { timeout: None, granularity: None });
+        let table = StickTable::parse(
+            "# table: web, type: ipv6, size:3, used:2\n\
+             0x1: key=::ffff:192.0.2.1 use=0 exp=0 server_id=2 server_name=m2\n\
+             0x2: key=2001:db8::1 use=0 exp=0 shard=0 server_id=1 server_key=m1",
+        );
+        let earlier = "192.0.2.1 m1\n192.0.2.2 gone\n4142 m1\n192.0.2.3 m1\n192.0.2.4 m1\n";
+        assert_eq!(table.map(earlier, &pool), "192.0.2.1 m2\n2001:db8::1 m1\n192.0.2.3 m1\n");
+        assert_eq!(table.amendments("f", earlier, &pool), ["set map f 192.0.2.1 m2", "add map f 2001:db8::1 m1"]);
+    }
+
+    #[test]
+    fn a_clients_cookie_reaches_the_map_as_digits() {
+        let table = StickTable::parse(
+            "# table: web, type: string, size:10, used:1\n0x1: key=\\ use\\=;\\xff\\\\ use=0 exp=0 server_key=m1",
+        );
+        assert_eq!(table.members, [("207573653D3BFF5C".into(), "m1".into())].into());
+    }
+}

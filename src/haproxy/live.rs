@@ -1,0 +1,130 @@
+//! Decides whether a change can be made through the runtime API, and with which commands. No I/O.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::capabilities::Capabilities;
+use super::config::names::pool_of;
+use super::layout::{Layout, Section, Server, Target};
+
+/// Servers that have left the configuration but are still in the process, in maintenance. haproxy deletes a server
+/// only once its connections have ended, and 2.2 never does.
+pub type Retired = BTreeMap<Target, Server>;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Command {
+    /// The server is born in maintenance, with its check off.
+    Add(Target, Server),
+    StartChecking(Target),
+    Weigh(Target, u16),
+    Enable(Target),
+    Disable(Target),
+    Delete(Target),
+}
+
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Add(target, server) => {
+                write!(f, "add server {target} {} weight {}", server.address, server.weight)?;
+                let escape = |word: &str| word.replace('\\', "\\\\").replace(' ', "\\ ").replace(';', "\\;");
+                server.options.iter().try_for_each(|word| write!(f, " {}", escape(word)))
+            }
+            Self::StartChecking(target) => write!(f, "enable health {target}"),
+            Self::Weigh(target, weight) => write!(f, "set server {target} weight {weight}"),
+            Self::Enable(target) => write!(f, "set server {target} state ready"),
+            Self::Disable(target) => write!(f, "set server {target} state maint"),
+            Self::Delete(target) => write!(f, "del server {target}"),
+        }
+    }
+}
+
+impl Command {
+    /// The socket has no status codes, so any reply but the known one is a refusal.
+    pub fn succeeded(&self, reply: &str) -> bool {
+        match self {
+            Self::Add(..) => reply.ends_with("New server registered."),
+            Self::Delete(_) => reply.ends_with("Server deleted.") || reply.ends_with("No such server."),
+            _ => reply.is_empty(),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub commands: Vec<Command>,
+    /// What is retired once they have run.
+    pub retired: Retired,
+}
+
+/// The commands that turn a process running `old` into one running `new`, or the reason why it takes a reload.
+pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabilities) -> Result<Plan, String> {
+    if old.sections != new.sections {
+        return Err(difference(&old.sections, &new.sections));
+    }
+    // Capacity is added before any is taken away, so that the pool is never empty on the way.
+    let (mut gains, mut losses) = (Vec::new(), Vec::new());
+    let mut retired = retired.clone();
+
+    for (target, wanted) in &new.servers {
+        let revived = retired.remove(target);
+        let Some(present) = old.servers.get(target).or(revived.as_ref()) else {
+            can_add(wanted, capabilities)?;
+            gains.push(Command::Add(target.clone(), wanted.clone()));
+            gains.extend(wanted.has("check").then(|| Command::StartChecking(target.clone())));
+            gains.extend((!wanted.disabled).then(|| Command::Enable(target.clone())));
+            continue;
+        };
+        if (&present.address, &present.options) != (&wanted.address, &wanted.options) {
+            return Err(format!("member {} changed in more than its weight and state", target.name));
+        }
+        if present.weight != wanted.weight {
+            let group = if wanted.weight == 0 && !present.disabled { &mut losses } else { &mut gains };
+            group.push(Command::Weigh(target.clone(), wanted.weight));
+        }
+        match (present.disabled, wanted.disabled) {
+            (true, false) => gains.push(Command::Enable(target.clone())),
+            (false, true) => losses.push(Command::Disable(target.clone())),
+            _ => {}
+        }
+    }
+
+    for (target, server) in old.servers.iter().filter(|(target, _)| !new.servers.contains_key(target)) {
+        losses.extend((!server.disabled).then(|| Command::Disable(target.clone())));
+        retired.insert(target.clone(), Server { disabled: true, ..server.clone() });
+    }
+    gains.append(&mut losses);
+    Ok(Plan { commands: gains, retired })
+}
+
+fn can_add(server: &Server, capabilities: &Capabilities) -> Result<(), String> {
+    let version = capabilities.version;
+    if !capabilities.dynamic_servers() {
+        Err(format!("haproxy {version} cannot add a member while it runs"))
+    } else if server.has("cookie") && !capabilities.dynamic_cookies() {
+        Err(format!("haproxy {version} cannot add a member with a persistence cookie while it runs"))
+    } else {
+        Ok(())
+    }
+}
+
+fn difference(old: &[Section], new: &[Section]) -> String {
+    let index = |sections| -> BTreeMap<_, _> { <[Section]>::iter(sections).map(|s| (s.header, &s.lines)).collect() };
+    let (before, after) = (index(old), index(new));
+    let name = |section: &Section| match section.header.split_once(' ') {
+        Some(("frontend", listener)) => format!("listener {listener}"),
+        Some(("backend", backend)) => format!("pool {}", pool_of(backend)),
+        _ => "a process-wide setting".to_owned(),
+    };
+    let added = new.iter().find(|section| !before.contains_key(section.header));
+    let removed = old.iter().find(|section| !after.contains_key(section.header));
+    // From the end, because a listener's change often changes the global limits too.
+    let changed = new.iter().rev().find(|section| before.get(section.header) != Some(&&section.lines));
+    (added.map(|section| name(section) + " was added"))
+        .or_else(|| removed.map(|section| name(section) + " was removed"))
+        .or_else(|| changed.map(|section| name(section) + " changed"))
+        .unwrap_or_else(|| "the order of listeners or pools changed".to_owned())
+}
+
+#[cfg(test)]
+mod tests;

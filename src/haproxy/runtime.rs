@@ -1,0 +1,146 @@
+//! haproxy's runtime socket.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::config::names::STATS_SOCKET;
+
+const PROMPT: &[u8] = b"\n> ";
+/// The peer handles tenants' traffic, so it is not trusted with the agent's memory.
+const LONGEST_REPLY: usize = 64 << 20;
+/// haproxy's default `stats maxconn`.
+const SESSIONS_OF_ONE_PROCESS: usize = 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RuntimeError {
+    #[error("haproxy does not answer on its socket")]
+    Silent,
+    #[error("haproxy is not listening on its socket")]
+    Absent,
+    #[error("cannot talk to haproxy: {0}")]
+    Broken(io::Error),
+}
+
+impl From<io::Error> for RuntimeError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Self::Absent,
+            // Its queue of connections is full.
+            io::ErrorKind::WouldBlock => Self::Silent,
+            _ => Self::Broken(error),
+        }
+    }
+}
+
+type Result<T> = std::result::Result<T, RuntimeError>;
+
+/// The socket in one load balancer's directory.
+#[derive(Clone, Copy)]
+pub struct Socket<'a> {
+    pub directory: &'a Path,
+    /// How long haproxy may say nothing.
+    pub patience: Duration,
+}
+
+impl Socket<'_> {
+    /// One command on a connection of its own, to whichever process answers.
+    pub async fn ask(self, command: &str) -> Result<String> {
+        self.connect().await?.exchange(command, None).await
+    }
+
+    /// A session with whichever process answers.
+    pub async fn open(self) -> Result<Session> {
+        let mut session = self.connect().await?;
+        session.ask("prompt").await?;
+        Ok(session)
+    }
+
+    /// A session with one process. Around a reload two of them accept from the same socket; keeping the sessions
+    /// that reach the wrong one soon fills it up, and leaves the socket to the other.
+    pub async fn open_with(self, pid: u32) -> Result<Session> {
+        let mut wrong = Vec::new();
+        while wrong.len() <= SESSIONS_OF_ONE_PROCESS {
+            let mut session = self.open().await?;
+            if session.info().await?.pid == pid {
+                return Ok(session);
+            }
+            wrong.push(session);
+        }
+        Err(RuntimeError::Absent)
+    }
+
+    async fn connect(self) -> Result<Session> {
+        let (path, _directory) = socket_path(self.directory, STATS_SOCKET)?;
+        Ok(Session { stream: UnixStream::connect(path).await?, patience: self.patience })
+    }
+}
+
+/// A path that fits a socket address however deep the directory is, and the descriptor that it may depend on.
+pub fn socket_path(directory: &Path, name: &str) -> io::Result<(PathBuf, Option<File>)> {
+    let path = directory.join(name);
+    if path.as_os_str().len() < 108 {
+        return Ok((path, None));
+    }
+    let directory = File::open(directory)?;
+    Ok((format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()).into(), Some(directory)))
+}
+
+/// An open connection. It outlasts a reload, and keeps the replaced process from exiting until it is dropped.
+pub struct Session {
+    stream: UnixStream,
+    patience: Duration,
+}
+
+pub struct Info {
+    pub pid: u32,
+    pub stopping: bool,
+    /// Includes sessions on the runtime socket.
+    pub connections: u64,
+}
+
+impl Session {
+    /// The reply, without the blank space around it. After an error the session is of no more use.
+    pub async fn ask(&mut self, command: &str) -> Result<String> {
+        self.exchange(command, Some(PROMPT)).await
+    }
+
+    pub async fn info(&mut self) -> Result<Info> {
+        let reply = self.ask("show info").await?;
+        let number = |name: &str| {
+            let value = reply.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok());
+            value.ok_or_else(|| io::Error::other(format!("`show info` lacks {name}")))
+        };
+        let pid: u32 = number("Pid")?;
+        Ok(Info { pid, stopping: number("Stopping")? != 0, connections: number("CurrConns")?.into() })
+    }
+
+    /// Reads up to `terminator`, or without one until haproxy hangs up.
+    async fn exchange(&mut self, command: &str, terminator: Option<&[u8]>) -> Result<String> {
+        within(self.patience, self.stream.write_all(format!("{command}\n").as_bytes())).await?;
+        let mut reply = Vec::with_capacity(4096);
+        loop {
+            let count = within(self.patience, self.stream.read_buf(&mut reply)).await?;
+            match terminator {
+                Some(terminator) if reply.ends_with(terminator) => {
+                    reply.truncate(reply.len() - terminator.len());
+                    break;
+                }
+                None if count == 0 && reply.ends_with(b"\n\n") => break,
+                _ if count == 0 => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                _ if reply.len() > LONGEST_REPLY => return Err(io::Error::other("the reply is too long").into()),
+                _ => {}
+            }
+        }
+        Ok(String::from_utf8_lossy(reply.trim_ascii()).into_owned())
+    }
+}
+
+async fn within<T>(patience: Duration, step: impl Future<Output = io::Result<T>>) -> Result<T> {
+    Ok(tokio::time::timeout(patience, step).await.map_err(|_| RuntimeError::Silent)??)
+}

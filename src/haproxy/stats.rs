@@ -1,0 +1,138 @@
+//! The reply to `show stat`.
+
+use crate::model::{Counters, Id};
+
+pub const OF_LISTENERS: &str = "show stat -1 1 -1";
+pub const OF_LISTENERS_AND_SERVERS: &str = "show stat -1 5 -1";
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub listeners: Vec<(Id, Counters)>,
+    pub servers: Vec<ServerStats>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerStats {
+    pub backend: String,
+    pub name: String,
+    pub state: State,
+    /// haproxy's count towards `rise` and `fall`, for a server that it checks.
+    pub health: Option<u32>,
+    /// `None` until this process has finished a check.
+    pub last_check: Option<String>,
+    pub traffic: Counters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Up,
+    Down,
+    Maintenance,
+}
+
+const COLUMNS: [&str; 13] = [
+    "# pxname",
+    "svname",
+    "type",
+    "status",
+    "scur",
+    "stot",
+    "bin",
+    "bout",
+    "ereq",
+    "check_status",
+    "check_desc",
+    "check_code",
+    "check_health",
+];
+
+impl Stats {
+    /// Columns are found by name, because each version adds some.
+    pub fn parse(csv: &str) -> Self {
+        let mut lines = csv.lines();
+        let header: Vec<_> = lines.next().unwrap_or_default().split(',').collect();
+        let places = COLUMNS.map(|name| header.iter().position(|column| *column == name));
+        let needed = places.iter().flatten().max().map_or(0, |last| last + 1);
+        let mut stats = Self::default();
+        let mut row = Vec::with_capacity(needed);
+        for line in lines {
+            row.clear();
+            row.extend(fields(line).take(needed));
+            let [proxy, name, kind, status, active, total, bytes_in, bytes_out, errors, check, words, code, health] =
+                places.map(|place| place.and_then(|place| row.get(place).copied()).unwrap_or_default());
+            let count = |field: &str| field.parse().unwrap_or(0);
+            let traffic = Counters {
+                active_connections: count(active),
+                total_connections: count(total),
+                bytes_in: count(bytes_in),
+                bytes_out: count(bytes_out),
+                request_errors: count(errors),
+            };
+            match kind {
+                "0" => stats.listeners.extend(proxy.parse().ok().map(|id| (id, traffic))),
+                "2" => stats.servers.push(ServerStats {
+                    backend: proxy.to_owned(),
+                    name: name.to_owned(),
+                    // A check under way is appended, as in "DOWN 1/2".
+                    state: match status.split(' ').next() {
+                        Some("DOWN") => State::Down,
+                        Some("MAINT") => State::Maintenance,
+                        _ => State::Up,
+                    },
+                    health: health.parse().ok(),
+                    last_check: match (check.trim_start_matches("* "), code) {
+                        ("" | "INI" | "UNK", _) => None,
+                        (_, "" | "0") => Some(words.to_owned()),
+                        _ => Some(format!("{words} ({code})")),
+                    },
+                    traffic,
+                }),
+                _ => {}
+            }
+        }
+        stats
+    }
+}
+
+/// A member chooses the text of a failed check, which haproxy quotes if it holds a comma.
+fn fields(line: &str) -> impl Iterator<Item = &str> {
+    let mut quoted = false;
+    line.split(move |character| {
+        quoted ^= character == '"';
+        character == ',' && !quoted
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_are_found_by_name_and_a_members_commas_shift_none() {
+        let stats = Stats::parse(
+            "# pxname,svname,scur,stot,bin,bout,ereq,status,type,check_status,check_code,last_chk,check_desc,check_health,\n\
+             http,FRONTEND,1,20,1480,1720,2,OPEN,0,,,,,,\n\
+             web,m1,0,3,4,5,,DOWN 1/2,2,* L7STS,503,\"a, \"\"b\"\",\",Layer7 wrong status,1,\n\
+             web,m2,0,0,0,0,,UP,2,INI,,,Initializing,2,\n\
+             web,m3,0,0,0,0,,MAINT,2,,,,,,\n\
+             cut short",
+        );
+        let counters = Counters {
+            active_connections: 1,
+            total_connections: 20,
+            bytes_in: 1480,
+            bytes_out: 1720,
+            request_errors: 2,
+        };
+        assert_eq!(stats.listeners, [("http".parse().unwrap(), counters)]);
+        let servers: Vec<_> = stats.servers.iter().map(|s| (s.state, s.health, s.last_check.as_deref())).collect();
+        assert_eq!(
+            servers,
+            [
+                (State::Down, Some(1), Some("Layer7 wrong status (503)")),
+                (State::Up, Some(2), None),
+                (State::Maintenance, None, None)
+            ]
+        );
+    }
+}

@@ -1,0 +1,54 @@
+//! Finding the daemons that an earlier agent left, in one pass over `/proc`.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use super::Process;
+use super::process::start_time;
+
+/// A process that was seen. It costs no descriptor until it is opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sighting {
+    started: Duration,
+    pid: u32,
+}
+
+impl Sighting {
+    /// `None` if it has ended since.
+    pub fn open(self) -> io::Result<Option<Process>> {
+        Ok(Process::open(self.pid)?.filter(|process| process.started() == self.started))
+    }
+}
+
+/// The processes whose arguments `recognise` knows, oldest first.
+///
+/// Anyone can choose a process's arguments, so only those count that root must have started: they are in the agent's
+/// user namespace but in another network namespace.
+pub fn census<K>(recognise: impl Fn(&[&OsStr]) -> Option<K>) -> io::Result<Vec<(K, Sighting)>> {
+    let namespace =
+        |process: &str, kind: &str| fs::metadata(format!("/proc/{process}/ns/{kind}")).map(|m| m.ino()).ok();
+    let (own_users, own_network) = (namespace("self", "user"), namespace("self", "net"));
+    let mut found = Vec::new();
+    for entry in fs::read_dir("/proc")? {
+        let name = entry?.file_name();
+        let Some((name, pid)) = name.to_str().and_then(|name| Some((name, name.parse().ok()?))) else { continue };
+        let command_line = match fs::read(format!("/proc/{pid}/cmdline")) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => return Err(error),
+            read => read.unwrap_or_default(),
+        };
+        let arguments: Vec<_> = command_line.split(|byte| *byte == 0).map(OsStr::from_bytes).collect();
+        if let Some(key) = recognise(&arguments)
+            && namespace(name, "user") == own_users
+            && namespace(name, "net") != own_network
+            && let Some(started) = start_time(pid)?
+        {
+            found.push((key, Sighting { started, pid }));
+        }
+    }
+    found.sort_by_key(|(_, sighting)| *sighting);
+    Ok(found)
+}
