@@ -7,6 +7,9 @@ mod chain;
 mod decrypt;
 mod key;
 mod pem;
+#[cfg(test)]
+#[path = "../../tests/host/support/pki.rs"]
+pub mod pki;
 mod store;
 #[cfg(test)]
 mod tests;

@@ -9,15 +9,17 @@ const UNKNOWN_ESCAPES: &[u8] = b"FIJLMOTUYijlmquy";
 type Mistake = &'static str;
 
 pub fn check(pattern: &str) -> Result<(), Mistake> {
-    // Verbs, comments, callouts and literal spans change how the rest is read, and so does the flag `x`.
-    let flags =
-        |group: &str| group.chars().take_while(|c| c.is_ascii_alphabetic() || "^-".contains(*c)).any(|c| c == 'x');
+    // Verbs, comments, callouts and literal spans change how the rest is read, and so do the flags `x` and `n`.
+    let flags = |group: &str| {
+        group.chars().take_while(|c| c.is_ascii_alphabetic() || "^-".contains(*c)).any(|c| "xn".contains(c))
+    };
     if ["(*", "(?#", "(?C", r"\Q", r"\E"].iter().any(|mark| pattern.contains(mark))
         || pattern.split("(?").skip(1).any(flags)
     {
         return Ok(());
     }
-    let groups = pattern.matches('(').count();
+    // haproxy tells PCRE2 to capture only the groups that have a name.
+    let groups: usize = ["(?<", "(?P<", "(?'"].iter().map(|start| pattern.matches(start).count()).sum();
     let mut rest = pattern.as_bytes();
     let mut depth = 0_usize;
     let mut repeatable = false;
@@ -34,7 +36,7 @@ pub fn check(pattern: &str) -> Result<(), Mistake> {
             (b'\\', [digit @ b'1'..=b'9', after @ ..])
                 if usize::from(digit - b'0') > groups && !after.first().is_some_and(u8::is_ascii_digit) =>
             {
-                return Err("it refers to a group that it does not have");
+                return Err("a back reference needs a named group, as in (?<x>a)\\k<x>");
             }
             (b'\\', _) => (escape(tail)?, true),
             (b'[', _) => (class(tail)?, true),
