@@ -9,11 +9,12 @@ use anyhow::Result;
 use tokio::sync::Notify;
 use tracing::{debug, error, info, warn};
 
-use super::parts::{Forwarder, Probes};
 use super::proxy::{Proxy, Rejected};
 use super::{ApplyError, Plan, Shared, View};
 use crate::model::{self, Draft, Effective, Id, LoadBalancer, MemberHealth, Method, Plug, Refusal};
+use crate::health::Probes;
 use crate::net::Namespace;
+use crate::udp::Forwarder;
 use crate::store::{self, Change, Ledger, Record};
 
 const RECORD: &str = "record.json";
@@ -162,7 +163,7 @@ impl Balancer {
 
         let network = shared.net.converge(&lb).await?;
         let namespace = self.namespace.insert(network.namespace).clone();
-        let down = self.probe(&namespace, &lb).await;
+        let down = self.probe(&namespace, &lb);
         let outcome = self.proxy.converge(&lb, &namespace, &down).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
         })?;
@@ -210,8 +211,8 @@ impl Balancer {
     }
 
     /// Runs the probes that the model asks for, and gives the members that they have found dead.
-    async fn probe(&mut self, namespace: &Namespace, lb: &LoadBalancer) -> BTreeSet<Id> {
-        self.probes.converge(namespace, lb, &self.members).await;
+    fn probe(&mut self, namespace: &Namespace, lb: &LoadBalancer) -> BTreeSet<Id> {
+        self.probes.converge(namespace, lb, &self.members);
         let dead = self.probes.health().into_iter().filter(|(_, health)| health.down);
         let down: BTreeSet<Id> = dead.map(|(member, _)| member).collect();
         if !down.iter().eq(&self.record.probed_down) {
@@ -229,7 +230,7 @@ impl Balancer {
         // One part's failure must not keep the others from their repairs.
         let network = self.repair_network(shared, &lb).await;
         let namespace = self.namespace.clone().unwrap_or(namespace);
-        let down = self.probe(&namespace, &lb).await;
+        let down = self.probe(&namespace, &lb);
         let proxy = self.proxy.tend(&lb, &namespace, &down).await.map(|tended| {
             shared.metrics.respawns.inc_by(tended.respawned.into());
             shared.metrics.repairs.inc_by(tended.repaired.into());

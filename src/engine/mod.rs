@@ -7,7 +7,6 @@
 mod balancer;
 mod keeper;
 mod metrics;
-mod parts;
 mod proxy;
 mod queue;
 mod source;
@@ -25,12 +24,12 @@ use tracing::Instrument;
 
 use self::balancer::Strictness;
 use self::keeper::Keeper;
-use self::parts::NetHost;
 use self::proxy::ProxyHost;
 pub use self::source::{ApplyError, Request, Source};
 pub use self::view::{Plan, View};
 use crate::model::{Draft, Id, LoadBalancer};
-use crate::settings::Settings;
+use crate::net;
+use crate::settings::{Mode, Settings};
 use crate::store::StateDirectory;
 
 /// A cheap handle.
@@ -39,7 +38,7 @@ pub struct Engine(Arc<Shared>);
 
 struct Shared {
     state: StateDirectory,
-    net: NetHost,
+    net: net::Host,
     proxies: Arc<ProxyHost>,
     periodic_interval: Duration,
     builds: Semaphore,
@@ -54,7 +53,7 @@ impl Engine {
     pub async fn open(settings: &Settings) -> Result<Self> {
         let engine = Self(Arc::new(Shared {
             state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?,
-            net: NetHost,
+            net: net::Host::new(&settings.network, settings.mode != Mode::Standalone)?,
             proxies: ProxyHost::new(&settings.haproxy)?,
             periodic_interval: settings.agent.periodic_interval,
             builds: Semaphore::new(settings.agent.parallelism),

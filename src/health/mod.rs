@@ -1,1 +1,115 @@
-//! The probes that haproxy cannot make.
+//! The probes that haproxy cannot make: PING, and every check of a UDP pool.
+
+mod check;
+mod verdict;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+use tokio::time::MissedTickBehavior;
+use tracing::Instrument;
+
+use self::verdict::Verdict;
+use crate::model::{Id, LoadBalancer, MemberHealth, Monitor};
+use crate::net::{Identity, Namespace};
+
+type OnChange = Arc<dyn Fn() + Send + Sync>;
+
+/// The probes of one load balancer, a task for each member. Dropping it stops them.
+pub struct Probes {
+    on_change: OnChange,
+    by_member: BTreeMap<Id, Probe>,
+}
+
+struct Probe {
+    target: Target,
+    verdict: Arc<Mutex<Verdict>>,
+    task: AbortHandle,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct Target {
+    namespace: Identity,
+    endpoint: SocketAddr,
+    monitor: Arc<Monitor>,
+}
+
+impl Probes {
+    /// `on_change` is called whenever a member goes down or comes back.
+    pub fn new(on_change: OnChange) -> Self {
+        Self { on_change, by_member: BTreeMap::new() }
+    }
+
+    /// Starts and stops probes to match the model. A member that has no probe yet starts from what is `known` of it.
+    pub fn converge(&mut self, namespace: &Namespace, lb: &LoadBalancer, known: &BTreeMap<Id, MemberHealth>) {
+        let mut running = std::mem::take(&mut self.by_member);
+        for pool in lb.serving_pools().filter(|pool| pool.is_probed_by_agent()) {
+            let Some(monitor) = pool.monitor.clone().map(Arc::new) else { continue };
+            for member in pool.members.iter().filter(|member| member.admin_state_up) {
+                let (endpoint, monitor) = (member.monitor_endpoint(), Arc::clone(&monitor));
+                let target = Target { namespace: namespace.identity(), endpoint, monitor };
+                let probe = match running.remove(&member.id) {
+                    Some(probe) if probe.target == target => probe,
+                    Some(probe) if probe.target.endpoint == endpoint => self.start(namespace, target, probe.health()),
+                    // What was found at another address says nothing of this one.
+                    Some(_) => self.start(namespace, target, MemberHealth::default()),
+                    None => self.start(namespace, target, known.get(&member.id).cloned().unwrap_or_default()),
+                };
+                self.by_member.insert(member.id.clone(), probe);
+            }
+        }
+    }
+
+    pub fn health(&self) -> BTreeMap<Id, MemberHealth> {
+        self.by_member.iter().map(|(member, probe)| (member.clone(), probe.health())).collect()
+    }
+
+    fn start(&self, namespace: &Namespace, target: Target, health: MemberHealth) -> Probe {
+        let verdict = Arc::new(Mutex::new(Verdict::new(health)));
+        let work = watch(namespace.clone(), target.clone(), Arc::clone(&verdict), Arc::clone(&self.on_change));
+        let span = tracing::info_span!(parent: None, "probe", namespace = namespace.name());
+        Probe { target, verdict, task: tokio::spawn(work.instrument(span)).abort_handle() }
+    }
+}
+
+impl Probe {
+    fn health(&self) -> MemberHealth {
+        self.verdict.lock().health()
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn watch(namespace: Namespace, target: Target, verdict: Arc<Mutex<Verdict>>, on_change: OnChange) {
+    let Target { endpoint, monitor, .. } = target;
+    let delay = Duration::from_secs(monitor.delay.max(1).into());
+    // The checks of a large pool should not all fall on the same instant.
+    tokio::time::sleep(delay.min(Duration::from_secs(5)).mul_f64(fastrand::f64())).await;
+    let mut ticks = tokio::time::interval(delay);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut could_check = true;
+    loop {
+        ticks.tick().await;
+        let outcome = check::run(&namespace, endpoint, &monitor).await;
+        let could_check_before = std::mem::replace(&mut could_check, outcome.is_ok());
+        match outcome {
+            Ok(outcome) => {
+                let has_changed = verdict.lock().record(outcome, &monitor);
+                if has_changed {
+                    on_change();
+                }
+            }
+            // Our own trouble, such as a lack of descriptors, must not take members out.
+            Err(error) if could_check_before => tracing::warn!("cannot check {endpoint}: {error:#}"),
+            Err(_) => {}
+        }
+    }
+}

@@ -1,5 +1,22 @@
 //! The network of each load balancer: its namespace, ports, addresses and routes.
+//!
+//! `layout` says what a model needs, `kernel` and `ovs` say what there is, `plan` lists the steps between the two, and
+//! `host` runs them. `watch` hears of outside changes, so that a check of an untouched load balancer asks nobody.
 
+mod announce;
+mod frames;
+mod host;
+mod kernel;
+mod layout;
 mod namespace;
+pub mod netlink;
+mod observed;
+mod ovs;
+mod plan;
+mod step;
+pub mod sysctl;
+mod watch;
 
+pub use host::Host;
+pub use layout::vip_marks;
 pub use namespace::{Identity, Namespace};

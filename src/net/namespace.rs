@@ -1,5 +1,6 @@
 //! Named network namespaces, kept the way `ip netns` keeps them: each is bind-mounted on a file in `/run/netns`.
 
+use std::fmt;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -28,6 +29,12 @@ impl Identity {
     /// The namespace that a process is in.
     pub fn of_process(pid: u32) -> io::Result<Self> {
         fs::metadata(format!("/proc/{pid}/ns/net")).map(Self::from)
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "net:[{}]", self.inode)
     }
 }
 
@@ -94,7 +101,7 @@ impl Namespace {
     /// Gives the name back to a namespace that lost it. Its devices and sockets notice nothing.
     pub(super) async fn publish(&self) -> Result<()> {
         let name = self.name().to_owned();
-        self.run(move || publish_own_namespace(&name)).await
+        self.run(move || Self::unpublish(&name).and_then(|()| publish_own_namespace(&name))).await
     }
 
     /// Takes the name away. The kernel frees the namespace once nothing else refers to it.

@@ -31,6 +31,7 @@ macro_rules! options {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub $group: $Group,)+
+            pub mode: super::Mode,
             /// Options that are misspelt, or set but not honoured. `logging::start` logs them.
             pub warnings: Vec<String>,
         }
@@ -56,6 +57,7 @@ macro_rules! options {
                     $($group: $Group {
                         $($name: assignments.value(stringify!($section), stringify!($name), $parse)?,)+
                     },)+
+                    mode: assignments.mode,
                     warnings: super::advice::warnings(assignments),
                 })
             }

@@ -30,7 +30,7 @@ impl Assignment {
 
 /// Every assignment of every file, in the order read.
 pub struct Assignments {
-    mode: Mode,
+    pub mode: Mode,
     all: Vec<Assignment>,
 }
 

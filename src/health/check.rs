@@ -1,0 +1,180 @@
+//! One check of one member, from inside the load balancer's namespace.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::sys::socket::{setsockopt, sockopt};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto, socket_with};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpSocket, UdpSocket};
+use tokio::time::timeout;
+
+use super::verdict::Outcome::{self, Failed, Passed};
+use crate::model::{Check, HttpCheck, HttpVersion, Monitor};
+use crate::net::{Namespace, sysctl};
+
+const LONGEST_STATUS_LINE: usize = 512;
+
+/// An error means that the check could not be made, and says nothing of the member.
+pub async fn run(namespace: &Namespace, endpoint: SocketAddr, monitor: &Monitor) -> Result<Outcome> {
+    let patience = Duration::from_secs(monitor.timeout.into());
+    let family = if endpoint.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let datagrams = |socket: OwnedFd| UdpSocket::from_std(socket.into());
+    let stream = async || {
+        let socket = namespace.run(move || Ok(open(family, SocketType::STREAM, None)?)).await?;
+        anyhow::Ok(TcpSocket::from_std_stream(socket.into()))
+    };
+    let finished = match &monitor.check {
+        Check::Ping => {
+            let socket = datagrams(namespace.run(move || open_for_ping(family)).await?)?;
+            timeout(patience, ping(&socket, endpoint)).await
+        }
+        Check::UdpConnect => {
+            let socket = datagrams(namespace.run(move || open_for_udp(family)).await?)?;
+            match timeout(patience, udp(&socket, endpoint)).await {
+                Err(_) if has_unsent_bytes(&socket)? => Ok(Ok(Failed("no answer to address resolution".into()))),
+                // A UDP service need not answer what it does not understand.
+                Err(_) => Ok(Ok(Passed("not refused".into()))),
+                finished => finished,
+            }
+        }
+        Check::Tcp => {
+            let connected = timeout(patience, stream().await?.connect(endpoint)).await;
+            connected.map(|connection| connection.map(|_| Passed("connected".into())))
+        }
+        Check::Http(check) => timeout(patience, http(stream().await?, endpoint, check)).await,
+        Check::Https(_) | Check::TlsHello => bail!("only haproxy makes checks over TLS"),
+    };
+    Ok(match finished {
+        Ok(Ok(outcome)) => outcome,
+        Ok(Err(error)) => Failed(error.kind().to_string()),
+        Err(_) => Failed(format!("no answer in {} s", monitor.timeout)),
+    })
+}
+
+fn open(family: AddressFamily, kind: SocketType, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
+    Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
+}
+
+/// With a datagram socket the kernel numbers the echoes, sums them, and hands us only the replies to ours.
+fn open_for_ping(family: AddressFamily) -> Result<OwnedFd> {
+    let protocol = Some(if family == AddressFamily::INET { ipproto::ICMP } else { ipproto::ICMPV6 });
+    match open(family, SocketType::DGRAM, protocol) {
+        // A namespace allows these sockets to no group at first, not even root's.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            sysctl::set("ipv4", &[("ping_group_range", &format!("{0}\t{0}", nix::unistd::getegid()))])?;
+            open(family, SocketType::DGRAM, protocol)
+        }
+        opened => opened,
+    }
+    .context("cannot open an ICMP socket")
+}
+
+/// Unless asked, the kernel reports a closed port but not an unreachable host.
+fn open_for_udp(family: AddressFamily) -> Result<OwnedFd> {
+    let socket = open(family, SocketType::DGRAM, None)?;
+    if family == AddressFamily::INET {
+        setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?;
+    } else {
+        setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?;
+    }
+    Ok(socket)
+}
+
+async fn ping(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<Outcome> {
+    let echo_request = if endpoint.is_ipv4() { 8 } else { 128 };
+    socket.connect(endpoint).await?;
+    let request = [[echo_request, 0, 0, 0, 0, 0, 0, 1], fastrand::u64(..).to_ne_bytes()].concat();
+    socket.send(&request).await?;
+    let mut reply = [0; 16];
+    // A late reply to an earlier check can carry this socket's number, but not its payload.
+    while reply[8..] != request[8..] {
+        socket.recv(&mut reply).await?;
+    }
+    Ok(Passed("echo reply".into()))
+}
+
+async fn udp(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<Outcome> {
+    socket.connect(endpoint).await?;
+    socket.send(b"X").await?;
+    socket.recv(&mut [0]).await?;
+    Ok(Passed("answered".into()))
+}
+
+/// A datagram to a dead neighbour waits for its MAC for longer than most checks last, and would pass as not refused.
+fn has_unsent_bytes(socket: &UdpSocket) -> nix::Result<bool> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request, SIOCOUTQ on a socket, writes one int, and `bytes` outlives the call.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) })?;
+    Ok(bytes > 0)
+}
+
+async fn http(socket: TcpSocket, endpoint: SocketAddr, check: &HttpCheck) -> io::Result<Outcome> {
+    let mut stream = socket.connect(endpoint).await?;
+    stream.write_all(http_request(endpoint, check).as_bytes()).await?;
+    let mut line = Vec::new();
+    let mut response = BufReader::with_capacity(LONGEST_STATUS_LINE, stream.take(LONGEST_STATUS_LINE as u64));
+    response.read_until(b'\n', &mut line).await?;
+    Ok(judge_status_line(&line, check))
+}
+
+fn http_request(endpoint: SocketAddr, check: &HttpCheck) -> String {
+    const BREAKS_THE_LINE: &AsciiSet = &CONTROLS.add(b' ');
+    let HttpCheck { method, path, version, domain_name, .. } = check;
+    let host = match (domain_name, version) {
+        (Some(name), _) => format!("Host: {name}\r\n"),
+        (None, HttpVersion::Http11) => format!("Host: {endpoint}\r\n"),
+        (None, HttpVersion::Http10) => String::new(),
+    };
+    format!("{method} {} HTTP/{version}\r\n{host}Connection: close\r\n\r\n", utf8_percent_encode(path, BREAKS_THE_LINE))
+}
+
+/// Nothing of the member's own text is kept.
+fn judge_status_line(line: &[u8], check: &HttpCheck) -> Outcome {
+    let line = String::from_utf8_lossy(line);
+    let code = line.strip_prefix("HTTP/").and_then(|rest| rest.split_ascii_whitespace().nth(1)?.parse::<u16>().ok());
+    let is_expected = |code| check.expected_codes.ranges().iter().any(|&(first, last)| (first..=last).contains(&code));
+    match code {
+        Some(code) if is_expected(code) => Passed(format!("HTTP {code}")),
+        Some(code) => Failed(format!("HTTP {code}")),
+        None => Failed("not an HTTP response".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::HttpMethod;
+
+    fn check() -> HttpCheck {
+        HttpCheck {
+            method: HttpMethod::Head,
+            path: "/é x?a=%20".parse().unwrap(),
+            version: HttpVersion::Http11,
+            domain_name: None,
+            expected_codes: "200-204,302".parse().unwrap(),
+        }
+    }
+
+    #[test]
+    fn a_path_stays_one_word_and_http_1_1_names_a_host() {
+        assert_eq!(
+            http_request("[2001:db8::1]:80".parse().unwrap(), &check()),
+            "HEAD /%C3%A9%20x?a=%20 HTTP/1.1\r\nHost: [2001:db8::1]:80\r\nConnection: close\r\n\r\n"
+        );
+    }
+
+    #[test]
+    fn only_an_expected_status_passes() {
+        assert_eq!(judge_status_line(b"HTTP/1.0 204\r\n", &check()), Passed("HTTP 204".into()));
+        assert_eq!(judge_status_line(b"HTTP/1.1 301 \x1b[2J\r\n", &check()), Failed("HTTP 301".into()));
+        for line in [&b""[..], b"SSH-2.0 200", b"HTTP/1.1", b"HTTP/1.1 \xff"] {
+            assert_eq!(judge_status_line(line, &check()), Failed("not an HTTP response".into()));
+        }
+    }
+}

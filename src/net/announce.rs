@@ -1,0 +1,185 @@
+//! Tells neighbours where the addresses are, from one background task for the whole host.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use parking_lot::Mutex;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+use tokio::time::Instant;
+
+use super::layout::{Layout, is_link_local};
+use super::{Namespace, frames};
+
+/// Neutron's L2 agent wires a port seconds after it appears, or much later on a busy host, and earlier frames are lost.
+/// These are the seconds between the rounds that follow those which the operator asked for.
+const GAPS_UNTIL_WIRED: [u64; 9] = [1, 1, 1, 2, 2, 4, 8, 16, 32];
+
+/// The sender of a broadcast pays for its copy to every port of the bridge. Resting this many times as long keeps
+/// announcements within a hundredth of a core, however many ports there are.
+const REST_FACTOR: u32 = 100;
+const LONGEST_REST: Duration = Duration::from_millis(300);
+
+pub struct Announcer {
+    rounds: u32,
+    l2_agent: bool,
+    queue: Mutex<Queue>,
+    added: tokio::sync::Notify,
+}
+
+#[derive(Default)]
+struct Queue {
+    by_namespace: HashMap<String, Entry>,
+    is_served: bool,
+}
+
+struct Entry {
+    layout: Arc<Layout>,
+    rounds_sent: u32,
+    due: Instant,
+}
+
+enum Turn {
+    Send(Arc<Layout>),
+    WaitUntil(Instant),
+    Finish,
+}
+
+impl Announcer {
+    pub fn new(rounds: u32, l2_agent: bool) -> Arc<Self> {
+        Arc::new(Self { rounds, l2_agent, queue: Mutex::default(), added: tokio::sync::Notify::new() })
+    }
+
+    pub fn start(self: &Arc<Self>, layout: Arc<Layout>) {
+        if self.rounds == 0 {
+            return;
+        }
+        let mut queue = self.queue.lock();
+        queue.by_namespace.insert(layout.namespace.clone(), Entry { layout, rounds_sent: 0, due: Instant::now() });
+        if std::mem::replace(&mut queue.is_served, true) {
+            self.added.notify_one();
+        } else {
+            tokio::spawn(Arc::clone(self).serve());
+        }
+    }
+
+    /// Keeps the rounds still to come from claiming an address that has been given up.
+    pub fn amend(&self, layout: &Arc<Layout>) {
+        if let Some(entry) = self.queue.lock().by_namespace.get_mut(&layout.namespace) {
+            entry.layout = Arc::clone(layout);
+        }
+    }
+
+    pub fn cancel(&self, namespace: &str) {
+        self.queue.lock().by_namespace.remove(namespace);
+    }
+
+    async fn serve(self: Arc<Self>) {
+        loop {
+            match self.next_turn() {
+                Turn::Send(layout) => match send_round(Arc::clone(&layout)).await {
+                    Ok(cost) => tokio::time::sleep((cost * REST_FACTOR).min(LONGEST_REST)).await,
+                    // The port is down or gone, and will be announced again when it is repaired.
+                    Err(error) => tracing::debug!(namespace = layout.namespace, "cannot announce: {error:#}"),
+                },
+                Turn::WaitUntil(due) => drop(tokio::time::timeout_at(due, self.added.notified()).await),
+                Turn::Finish => return,
+            }
+        }
+    }
+
+    /// When rounds fall behind, those who have been announced least go first.
+    fn next_turn(&self) -> Turn {
+        let (mut queue, now) = (self.queue.lock(), Instant::now());
+        let due = queue.by_namespace.values_mut().filter(|entry| entry.due <= now);
+        let Some(entry) = due.min_by_key(|entry| (entry.rounds_sent, entry.due)) else {
+            let next = queue.by_namespace.values().map(|entry| entry.due).min();
+            queue.is_served = next.is_some();
+            return next.map_or(Turn::Finish, Turn::WaitUntil);
+        };
+        let layout = Arc::clone(&entry.layout);
+        entry.rounds_sent += 1;
+        match self.gap_after(entry.rounds_sent) {
+            Some(gap) => entry.due = now + gap,
+            None => drop(queue.by_namespace.remove(&layout.namespace)),
+        }
+        Turn::Send(layout)
+    }
+
+    fn gap_after(&self, rounds_sent: u32) -> Option<Duration> {
+        match rounds_sent.checked_sub(self.rounds) {
+            None => Some(1),
+            Some(further) => GAPS_UNTIL_WIRED.get(further as usize).copied().filter(|_| self.l2_agent),
+        }
+        .map(Duration::from_secs)
+    }
+}
+
+/// Returns how long the sending itself took.
+async fn send_round(layout: Arc<Layout>) -> Result<Duration> {
+    let namespace = Namespace::open(&layout.namespace)?.context("the namespace is gone")?;
+    let (socket, cost) = namespace
+        .run(move || {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)?;
+            let started = std::time::Instant::now();
+            for device in &layout.devices {
+                let index = netdevice::name_to_index(&socket, &device.inner)?;
+                for address in device.addresses.iter().map(|cidr| cidr.ip()).filter(|ip| !is_link_local(*ip)) {
+                    send_frame(&socket, index, &frames::announcement(device.mac, address))?;
+                }
+            }
+            Ok((socket, started.elapsed()))
+        })
+        .await?;
+    // Closing a packet socket sleeps for milliseconds.
+    tokio::task::spawn_blocking(move || drop(socket));
+    Ok(cost)
+}
+
+fn send_frame(socket: &OwnedFd, device: u32, frame: &[u8]) -> nix::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: 0,
+        sll_ifindex: device as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let size = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: both pointers come with the sizes of what they point to, and outlive the call. Neither nix nor rustix can
+    // build this kind of address.
+    let sent = unsafe {
+        libc::sendto(socket.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, (&raw const address).cast(), size)
+    };
+    Errno::result(sent).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seconds_of_rounds(rounds: u32, l2_agent: bool) -> Vec<u64> {
+        let announcer = Announcer::new(rounds, l2_agent);
+        let gaps = (1..).map_while(|sent| announcer.gap_after(sent)).map(|gap| gap.as_secs());
+        gaps.fold(vec![0], |times, gap| [&times[..], &[times[times.len() - 1] + gap]].concat())
+    }
+
+    #[test]
+    fn rounds_follow_the_setting_and_outlast_a_slow_l2_agent() {
+        assert_eq!(seconds_of_rounds(1, false), [0]);
+        assert_eq!(seconds_of_rounds(3, false), [0, 1, 2]);
+        assert_eq!(seconds_of_rounds(3, true), [0, 1, 2, 3, 4, 5, 7, 9, 13, 21, 37, 69]);
+    }
+
+    #[test]
+    fn no_rounds_means_silence_even_with_an_l2_agent() {
+        let announcer = Announcer::new(0, true);
+        announcer.start(Arc::default());
+        assert!(matches!(announcer.next_turn(), Turn::Finish));
+    }
+}

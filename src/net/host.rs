@@ -1,0 +1,260 @@
+//! Brings each load balancer's network in line with its model. Calls for one load balancer must not overlap.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+
+use super::announce::Announcer;
+use super::kernel::Kernel;
+use super::layout::{Layout, namespace_name};
+use super::observed::Observed;
+use super::ovs::Switch;
+use super::plan::plan;
+use super::step::{Step, SwitchStep};
+use super::watch::{LinkWatch, NamespaceWatch};
+use super::{Namespace, sysctl};
+use crate::model::{Id, LoadBalancer, Port};
+use crate::settings::Network;
+
+/// One round does the work and another confirms it. More are needed only for the kernel's side effects.
+const MOST_ROUNDS: usize = 5;
+
+pub struct Converged {
+    pub namespace: Namespace,
+    /// What was done, in words.
+    pub steps: Vec<String>,
+}
+
+pub struct Host {
+    l2_agent: bool,
+    switch: Switch,
+    links: LinkWatch,
+    announcer: Arc<Announcer>,
+    tenants: Mutex<HashMap<Id, Arc<Tenant>>>,
+}
+
+struct Tenant {
+    namespace: Namespace,
+    watch: NamespaceWatch,
+    /// What was found to be in place at the last look.
+    settled: Mutex<Option<Arc<Layout>>>,
+}
+
+impl Host {
+    /// With `l2_agent`, Neutron wires the ports: a new switch port starts on the dead VLAN, its tag is then left alone,
+    /// and announcements go on for a minute.
+    pub fn new(settings: &Network, l2_agent: bool) -> Result<Self> {
+        Ok(Self {
+            l2_agent,
+            switch: Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout),
+            links: LinkWatch::open().context("cannot watch the host's network devices")?,
+            announcer: Announcer::new(settings.send_gratuitous_arp, l2_agent),
+            tenants: Mutex::default(),
+        })
+    }
+
+    pub fn open(&self, id: &Id) -> Result<Option<Namespace>> {
+        let held = self.tenants.lock().get(id).map(|tenant| tenant.namespace.clone());
+        held.map_or_else(|| Namespace::open(&namespace_name(id)), |namespace| Ok(Some(namespace)))
+    }
+
+    /// Builds what is missing and repairs what differs. This is cheap when neither the model nor the host has changed.
+    pub async fn converge(&self, lb: &LoadBalancer) -> Result<Converged> {
+        let mut steps = Vec::new();
+        let tenant = self.tenant(&lb.id, &mut steps).await?;
+        let layout = Layout::of(lb);
+        if !self.is_untouched(&tenant, &layout) {
+            // Boxed, so that the usual idle check carries none of its state.
+            Box::pin(self.repair(&tenant, Arc::new(layout), &mut steps)).await?;
+        }
+        Ok(Converged { namespace: tenant.namespace.clone(), steps })
+    }
+
+    /// What `converge` would do.
+    pub async fn preview(&self, lb: &LoadBalancer) -> Result<Vec<String>> {
+        let (layout, namespace) = (Arc::new(Layout::of(lb)), self.open(&lb.id)?);
+        let kernel = Arc::new(Kernel::open(namespace.as_ref()).await?);
+        let steps = plan(&layout, &self.observe(&kernel, &layout).await?, self.l2_agent)?;
+        let creation = namespace.is_none().then(|| format!("create namespace {}", layout.namespace));
+        Ok(creation.into_iter().chain(steps.iter().map(Step::to_string)).collect())
+    }
+
+    /// Starts the announcements of a load balancer's addresses over.
+    pub fn announce(&self, lb: &LoadBalancer) {
+        self.announcer.start(Arc::new(Layout::of(lb)));
+    }
+
+    /// Removes the ports and the namespace, from any half-finished state.
+    pub async fn destroy(&self, id: &Id, known_ports: &[Port]) -> Result<()> {
+        let layout = Arc::new(Layout::without(id, known_ports));
+        self.announcer.cancel(&layout.namespace);
+        let kernel = Arc::new(Kernel::open(self.open(id)?.as_ref()).await?);
+        let mut observed = self.observe(&kernel, &layout).await?;
+        // The addresses stop answering even while the switch is out of reach. Its ports then wait for the next try.
+        let switch_failure = observed.switch_failure.take();
+        self.apply(&kernel, &plan(&layout, &observed, self.l2_agent)?).await?;
+        if let Some(failure) = switch_failure {
+            bail!("{failure}");
+        }
+        if let Some(tenant) = self.tenants.lock().remove(id) {
+            self.unsettle(&tenant);
+        }
+        tokio::task::spawn_blocking(move || Namespace::unpublish(&layout.namespace)).await?
+    }
+
+    async fn tenant(&self, id: &Id, done: &mut Vec<String>) -> Result<Arc<Tenant>> {
+        let held = self.tenants.lock().get(id).cloned();
+        if let Some(tenant) = held {
+            if !tenant.namespace.is_published() {
+                tenant.namespace.publish().await?;
+                done.push(format!("restore namespace {}", tenant.namespace.name()));
+            }
+            return Ok(tenant);
+        }
+        let name = namespace_name(id);
+        let namespace = match Namespace::open(&name)? {
+            Some(namespace) => namespace,
+            None => {
+                done.push(format!("create namespace {name}"));
+                Namespace::create(&name).await?
+            }
+        };
+        let watch = namespace.run(|| NamespaceWatch::open().context("cannot watch the namespace")).await?;
+        let tenant = Arc::new(Tenant { namespace, watch, settled: Mutex::default() });
+        self.tenants.lock().insert(id.clone(), Arc::clone(&tenant));
+        Ok(tenant)
+    }
+
+    fn is_untouched(&self, tenant: &Tenant, layout: &Layout) -> bool {
+        let (links, switch) = (self.links.quiet(), self.switch.quiet());
+        tenant.settled.lock().as_deref() == Some(layout)
+            && !tenant.watch.heard_something()
+            && layout.devices.iter().all(|device| {
+                links.contains(&device.outer) && (!device.is_on_switch() || switch.contains(&device.outer))
+            })
+    }
+
+    fn unsettle(&self, tenant: &Tenant) {
+        if let Some(layout) = tenant.settled.lock().take() {
+            self.disarm(&layout);
+        }
+    }
+
+    fn disarm(&self, layout: &Layout) {
+        for quiet in [self.links.quiet(), self.switch.quiet()] {
+            layout.devices.iter().for_each(|device| quiet.disturb(&device.outer));
+        }
+    }
+
+    async fn repair(&self, tenant: &Tenant, layout: Arc<Layout>, done: &mut Vec<String>) -> Result<()> {
+        self.unsettle(tenant);
+        self.announcer.amend(&layout);
+        let outcome = self.run_rounds(tenant, &layout, done).await;
+        match outcome {
+            Ok(true) => *tenant.settled.lock() = Some(layout),
+            _ => self.disarm(&layout),
+        }
+        outcome.map(drop)
+    }
+
+    /// Returns whether any further change will be heard of.
+    async fn run_rounds(&self, tenant: &Tenant, layout: &Arc<Layout>, done: &mut Vec<String>) -> Result<bool> {
+        let kernel = Arc::new(Kernel::open(Some(&tenant.namespace)).await?);
+        for round in 0..MOST_ROUNDS {
+            tenant.watch.heard_something();
+            for device in &layout.devices {
+                self.links.quiet().arm(&device.outer);
+                if device.is_on_switch() {
+                    self.switch.quiet().arm(&device.outer);
+                }
+            }
+            let observed = self.observe(&kernel, layout).await?;
+            let steps = plan(layout, &observed, self.l2_agent)?;
+            if steps.is_empty() {
+                return Ok(observed.switch_failure.is_none());
+            }
+            if round == 0 {
+                tune(&tenant.namespace, layout, &observed).await?;
+            }
+            let applied = self.apply(&kernel, &steps).await;
+            // Also after a failure, since the next try will not repeat the steps that succeeded.
+            if steps.iter().any(Step::calls_for_announcement) {
+                self.announcer.start(Arc::clone(layout));
+            }
+            applied?;
+            done.extend(steps.iter().map(Step::to_string));
+        }
+        let last = done.last().map_or("", String::as_str);
+        bail!("something keeps undoing changes to {}; the last was: {last}", layout.namespace)
+    }
+
+    async fn observe(&self, kernel: &Arc<Kernel>, layout: &Arc<Layout>) -> Result<Observed> {
+        let look = || {
+            let layout = Arc::clone(layout);
+            blocking(kernel, move |kernel| kernel.observe(&layout))
+        };
+        let observed = look().await?;
+        if !observed.involves_switch(layout) {
+            return Ok(observed);
+        }
+        let names: BTreeSet<String> = observed.port_names(layout);
+        Ok(match self.switch.ports(&layout.namespace, names).await {
+            // ovs-vswitchd makes a device before it says so. Looking again keeps that from passing for a lost device.
+            Ok(switch_ports) => Observed { switch_ports, ..look().await? },
+            Err(error) => Observed { switch_failure: Some(format!("{error:#}")), ..observed },
+        })
+    }
+
+    async fn apply(&self, kernel: &Arc<Kernel>, steps: &[Step]) -> Result<()> {
+        for batch in steps.chunk_by(|one, next| matches!((one, next), (Step::Kernel(_), Step::Kernel(_)))) {
+            if let [Step::Switch(step)] = batch {
+                self.apply_to_switch(kernel, step).await.with_context(|| format!("cannot {step}"))?;
+                continue;
+            }
+            let batch = batch.to_vec();
+            blocking(kernel, move |kernel| {
+                batch.iter().try_for_each(|step| match step {
+                    Step::Kernel(step) => kernel.apply(step).with_context(|| format!("cannot {step}")),
+                    Step::Switch(_) => Ok(()),
+                })
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn apply_to_switch(&self, kernel: &Arc<Kernel>, step: &SwitchStep) -> Result<()> {
+        if let SwitchStep::Add { bridge, veth: Some(inner), .. } = step {
+            let (inner, is_userspace) = (inner.clone(), self.switch.is_userspace(bridge).await?);
+            blocking(kernel, move |kernel| kernel.prepare_for_switch(&inner, is_userspace)).await?;
+        }
+        self.switch.apply(step).await
+    }
+}
+
+/// Sets what the namespace's kernel needs. Forwarding is turned on elsewhere, behind a filter.
+async fn tune(namespace: &Namespace, layout: &Layout, observed: &Observed) -> Result<()> {
+    let present = layout.devices.iter().filter(|device| observed.inner(&device.inner).is_some());
+    let present: Vec<String> = present.map(|device| device.inner.clone()).collect();
+    let may_forward = layout.forwards_udp && observed.inner("lo").is_some_and(|link| link.is_up);
+    namespace
+        .run(move || {
+            if !may_forward {
+                sysctl::set_forwarding(false)?;
+            }
+            sysctl::prepare_namespace()?;
+            // A port of the Python agent's took the host's setting.
+            present.iter().try_for_each(|name| sysctl::set(&format!("ipv4/conf/{name}"), &[("rp_filter", "0")]))
+        })
+        .await
+}
+
+async fn blocking<T: Send + 'static>(
+    kernel: &Arc<Kernel>,
+    work: impl FnOnce(&Kernel) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let kernel = Arc::clone(kernel);
+    tokio::task::spawn_blocking(move || work(&kernel)).await?
+}

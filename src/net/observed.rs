@@ -1,0 +1,117 @@
+//! What the kernel and the switch show of one load balancer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnetwork::IpNetwork;
+
+use super::layout::{Layout, OUTER_PREFIX, Route, Rule, VETH_PREFIX};
+use crate::model::{Mac, Plug};
+
+/// The alias of a veth's inner end while its outer end is on Open vSwitch. Nothing else in the kernel tells.
+pub const ON_SWITCH_ALIAS: &str = "on Open vSwitch";
+
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    pub inside: Vec<Link>,
+    /// Those of the host's devices that have a name of interest.
+    pub outside: Vec<Link>,
+    pub addresses: Vec<HeldAddress>,
+    pub routes: BTreeSet<Route>,
+    pub rules: BTreeSet<Rule>,
+    pub switch_ports: Vec<SwitchPort>,
+    /// Why `switch_ports` says nothing, when the switch was asked and gave no answer.
+    pub switch_failure: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    /// The driver, such as `veth` or `bridge`.
+    pub kind: String,
+    pub alias: String,
+    pub mac: Option<Mac>,
+    pub mtu: u32,
+    pub is_up: bool,
+    pub has_carrier: bool,
+    /// The index of the other end of a veth, if that is in another namespace.
+    pub peer: Option<u32>,
+    pub bridge: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct HeldAddress {
+    pub device: String,
+    pub cidr: IpNetwork,
+    /// The kernel made it, as it does in a namespace of the Python agent.
+    pub is_automatic: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SwitchPort {
+    pub uuid: String,
+    pub name: String,
+    pub bridge: String,
+    pub is_internal: bool,
+    pub tag: Option<u16>,
+    pub external_ids: BTreeMap<String, String>,
+    /// Absent until ovs-vswitchd has looked at the port, and negative if it could not attach it.
+    pub number: Option<i64>,
+}
+
+impl Link {
+    /// For a device in the namespace that is named as one of our ports, its name on the host and on the switch.
+    pub fn outer_name(&self) -> Option<String> {
+        let prefix = match self.kind.as_str() {
+            "veth" => VETH_PREFIX,
+            "openvswitch" | "tun" => OUTER_PREFIX,
+            _ => return None,
+        };
+        self.name.strip_prefix(prefix).map(|stem| format!("{OUTER_PREFIX}{stem}"))
+    }
+
+    /// For one of our ports in the namespace.
+    pub fn is_on_switch(&self) -> bool {
+        self.kind != "veth" || self.alias == ON_SWITCH_ALIAS
+    }
+
+    pub fn is_peer_of(&self, other: &Self) -> bool {
+        self.peer == Some(other.index) && other.peer == Some(self.index)
+    }
+}
+
+impl Observed {
+    pub fn inner(&self, name: &str) -> Option<&Link> {
+        self.inside.iter().find(|link| link.name == name)
+    }
+
+    pub fn outer(&self, name: &str) -> Option<&Link> {
+        self.outside.iter().find(|link| link.name == name)
+    }
+
+    pub fn switch_port(&self, name: &str) -> Option<&SwitchPort> {
+        self.switch_ports.iter().find(|port| port.name == name)
+    }
+
+    /// The outer names of the ports that are wanted, retired or in the namespace.
+    pub fn port_names(&self, layout: &Layout) -> BTreeSet<String> {
+        let known = layout.devices.iter().chain(&layout.retired).map(|device| device.outer.clone());
+        known.chain(self.inside.iter().filter_map(Link::outer_name)).collect()
+    }
+
+    /// The names to look for among the host's devices.
+    pub fn host_names(&self, layout: &Layout) -> BTreeSet<String> {
+        let mut names = self.port_names(layout);
+        names.extend(layout.devices.iter().filter_map(|device| match &device.plug {
+            Plug::LinuxBridge { bridge } => bridge.as_ref().map(ToString::to_string),
+            Plug::OpenVswitch { .. } => None,
+        }));
+        names
+    }
+
+    /// A load balancer that has nothing to do with Open vSwitch never waits for it.
+    pub fn involves_switch(&self, layout: &Layout) -> bool {
+        layout.devices.iter().chain(&layout.retired).any(|device| device.is_on_switch())
+            || self.inside.iter().any(|link| link.outer_name().is_some() && link.is_on_switch())
+    }
+}

@@ -1,0 +1,282 @@
+//! From what is wanted and what is there to the steps between them. Pure.
+//!
+//! The plan does not foresee all that the kernel does by the way, such as dropping routes with an address. Its caller
+//! looks and plans again until nothing is left.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail, ensure};
+
+use super::layout::{Device, Layout, OUTER_PREFIX, Route, is_link_local, subnet};
+use super::observed::{Link, Observed, SwitchPort};
+use super::ovs::OWNER_KEY;
+use super::step::{KernelStep, Step, SwitchStep};
+use crate::model::Plug;
+
+/// Neutron's VLAN for ports that must carry nothing. Untagged, a new port would hear every tenant.
+const DEAD_VLAN: u16 = 4095;
+
+/// `l2_agent` says that Neutron names the ports, and that its L2 agent wires them.
+pub fn plan(layout: &Layout, observed: &Observed, l2_agent: bool) -> Result<Vec<Step>> {
+    let mut planner = Planner { layout, observed, l2_agent, steps: Vec::new(), kept: BTreeSet::new() };
+    let mut names = observed.port_names(layout);
+    names.extend(observed.switch_ports.iter().map(|port| port.name.clone()));
+    for name in names.iter().filter(|name| layout.devices.iter().all(|device| device.outer != **name)) {
+        planner.unplug(name)?;
+    }
+    if !layout.devices.is_empty() && !observed.inner("lo").is_some_and(|link| link.is_up) {
+        planner.push(KernelStep::RaiseLoopback);
+    }
+    for device in &layout.devices {
+        planner.plug(device)?;
+    }
+    if !layout.devices.is_empty() {
+        planner.addresses();
+        planner.routes_and_rules();
+    }
+    Ok(planner.steps)
+}
+
+struct Planner<'a> {
+    layout: &'a Layout,
+    observed: &'a Observed,
+    l2_agent: bool,
+    steps: Vec<Step>,
+    /// The devices in the namespace that stay, and so keep their addresses and routes.
+    kept: BTreeSet<&'a str>,
+}
+
+impl<'a> Planner<'a> {
+    fn push(&mut self, step: impl Into<Step>) {
+        self.steps.push(step.into());
+    }
+
+    fn require_switch(&self) -> Result<()> {
+        self.observed.switch_failure.as_ref().map_or(Ok(()), |failure| bail!("{failure}"))
+    }
+
+    fn inner_ends(&self, outer: &str) -> impl Iterator<Item = &'a Link> {
+        self.observed.inside.iter().filter(move |link| link.outer_name().as_deref() == Some(outer))
+    }
+
+    /// The Python agent leaves no mark, but gives the id of the Neutron port that the name was made from.
+    fn owns_switch_port(&self, port: &SwitchPort) -> bool {
+        match (port.external_ids.get(OWNER_KEY), port.external_ids.get("iface-id")) {
+            (Some(owner), _) => *owner == self.layout.namespace,
+            (None, Some(id)) => port.name.strip_prefix(OUTER_PREFIX).is_some_and(|stem| id.starts_with(stem)),
+            (None, None) => false,
+        }
+    }
+
+    fn owns_outer(&self, link: &Link) -> bool {
+        if link.kind != "veth" {
+            let port = self.observed.switch_port(&link.name);
+            return port.is_some_and(|port| port.is_internal && self.owns_switch_port(port));
+        }
+        link.mac == Some(self.layout.mark(&link.name))
+            || self.inner_ends(&link.name).any(|inner| inner.is_peer_of(link))
+            // The Python agent's, leading into a namespace that has lost its name.
+            || (self.l2_agent && link.peer.is_some())
+    }
+
+    /// Removes whatever there is of ours under this name. The switch port goes first, because the device is the only
+    /// sign that there may be one.
+    fn unplug(&mut self, name: &str) -> Result<()> {
+        let inner_ends: Vec<&Link> = self.inner_ends(name).collect();
+        if inner_ends.iter().any(|link| link.is_on_switch()) {
+            self.require_switch()?;
+        }
+        if let Some(port) = self.observed.switch_port(name).filter(|port| self.owns_switch_port(port)) {
+            self.push(SwitchStep::Remove { name: name.to_owned(), uuid: port.uuid.clone() });
+        }
+        for link in &inner_ends {
+            self.push(KernelStep::DeleteInner { name: link.name.clone() });
+        }
+        let is_left = |outer: &Link| self.owns_outer(outer) && !inner_ends.iter().any(|inner| inner.is_peer_of(outer));
+        if self.observed.outer(name).is_some_and(is_left) {
+            self.push(KernelStep::DeleteOuter { name: name.to_owned() });
+        }
+        Ok(())
+    }
+
+    fn plug(&mut self, device: &'a Device) -> Result<()> {
+        let name = &device.outer;
+        let (inner, outer) = (self.observed.inner(&device.inner), self.observed.outer(name));
+        let port = self.observed.switch_port(name);
+        if device.is_on_switch() && (inner.is_none() || (!device.is_veth() && outer.is_some())) {
+            self.require_switch()?;
+        }
+        ensure!(outer.is_none_or(|link| self.owns_outer(link)), "the host has a device {name} that is not ours");
+        ensure!(port.is_none_or(|port| self.owns_switch_port(port)), "the switch has a port {name} that is not ours");
+        if device.is_veth() { self.plug_veth(device, inner, outer) } else { self.plug_internal(device, inner, outer) }
+    }
+
+    fn plug_veth(&mut self, device: &'a Device, inner: Option<&Link>, outer: Option<&Link>) -> Result<()> {
+        let bridge = self.linux_bridge(device)?;
+        let (name, mtu) = (device.outer.clone(), device.mtu);
+        let is_on_other_plug = |inner: &Link, outer: &Link| match device.is_on_switch() {
+            true => outer.bridge.is_some(),
+            false => inner.is_on_switch(),
+        };
+        let pair = inner.zip(outer).filter(|(inner, outer)| inner.is_peer_of(outer) && !is_on_other_plug(inner, outer));
+        if pair.is_some() {
+            self.kept.insert(&device.inner);
+        } else {
+            self.unplug(&name)?;
+            let (inner, mark) = (device.inner.clone(), self.layout.mark(&name));
+            self.push(KernelStep::CreateVeth { inner, outer: name.clone(), mac: device.mac, mark, mtu });
+        }
+        let is_bridged = |outer: &Link| bridge.as_ref().is_none_or(|(_, index)| outer.bridge == Some(*index));
+        if !pair.is_some_and(|(_, outer)| outer.is_up && outer.mtu == mtu && is_bridged(outer)) {
+            self.push(KernelStep::ConfigureOuter { name: name.clone(), mtu, bridge });
+        }
+        self.configure_inner(device, pair.map(|(inner, _)| inner));
+
+        if device.is_on_switch() && self.observed.switch_failure.is_none() {
+            match self.observed.switch_port(&name).filter(|_| pair.is_some()) {
+                Some(port) if fits(port, device) && port.number.is_none_or(|number| number >= 0) => {
+                    self.keep_switch_port(device, port);
+                }
+                Some(port) => {
+                    self.push(SwitchStep::Remove { name, uuid: port.uuid.clone() });
+                    self.add_switch_port(device);
+                }
+                None => self.add_switch_port(device),
+            }
+        }
+        Ok(())
+    }
+
+    fn linux_bridge(&self, device: &Device) -> Result<Option<(String, u32)>> {
+        let Plug::LinuxBridge { bridge: Some(name) } = &device.plug else { return Ok(None) };
+        match self.observed.outer(name) {
+            Some(link) if link.kind == "bridge" => Ok(Some((name.to_string(), link.index))),
+            Some(_) => bail!("{name} is not a Linux bridge"),
+            None => bail!("there is no bridge {name}; create it with `ip link add {name} up type bridge`"),
+        }
+    }
+
+    /// ovs-vswitchd makes an internal port's device on the host, and makes it there again if it loses track of it.
+    fn plug_internal(&mut self, device: &'a Device, inner: Option<&Link>, outer: Option<&Link>) -> Result<()> {
+        let name = device.outer.clone();
+        let port = self.observed.switch_port(&name).filter(|port| fits(port, device));
+        let is_attached = |inner: &Link| match port {
+            Some(port) => inner.has_carrier || port.number.is_none_or(|number| number >= 0),
+            None => self.observed.switch_failure.is_some(),
+        };
+        if outer.is_none() && inner.is_some_and(is_attached) {
+            self.kept.insert(&device.inner);
+            if let Some(port) = port {
+                self.keep_switch_port(device, port);
+            }
+            self.configure_inner(device, inner);
+            return Ok(());
+        }
+        match port.filter(|port| outer.is_some() || port.number.is_none()) {
+            Some(port) => {
+                if inner.is_some() {
+                    self.push(KernelStep::DeleteInner { name: name.clone() });
+                }
+                self.keep_switch_port(device, port);
+            }
+            None => {
+                self.unplug(&name)?;
+                self.add_switch_port(device);
+            }
+        }
+        self.push(KernelStep::MoveInside { name });
+        self.configure_inner(device, None);
+        Ok(())
+    }
+
+    fn configure_inner(&mut self, device: &Device, link: Option<&Link>) {
+        if !link.is_some_and(|link| link.is_up && link.mac == Some(device.mac) && link.mtu == device.mtu) {
+            self.push(KernelStep::ConfigureInner { name: device.inner.clone(), mac: device.mac, mtu: device.mtu });
+        }
+    }
+
+    fn add_switch_port(&mut self, device: &Device) {
+        let Plug::OpenVswitch { bridge, vlan, veth } = &device.plug else { return };
+        let mut ids = neutron_ids(device);
+        ids.insert("iface-status".into(), "active".into());
+        ids.insert(OWNER_KEY.into(), self.layout.namespace.clone());
+        let (name, tag) = (device.outer.clone(), vlan.or(self.l2_agent.then_some(DEAD_VLAN)));
+        let veth = veth.then(|| device.inner.clone());
+        self.push(SwitchStep::Add { name: name.clone(), bridge: bridge.to_string(), veth, tag, ids });
+        self.push(SwitchStep::AwaitAttached { name });
+    }
+
+    fn keep_switch_port(&mut self, device: &Device, port: &SwitchPort) {
+        let Plug::OpenVswitch { vlan, .. } = device.plug else { return };
+        let name = || port.name.clone();
+        if port.tag != vlan && (vlan.is_some() || !self.l2_agent) {
+            self.push(SwitchStep::Tag { name: name(), tag: vlan });
+        }
+        let ids = neutron_ids(device);
+        if ids.iter().any(|(key, value)| port.external_ids.get(key) != Some(value)) {
+            self.push(SwitchStep::Label { name: name(), ids });
+        }
+        if port.number.is_none() {
+            self.push(SwitchStep::AwaitAttached { name: name() });
+        }
+    }
+
+    fn addresses(&mut self) {
+        let held: Vec<_> = self.observed.addresses.iter().filter(|held| self.kept.contains(&*held.device)).collect();
+        for held in held.iter().filter(|held| !held.is_automatic) {
+            if self.layout.device(&held.device).is_some_and(|device| !device.addresses.contains(&held.cidr)) {
+                self.push(KernelStep::RemoveAddress { device: held.device.clone(), cidr: held.cidr });
+            }
+        }
+        for device in &self.layout.devices {
+            for &cidr in &device.addresses {
+                if !held.iter().any(|held| held.device == device.inner && held.cidr == cidr) {
+                    self.push(KernelStep::AddAddress { device: device.inner.clone(), cidr });
+                }
+            }
+        }
+    }
+
+    /// A table is filled before a rule leads to it and emptied after, and a new route replaces the old in one go.
+    fn routes_and_rules(&mut self) {
+        let (layout, observed) = (self.layout, self.observed);
+        let held: BTreeSet<&Route> = observed.routes.iter().filter(|held| self.kept.contains(&*held.device)).collect();
+        let slot = |route: &Route| (route.table, route.destination, route.metric);
+        let mut replaced = BTreeSet::new();
+        for route in layout.routes.iter().filter(|route| !held.contains(route)) {
+            let own = layout.device(&route.device).map_or(&[][..], |device| &device.addresses);
+            let comes_with = |step: &Step| matches!(step, Step::Kernel(KernelStep::AddAddress { cidr, .. }) if subnet(*cidr) == route.destination);
+            if !route.is_connected() {
+                replaced.insert(slot(route));
+            } else if self.steps.iter().any(comes_with) {
+                continue;
+            }
+            let is_off_subnet = |gateway| !is_link_local(gateway) && !own.iter().any(|cidr| cidr.contains(gateway));
+            let gateway_is_off_subnet = route.gateway.is_some_and(is_off_subnet);
+            self.push(KernelStep::AddRoute { route: route.clone(), gateway_is_off_subnet });
+        }
+        for rule in layout.rules.iter().filter(|rule| !observed.rules.contains(rule)) {
+            self.push(KernelStep::AddRule(*rule));
+        }
+        for rule in observed.rules.iter().filter(|rule| !layout.rules.contains(rule)) {
+            self.push(KernelStep::RemoveRule(*rule));
+        }
+        let wanted: BTreeSet<&Route> = layout.routes.iter().collect();
+        for route in held.difference(&wanted).filter(|route| !route.is_connected() && !replaced.contains(&slot(route)))
+        {
+            self.push(KernelStep::RemoveRoute((*route).clone()));
+        }
+    }
+}
+
+fn fits(port: &SwitchPort, device: &Device) -> bool {
+    matches!(&device.plug, Plug::OpenVswitch { bridge, veth, .. } if port.bridge == **bridge && port.is_internal != *veth)
+}
+
+/// How Neutron's L2 agent recognises a port.
+fn neutron_ids(device: &Device) -> BTreeMap<String, String> {
+    [("iface-id".into(), device.port.to_string()), ("attached-mac".into(), device.mac.to_string())].into()
+}

@@ -1,0 +1,151 @@
+//! The changes that a plan is made of, and how they read in a log.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use ipnetwork::IpNetwork;
+
+use super::layout::{MAIN_TABLE, Route, Rule, Selector};
+use crate::model::Mac;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Kernel(KernelStep),
+    Switch(SwitchStep),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum KernelStep {
+    RaiseLoopback,
+    CreateVeth { inner: String, outer: String, mac: Mac, mark: Mac, mtu: u32 },
+    MoveInside { name: String },
+    ConfigureInner { name: String, mac: Mac, mtu: u32 },
+    ConfigureOuter { name: String, mtu: u32, bridge: Option<(String, u32)> },
+    DeleteInner { name: String },
+    DeleteOuter { name: String },
+    AddAddress { device: String, cidr: IpNetwork },
+    RemoveAddress { device: String, cidr: IpNetwork },
+    AddRoute { route: Route, gateway_is_off_subnet: bool },
+    RemoveRoute(Route),
+    AddRule(Rule),
+    RemoveRule(Rule),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SwitchStep {
+    /// Without `veth`, the name of a pair's inner end, the port is an internal one.
+    Add {
+        name: String,
+        bridge: String,
+        veth: Option<String>,
+        tag: Option<u16>,
+        ids: BTreeMap<String, String>,
+    },
+    AwaitAttached {
+        name: String,
+    },
+    Tag {
+        name: String,
+        tag: Option<u16>,
+    },
+    Label {
+        name: String,
+        ids: BTreeMap<String, String>,
+    },
+    Remove {
+        name: String,
+        uuid: String,
+    },
+}
+
+impl Step {
+    /// Whether neighbours may now hold a wrong idea of where an address is.
+    pub fn calls_for_announcement(&self) -> bool {
+        use KernelStep::{AddAddress, ConfigureInner, ConfigureOuter};
+        matches!(
+            self,
+            Self::Kernel(AddAddress { .. } | ConfigureInner { .. } | ConfigureOuter { .. })
+                | Self::Switch(SwitchStep::AwaitAttached { .. } | SwitchStep::Tag { .. })
+        )
+    }
+}
+
+impl From<KernelStep> for Step {
+    fn from(step: KernelStep) -> Self {
+        Self::Kernel(step)
+    }
+}
+
+impl From<SwitchStep> for Step {
+    fn from(step: SwitchStep) -> Self {
+        Self::Switch(step)
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernel(step) => step.fmt(f),
+            Self::Switch(step) => step.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for KernelStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::RaiseLoopback => write!(f, "bring up lo"),
+            Self::CreateVeth { inner, outer, .. } => write!(f, "create the pair {inner} and {outer}"),
+            Self::MoveInside { name } => write!(f, "move {name} into the namespace"),
+            Self::ConfigureInner { name, mac, mtu } => write!(f, "bring up {name} with MAC {mac} and MTU {mtu}"),
+            Self::ConfigureOuter { name, mtu, bridge: None } => write!(f, "bring up {name} with MTU {mtu}"),
+            Self::ConfigureOuter { name, mtu, bridge: Some((bridge, _)) } => {
+                write!(f, "bring up {name} on {bridge} with MTU {mtu}")
+            }
+            Self::DeleteInner { name } => write!(f, "delete {name}"),
+            Self::DeleteOuter { name } => write!(f, "delete {name} from the host"),
+            Self::AddAddress { device, cidr } => write!(f, "add address {cidr} to {device}"),
+            Self::RemoveAddress { device, cidr } => write!(f, "remove address {cidr} from {device}"),
+            Self::AddRoute { route, .. } => write!(f, "add route {route}"),
+            Self::RemoveRoute(route) => write!(f, "remove route {route}"),
+            Self::AddRule(rule) => write!(f, "add rule {rule}"),
+            Self::RemoveRule(rule) => write!(f, "remove rule {rule}"),
+        }
+    }
+}
+
+impl fmt::Display for SwitchStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Add { name, bridge, .. } => write!(f, "add switch port {name} to {bridge}"),
+            Self::AwaitAttached { name } => write!(f, "attach switch port {name}"),
+            Self::Tag { name, tag: Some(tag) } => write!(f, "put switch port {name} on VLAN {tag}"),
+            Self::Tag { name, tag: None } => write!(f, "take switch port {name} off its VLAN"),
+            Self::Label { name, .. } => write!(f, "set the external ids of switch port {name}"),
+            Self::Remove { name, .. } => write!(f, "remove switch port {name}"),
+        }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.destination)?;
+        if let Some(gateway) = self.gateway {
+            write!(f, " via {gateway}")?;
+        }
+        write!(f, " dev {}", self.device)?;
+        if self.table != MAIN_TABLE {
+            write!(f, " table {}", self.table)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.selector {
+            Selector::From(address) => write!(f, "from {address} lookup {}", self.table),
+            Selector::Mark { mark, .. } => write!(f, "fwmark {mark} lookup {}", self.table),
+        }
+    }
+}

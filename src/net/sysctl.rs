@@ -1,0 +1,70 @@
+//! Kernel settings under `/proc/sys/net`, which belong to the namespace of the calling thread.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags, openat};
+
+/// What a namespace needs before its devices arrive. A new one inherits the host's IPv4 settings, whatever they are.
+pub(super) fn prepare_namespace() -> Result<()> {
+    set(
+        "ipv4/conf",
+        &[
+            // A client on a member network arrives by the VIP's port.
+            ("all/rp_filter", "0"),
+            ("default/rp_filter", "0"),
+            // Each port speaks for its own addresses only.
+            ("all/arp_ignore", "1"),
+            ("all/arp_announce", "2"),
+            // Removing one VIP keeps the others of its subnet.
+            ("all/promote_secondaries", "1"),
+        ],
+    )?;
+    set(
+        "ipv6/conf",
+        &[
+            // Addresses and routes come from the model alone, and a port without IPv6 stays silent.
+            ("default/accept_ra", "0"),
+            ("default/addr_gen_mode", "1"),
+            ("default/disable_ipv6", "0"),
+        ],
+    )
+}
+
+/// Whether the kernel forwards packets at all. Returns true if that was a change.
+pub fn set_forwarding(on: bool) -> Result<bool> {
+    let setting = [("all/forwarding", if on { "1" } else { "0" })];
+    Ok(change("ipv4/conf", &setting)? | change("ipv6/conf", &setting)?)
+}
+
+pub fn set(directory: &str, settings: &[(&str, &str)]) -> Result<()> {
+    change(directory, settings).map(drop)
+}
+
+fn change(directory: &str, settings: &[(&str, &str)]) -> Result<bool> {
+    // The walk to this directory takes longer with every namespace on the host, so it is made once.
+    let opened = match File::open(format!("/proc/sys/net/{directory}")) {
+        // The kernel runs without IPv6, or the device's MTU is too small for it.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && directory.starts_with("ipv6") => return Ok(false),
+        opened => opened.with_context(|| format!("cannot open /proc/sys/net/{directory}"))?,
+    };
+    settings.iter().try_fold(false, |changed, (name, value)| {
+        let differed = change_one(&opened, name, value)
+            .with_context(|| format!("cannot set /proc/sys/net/{directory}/{name} to {value}"))?;
+        Ok(changed || differed)
+    })
+}
+
+/// Reads first, because many writes take the kernel's one lock on all network devices.
+fn change_one(directory: &File, name: &str, value: &str) -> io::Result<bool> {
+    let mut file = File::from(openat(directory, name, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
+    let mut current = [0; 32];
+    let length = file.read(&mut current)?;
+    let differs = current[..length].trim_ascii() != value.as_bytes();
+    if differs {
+        file.write_all_at(value.as_bytes(), 0)?;
+    }
+    Ok(differs)
+}

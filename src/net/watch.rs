@@ -1,0 +1,115 @@
+//! Hears of changes, so that checking a load balancer that nobody touched takes a few system calls and no lock of the
+//! kernel's.
+
+use std::collections::HashSet;
+use std::io;
+
+use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::{Socket, SocketAddr};
+use parking_lot::Mutex;
+
+use super::kernel::link_name;
+use super::netlink::{LONGEST_DATAGRAM, messages};
+
+/// The names that nothing was heard of since they were last looked at. Whoever looks calls `arm` first, so that a
+/// change during the look is not missed.
+#[derive(Default)]
+pub struct Quiet(Mutex<HashSet<String>>);
+
+impl Quiet {
+    pub fn arm(&self, name: &str) {
+        self.0.lock().insert(name.to_owned());
+    }
+
+    pub fn disturb(&self, name: &str) {
+        self.0.lock().remove(name);
+    }
+
+    pub fn disturb_all(&self) {
+        self.0.lock().clear();
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.lock().contains(name)
+    }
+}
+
+/// Changes to the devices of the namespace that it was opened in.
+pub struct LinkWatch {
+    socket_and_buffer: Mutex<(Socket, Vec<u8>)>,
+    quiet: Quiet,
+}
+
+impl LinkWatch {
+    pub fn open() -> io::Result<Self> {
+        let socket = subscribe(&[libc::RTNLGRP_LINK])?;
+        Ok(Self {
+            socket_and_buffer: Mutex::new((socket, Vec::with_capacity(LONGEST_DATAGRAM))),
+            quiet: Quiet::default(),
+        })
+    }
+
+    /// Up to date with every change that ended before this call.
+    pub fn quiet(&self) -> &Quiet {
+        let (socket, buffer) = &mut *self.socket_and_buffer.lock();
+        loop {
+            buffer.clear();
+            match socket.recv(buffer, libc::MSG_DONTWAIT) {
+                Ok(_) => {
+                    messages(buffer)
+                        .filter_map(|each| link_name(each.payload()))
+                        .for_each(|name| self.quiet.disturb(&name));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return &self.quiet,
+                Err(error) => {
+                    self.quiet.disturb_all();
+                    if !is_overflow(&error) {
+                        return &self.quiet;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Changes to the devices, addresses, routes and rules of the namespace that it was opened in.
+pub struct NamespaceWatch(Socket);
+
+impl NamespaceWatch {
+    pub fn open() -> io::Result<Self> {
+        let socket = subscribe(&[
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV6_RULE,
+        ])?;
+        // That something happened is all we need to know, so the smallest queue will do.
+        socket.set_rx_buf_sz(0)?;
+        Ok(Self(socket))
+    }
+
+    /// Whether anything happened since the last call.
+    pub fn heard_something(&self) -> bool {
+        let mut heard = false;
+        loop {
+            match self.0.recv(&mut &mut [0; 1][..], libc::MSG_DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return heard,
+                Err(error) if !is_overflow(&error) => return true,
+                _ => heard = true,
+            }
+        }
+    }
+}
+
+fn subscribe(groups: &[u32]) -> io::Result<Socket> {
+    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    socket.bind(&SocketAddr::new(0, groups.iter().map(|group| 1 << (group - 1)).sum()))?;
+    Ok(socket)
+}
+
+fn is_overflow(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ENOBUFS)
+}

@@ -1,0 +1,99 @@
+//! What our nftables table holds. It is read over netlink, so that polling starts no process.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+
+use super::request;
+use super::ruleset::TABLE;
+use crate::net::netlink::{Netlink, attribute, push_attribute, text};
+
+// From linux/netfilter/nf_tables.h. Every kind of object names its table in attribute 1.
+const OWNING_TABLE: u16 = 1;
+const TABLE_HANDLE: u16 = 4;
+const CHAIN_NAME: u16 = 3;
+const SET_NAME: u16 = 2;
+const OBJECT_NAME: u16 = 2;
+const OBJECT_DATA: u16 = 4;
+const OBJECT_HANDLE: u16 = 6;
+const COUNTER_BYTES: u16 = 1;
+const COUNTER_PACKETS: u16 = 2;
+const GENERATION_ID: u16 = 1;
+
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub chains: BTreeSet<String>,
+    pub sets: BTreeSet<String>,
+    pub counters: BTreeSet<String>,
+    pub rules: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Counter {
+    /// A counter that was deleted and made again has another.
+    pub handle: u64,
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl Inventory {
+    pub fn read(netlink: &Netlink) -> Result<Self> {
+        let mut found = Self { counters: counters(netlink)?.into_keys().collect(), ..Self::default() };
+        dump(netlink, libc::NFT_MSG_GETCHAIN, |chain| found.chains.extend(attribute(chain, CHAIN_NAME).map(text)))?;
+        dump(netlink, libc::NFT_MSG_GETSET, |set| found.sets.extend(attribute(set, SET_NAME).map(text)))?;
+        dump(netlink, libc::NFT_MSG_GETRULE, |_| found.rules += 1)?;
+        // These are written inside rules, and go with them.
+        found.sets.retain(|name| !name.starts_with("__"));
+        Ok(found)
+    }
+}
+
+pub fn generation(netlink: &Netlink) -> Result<u32> {
+    let (kind, query) = query(libc::NFT_MSG_GETGEN);
+    let reply = netlink.get(kind, &query).context("the kernel has no nftables, which UDP listeners need")?;
+    let id = attribute(attributes(&reply), GENERATION_ID).and_then(<[u8]>::first_chunk);
+    id.map(|id| u32::from_be_bytes(*id)).context("nftables gave no generation")
+}
+
+pub fn table_handle(netlink: &Netlink) -> Result<Option<u64>> {
+    let (kind, mut query) = query(libc::NFT_MSG_GETTABLE);
+    push_attribute(&mut query, OWNING_TABLE, format!("{TABLE}\0").as_bytes());
+    match netlink.get(kind, &query) {
+        Err(error) if error.errno == Errno::ENOENT => Ok(None),
+        reply => Ok(Some(number(attributes(&reply.context("cannot read nftables")?), TABLE_HANDLE))),
+    }
+}
+
+pub fn counters(netlink: &Netlink) -> Result<BTreeMap<String, Counter>> {
+    let mut counters = BTreeMap::new();
+    dump(netlink, libc::NFT_MSG_GETOBJ, |object| {
+        let data = attribute(object, OBJECT_DATA).unwrap_or_default();
+        let (packets, bytes) = (number(data, COUNTER_PACKETS), number(data, COUNTER_BYTES));
+        let counter = Counter { handle: number(object, OBJECT_HANDLE), packets, bytes };
+        counters.extend(attribute(object, OBJECT_NAME).map(|name| (text(name), counter)));
+    })?;
+    Ok(counters)
+}
+
+fn query(message: libc::c_int) -> (u16, Vec<u8>) {
+    request(libc::NFNL_SUBSYS_NFTABLES, message, libc::NFPROTO_INET as u8)
+}
+
+fn attributes(payload: &[u8]) -> &[u8] {
+    payload.get(4..).unwrap_or_default()
+}
+
+fn number(attributes: &[u8], kind: u16) -> u64 {
+    attribute(attributes, kind).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_be_bytes(*bytes))
+}
+
+fn dump(netlink: &Netlink, message: libc::c_int, mut each: impl FnMut(&[u8])) -> Result<()> {
+    let (kind, query) = query(message);
+    let visit = |payload: &[u8]| {
+        if attribute(attributes(payload), OWNING_TABLE).is_some_and(|table| text(table) == TABLE) {
+            each(attributes(payload));
+        }
+    };
+    netlink.dump(kind, &query, visit).context("cannot read nftables")
+}

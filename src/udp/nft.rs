@@ -1,0 +1,30 @@
+//! Runs `nft`, in the namespace of the calling thread.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde_json::{Value, json};
+
+/// Applies all of the commands, or none.
+pub fn run(commands: &[Value]) -> Result<()> {
+    if commands.is_empty() {
+        return Ok(());
+    }
+    // Unlike a pipe, a file cannot fill up while nft is writing its complaints.
+    let mut input = File::from(memfd_create("nft", MemfdFlags::CLOEXEC)?);
+    input.write_all(json!({ "nftables": commands }).to_string().as_bytes())?;
+    input.rewind()?;
+    let output = Command::new("nft")
+        .args(["--json", "--file", "-"])
+        .stdin(input)
+        .stdout(Stdio::null())
+        .output()
+        .context("cannot run nft, which UDP listeners need; install the nftables package")?;
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    let first = complaints.lines().find(|line| !line.is_empty()).unwrap_or_default();
+    ensure!(output.status.success(), "nft refused the UDP rules ({}): {first}", output.status);
+    Ok(())
+}

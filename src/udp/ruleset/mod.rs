@@ -1,0 +1,365 @@
+//! The nftables table for a load balancer's UDP listeners, in the JSON of libnftables. Pure.
+//!
+//! A flow's first packet passes from `balance` through a listener's chain and a pool's to a member's, which translates
+//! it. Every packet passes `forward`, which counts it and drops all that no listener has taken.
+//!
+//! Each inner chain is named after a digest of its rules. One that exists is therefore right already, and keeps its
+//! state across changes elsewhere: the turn of a round robin, or the flows that count towards a limit. No text of a
+//! tenant's appears in the table.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use ipnetwork::IpNetwork;
+use serde_json::{Value, json};
+
+use super::inventory::Inventory;
+use super::service::{Balancing, Service, Services, Stickiness};
+use crate::model::{Algorithm, Id};
+
+pub const TABLE: &str = "lbaas";
+/// The longest round that is written out turn by turn. Beyond it, members are drawn at random by weight.
+const LONGEST_ROUND: u32 = 4096;
+
+type Rule = Vec<Value>;
+
+/// The counters that each listener has.
+#[derive(Clone, Copy, Debug)]
+pub enum Meter {
+    Flows,
+    In,
+    Out,
+    Refused,
+}
+
+impl Meter {
+    pub fn name(self, listener: &Id) -> String {
+        digest_name(&format!("{self:?}").to_lowercase(), listener)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    fn protocol(self) -> &'static str {
+        if self == Self::V4 { "ip" } else { "ip6" }
+    }
+
+    fn field(self, field: &str) -> Value {
+        payload(self.protocol(), field)
+    }
+}
+
+struct Hook {
+    name: &'static str,
+    kind: &'static str,
+    hook: &'static str,
+    priority: i32,
+    policy: &'static str,
+    rules: Vec<Rule>,
+}
+
+#[derive(Default)]
+pub struct Ruleset {
+    counters: BTreeSet<String>,
+    /// The clients that stick to each member.
+    sets: BTreeMap<String, Family>,
+    chains: BTreeMap<String, Vec<Rule>>,
+    hooks: Vec<Hook>,
+}
+
+impl Ruleset {
+    pub fn of(services: &Services) -> Self {
+        let mut ruleset = Self::default();
+        let (mut arrivals, mut passages) = (Vec::new(), Vec::new());
+        for (&port, service) in &services.by_port {
+            let meters = [Meter::Flows, Meter::In, Meter::Out, Meter::Refused];
+            ruleset.counters.extend(meters.map(|meter| meter.name(&service.listener)));
+            if !service.is_open {
+                continue;
+            }
+            for (vip, _) in &services.vips {
+                let family = Family::of(*vip);
+                let chain = ruleset.admission(port, service, family);
+                arrivals.push(vec![is(family.field("daddr"), vip), is(payload("udp", "dport"), port), goto(&chain)]);
+            }
+            passages.push(vec![is(ct("mark"), port), goto(&ruleset.passage(service))]);
+        }
+        // A reply is routed before its source is translated back to the VIP, so a mark has to stand in for that.
+        let replies = services.vips.iter().map(|(vip, mark)| {
+            let key = format!("{} daddr", Family::of(*vip).protocol());
+            let asked = json!({ "ct": { "key": key, "dir": "original" } });
+            vec![is(ct("direction"), "reply"), is(asked, vip), assign(meta("mark"), mark)]
+        });
+        let replies = ruleset.chain("replies", replies.collect());
+        let (arrivals, passages) = (ruleset.chain("listeners", arrivals), ruleset.chain("passages", passages));
+
+        let is_translated = || json!({ "match": { "op": "in", "left": ct("status"), "right": "dnat" } });
+        let untracked_tcp = || vec![is(meta("l4proto"), "tcp"), json!({ "notrack": null })];
+        let no_redirect = |protocol, kind| vec![is(payload(protocol, "type"), kind), json!({ "drop": null })];
+        let sent = vec![untracked_tcp(), no_redirect("icmp", "redirect"), no_redirect("icmpv6", "nd-redirect")];
+        let masquerade = vec![is_translated(), json!({ "masquerade": { "flags": "fully-random" } })];
+        let hook = |name, kind, hook, priority, rules| Hook { name, kind, hook, priority, policy: "accept", rules };
+        ruleset.hooks = vec![
+            // haproxy's connections would only fill the table of flows.
+            hook("received", "filter", "prerouting", -300, vec![untracked_tcp()]),
+            hook("sent", "filter", "output", -300, sent),
+            hook("mark_replies", "filter", "prerouting", -150, vec![vec![is_translated(), goto(&replies)]]),
+            hook("balance", "nat", "prerouting", -100, vec![vec![goto(&arrivals)]]),
+            Hook {
+                policy: "drop",
+                ..hook("forward", "filter", "forward", 0, vec![vec![is_translated(), jump(&passages)]])
+            },
+            // Members answer to us, whatever their own routes say.
+            hook("hide_client", "nat", "postrouting", 100, vec![masquerade]),
+        ];
+        ruleset
+    }
+
+    fn chain(&mut self, role: &str, rules: Vec<Rule>) -> String {
+        let name = digest_name(role, &json!(rules).to_string());
+        self.chains.insert(name.clone(), rules);
+        name
+    }
+
+    /// Decides on a new flow. Dropping its packet leaves no trace of the flow, so the next packet is judged afresh.
+    fn admission(&mut self, port: u16, service: &Service, family: Family) -> String {
+        let refusal = [count(Meter::Refused, service), json!({ "drop": null })];
+        let refuse_if = |condition| [&[condition][..], &refusal].concat();
+        let allowed = prefixes(&service.allowed, family);
+        let pool = service.pool.as_ref().filter(|_| service.allowed.is_empty() || !allowed.is_empty());
+        let mut rules = Vec::new();
+        if let Some(pool) = pool {
+            if !allowed.is_empty() {
+                let op = json!({ "op": "!=", "left": family.field("saddr"), "right": { "set": allowed } });
+                rules.push(refuse_if(json!({ "match": op })));
+            }
+            if let Some(limit) = service.flow_limit {
+                let is_over = json!({ "ct count": { "val": limit, "inv": true } });
+                rules.push(vec![jump(&self.chain("limit", vec![refuse_if(is_over)]))]);
+            }
+            rules.push(vec![assign(ct("mark"), port), jump(&self.choice(pool, family))]);
+        }
+        rules.push(refusal.into());
+        self.chain(&format!("listener_{port}"), rules)
+    }
+
+    /// Picks a member, or returns if there is none.
+    fn choice(&mut self, pool: &Balancing, family: Family) -> String {
+        let (mut rules, mut shares) = (Vec::new(), Vec::new());
+        for (&member, &weight) in pool.weights.iter().filter(|(member, _)| Family::of(member.ip()) == family) {
+            let dnat = json!({ "dnat": { "family": family.protocol(), "addr": member.ip(), "port": member.port() } });
+            let chain = self.chain("member", vec![vec![is(meta("l4proto"), "udp"), dnat]]);
+            if let Some(stickiness) = pool.stickiness {
+                let (client, set) = self.clients_of(pool, stickiness, member);
+                rules.push(vec![is(client, set), goto(&chain)]);
+            }
+            if weight > 0 {
+                shares.push((u32::from(weight), goto(&chain)));
+            }
+        }
+        rules.extend(draw(pool.algorithm, family, shares).map(|verdict| vec![verdict]));
+        self.chain("pool", rules)
+    }
+
+    /// What identifies a sticky client, and the set of those that belong to this member.
+    fn clients_of(&mut self, pool: &Balancing, stickiness: Stickiness, member: SocketAddr) -> (Value, String) {
+        let family = Family::of(member.ip());
+        let client = match stickiness.netmask.filter(|netmask| Family::of(*netmask) == family) {
+            Some(netmask) => json!({ "&": [family.field("saddr"), netmask] }),
+            None => family.field("saddr"),
+        };
+        let name = digest_name("clients", &format!("{} {member} {client}", pool.pool));
+        self.sets.insert(name.clone(), family);
+        (client, format!("@{name}"))
+    }
+
+    /// Sees every packet of a listener's flows, so persistence runs from a client's last packet.
+    fn passage(&mut self, service: &Service) -> String {
+        let accept = || json!({ "accept": null });
+        let is_first = json!({ "match": { "op": "==", "left": { "&": [ct("status"), "confirmed"] }, "right": 0 } });
+        let mut rules = vec![
+            vec![is(ct("direction"), "reply"), count(Meter::Out, service), accept()],
+            vec![is_first, count(Meter::Flows, service)],
+        ];
+        if let Some((pool, stickiness)) = service.pool.as_ref().and_then(|pool| Some((pool, pool.stickiness?))) {
+            for family in [Family::V4, Family::V6] {
+                let mut renewals = Vec::new();
+                for &member in pool.weights.keys().filter(|member| Family::of(member.ip()) == family) {
+                    let (client, set) = self.clients_of(pool, stickiness, member);
+                    let element = json!({ "elem": { "val": client, "timeout": stickiness.seconds } });
+                    let renewal = json!({ "set": { "op": "update", "elem": element, "set": set } });
+                    let chain = self.chain("remember", vec![vec![renewal]]);
+                    renewals.push(json!([{ "concat": [member.ip(), member.port()] }, jump(&chain)]));
+                }
+                if !renewals.is_empty() {
+                    let member = json!({ "concat": [family.field("daddr"), payload("udp", "dport")] });
+                    rules.push(vec![verdict_map(member, renewals)]);
+                }
+            }
+        }
+        rules.push(vec![count(Meter::In, service), accept()]);
+        self.chain("passage", rules)
+    }
+
+    fn all_chains(&self) -> impl Iterator<Item = (&str, &Vec<Rule>)> {
+        let hooks = self.hooks.iter().map(|hook| (hook.name, &hook.rules));
+        self.chains.iter().map(|(name, rules)| (name.as_str(), rules)).chain(hooks)
+    }
+
+    /// Whether a table of unknown history is this one.
+    pub fn matches(&self, present: &Inventory) -> bool {
+        present.counters == self.counters
+            && present.sets.iter().eq(self.sets.keys())
+            && present.chains == self.all_chains().map(|(name, _)| name.to_owned()).collect()
+            && present.rules == self.all_chains().map(|(_, rules)| rules.len()).sum::<usize>()
+    }
+
+    /// The transaction that puts these rules in force. Counters and sticky clients are kept, and so are inner chains if
+    /// nobody else has touched the table.
+    pub fn additions(&self, present: &Inventory, is_intact: bool) -> Vec<Value> {
+        let mut commands = vec![json!({ "add": { "table": { "family": "inet", "name": TABLE } } })];
+        let counters = self.counters.difference(&present.counters);
+        commands.extend(counters.map(|name| command("add", "counter", json!({ "name": name }))));
+        for (name, family) in self.sets.iter().filter(|(name, _)| !present.sets.contains(*name)) {
+            let kind = if *family == Family::V4 { "ipv4_addr" } else { "ipv6_addr" };
+            commands.push(command("add", "set", json!({ "name": name, "type": kind, "flags": ["timeout"] })));
+        }
+        let chains = self.chains.keys().filter(|name| !present.chains.contains(*name));
+        commands.extend(chains.map(|name| command("add", "chain", json!({ "name": name }))));
+        for Hook { name, kind, hook, priority, policy, .. } in &self.hooks {
+            let chain = json!({ "name": name, "type": kind, "hook": hook, "prio": priority, "policy": policy });
+            commands.push(command("add", "chain", chain));
+        }
+        for (name, rules) in self.all_chains() {
+            if present.chains.contains(name) {
+                if is_intact && self.chains.contains_key(name) {
+                    continue;
+                }
+                commands.push(command("flush", "chain", json!({ "name": name })));
+            }
+            commands.extend(rules.iter().map(|rule| command("add", "rule", json!({ "chain": name, "expr": rule }))));
+        }
+        commands
+    }
+
+    /// Deletes what the additions have left unused.
+    pub fn removals(&self, present: &Inventory) -> Vec<Value> {
+        let wanted: BTreeSet<&str> = self.all_chains().map(|(name, _)| name).collect();
+        let chains = || present.chains.iter().filter(|name| !wanted.contains(name.as_str()));
+        let sets = present.sets.iter().filter(|name| !self.sets.contains_key(*name));
+        let each = |verb, kind| move |name: &String| command(verb, kind, json!({ "name": name }));
+        (chains().map(each("flush", "chain")))
+            .chain(chains().map(each("delete", "chain")))
+            .chain(sets.map(each("delete", "set")))
+            .chain(present.counters.difference(&self.counters).map(each("delete", "counter")))
+            .collect()
+    }
+}
+
+pub fn deletion() -> Value {
+    json!({ "delete": { "table": { "family": "inet", "name": TABLE } } })
+}
+
+/// The statement that chooses among verdicts by weight.
+fn draw(algorithm: Algorithm, family: Family, mut shares: Vec<(u32, Value)>) -> Option<Value> {
+    if shares.len() < 2 {
+        return shares.pop().map(|(_, verdict)| verdict);
+    }
+    let total: u32 = shares.iter().map(|(weight, _)| weight).sum();
+    // Without a seed the kernel would pick a new one, and so other members, whenever the rule is written.
+    let hash = |of: Value| json!({ "jhash": { "mod": total, "seed": 1, "expr": of } });
+    let number = match algorithm {
+        Algorithm::SourceIp => hash(family.field("saddr")),
+        Algorithm::SourceIpPort => hash(json!({ "concat": [family.field("saddr"), payload("udp", "sport")] })),
+        _ if total > LONGEST_ROUND => json!({ "numgen": { "mode": "random", "mod": total } }),
+        _ => {
+            let weights: Vec<u32> = shares.iter().map(|(weight, _)| *weight).collect();
+            let turns = round(&weights).into_iter().enumerate().map(|(turn, member)| json!([turn, shares[member].1]));
+            return Some(verdict_map(json!({ "numgen": { "mode": "inc", "mod": total } }), turns.collect()));
+        }
+    };
+    let ranges = shares.into_iter().scan(0, |end, (weight, verdict)| {
+        *end += weight;
+        let range = if weight == 1 { json!(*end - 1) } else { json!({ "range": [*end - weight, *end - 1] }) };
+        Some(json!([range, verdict]))
+    });
+    Some(verdict_map(number, ranges.collect()))
+}
+
+/// Whose turn it is, through one round in which each member's turns are spread evenly.
+fn round(weights: &[u32]) -> Vec<usize> {
+    let turns_of = |(member, &weight): (usize, &u32)| {
+        (0..weight).map(move |turn| ((f64::from(turn) + 0.5) / f64::from(weight), member))
+    };
+    let mut turns: Vec<(f64, usize)> = weights.iter().enumerate().flat_map(turns_of).collect();
+    turns.sort_by(|one, other| one.0.total_cmp(&other.0));
+    turns.into_iter().map(|(_, member)| member).collect()
+}
+
+/// The networks of one family, without those inside others, which a set cannot hold.
+fn prefixes(networks: &[IpNetwork], family: Family) -> Vec<Value> {
+    let mut networks: Vec<&IpNetwork> = networks.iter().filter(|each| Family::of(each.ip()) == family).collect();
+    networks.sort_by_key(|network| (network.network(), network.prefix()));
+    networks.dedup_by(|later, earlier| earlier.contains(later.network()));
+    networks.iter().map(|network| json!({ "prefix": { "addr": network.network(), "len": network.prefix() } })).collect()
+}
+
+fn digest_name(role: &str, content: &str) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, content.as_bytes());
+    let short = digest.as_ref().iter().take(8).fold(0u64, |number, byte| number << 8 | u64::from(*byte));
+    format!("{role}_{short:016x}")
+}
+
+fn command(verb: &str, kind: &str, mut object: Value) -> Value {
+    object["family"] = "inet".into();
+    object["table"] = TABLE.into();
+    json!({ verb: { kind: object } })
+}
+
+fn payload(protocol: &str, field: &str) -> Value {
+    json!({ "payload": { "protocol": protocol, "field": field } })
+}
+
+fn ct(key: &str) -> Value {
+    json!({ "ct": { "key": key } })
+}
+
+fn meta(key: &str) -> Value {
+    json!({ "meta": { "key": key } })
+}
+
+fn is(left: Value, right: impl serde::Serialize) -> Value {
+    json!({ "match": { "op": "==", "left": left, "right": right } })
+}
+
+fn assign(key: Value, value: impl serde::Serialize) -> Value {
+    json!({ "mangle": { "key": key, "value": value } })
+}
+
+fn count(meter: Meter, service: &Service) -> Value {
+    json!({ "counter": meter.name(&service.listener) })
+}
+
+fn goto(chain: &str) -> Value {
+    json!({ "goto": { "target": chain } })
+}
+
+fn jump(chain: &str) -> Value {
+    json!({ "jump": { "target": chain } })
+}
+
+fn verdict_map(key: Value, entries: Vec<Value>) -> Value {
+    json!({ "vmap": { "key": key, "data": { "set": entries } } })
+}
+
+#[cfg(test)]
+mod tests;
