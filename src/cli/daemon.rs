@@ -38,7 +38,7 @@ impl Origin {
 
     async fn follow(&self, settings: &Settings, engine: &Engine) -> Result<()> {
         match self {
-            Self::Neutron => anyhow::bail!("the Neutron source is not connected"),
+            Self::Neutron => source::neutron::run(settings, engine).await,
 
             Self::Files(directory) => source::files::run(settings, engine, directory).await,
 

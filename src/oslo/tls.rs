@@ -19,7 +19,9 @@ pub fn connector(settings: &Messaging) -> Result<Option<RustlsConnector>> {
     if !settings.ssl {
         return Ok(None);
     }
-    let builder = ClientConfig::builder();
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is the one provider that is built in")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let verifier = Verifier {
         roots: settings.ssl_ca_file.as_deref().map(roots).transpose().context("ssl_ca_file")?,
         check_name: settings.ssl_enforce_hostname_verification,

@@ -1,0 +1,131 @@
+//! The server's casts, reduced to what they are trusted for.
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+
+use super::hint::Hint;
+use super::wire::{self, PoolRef};
+use crate::model::{Id, Invalid, Kind, ObjectRef};
+use crate::oslo::Request;
+
+pub enum Cast {
+    Change(Change),
+    AgentUpdated { admin_state_up: bool },
+}
+
+pub struct Change {
+    pub load_balancer: Id,
+    /// `None` for a delete, which the server completes by itself.
+    pub awaits_status: Option<ObjectRef>,
+    /// It is new, or has been moved here from another host.
+    pub is_scheduled_here: bool,
+    pub hint: Option<Hint>,
+}
+
+/// The arguments of every cast. The `old_` half of an update is skipped.
+#[derive(Deserialize)]
+struct Arguments {
+    payload: Option<AgentState>,
+    loadbalancer: Option<Named>,
+    listener: Option<wire::Listener>,
+    pool: Option<PoolRef>,
+    member: Option<wire::Member>,
+    healthmonitor: Option<Named>,
+}
+
+#[derive(Deserialize)]
+struct AgentState {
+    admin_state_up: bool,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    id: Id,
+    pool: Option<PoolRef>,
+}
+
+impl Cast {
+    pub fn read(request: &Request) -> Result<Self> {
+        Self::from_request(request).with_context(|| Invalid::new(&request.method, "message"))
+    }
+
+    fn from_request(request: &Request) -> Result<Self> {
+        const MISSING: &str = "an argument is missing";
+        let arguments: Arguments = request.arguments()?;
+        let (verb, noun) = request.method.split_once('_').unwrap_or_default();
+        let mut hint = None;
+        let (object, load_balancer) = match (verb, noun) {
+            ("agent", "updated") => {
+                return Ok(Self::AgentUpdated { admin_state_up: arguments.payload.context(MISSING)?.admin_state_up });
+            }
+            ("create" | "update" | "delete", "loadbalancer") => {
+                let id = arguments.loadbalancer.context(MISSING)?.id;
+                (Kind::LoadBalancer.of(&id), Some(id))
+            }
+            ("create" | "update" | "delete", "listener") => {
+                let listener = arguments.listener.context(MISSING)?;
+                hint = Hint::of_listener(&listener);
+                (Kind::Listener.of(&listener.id), listener.loadbalancer_id)
+            }
+            ("create" | "update" | "delete", "pool") => {
+                let pool = arguments.pool.context(MISSING)?;
+                (Kind::Pool.of(&pool.id), pool.loadbalancer_id)
+            }
+            ("create" | "update" | "delete", "member") => {
+                let member = arguments.member.context(MISSING)?;
+                hint = Hint::of_member(&member);
+                (Kind::Member.of(&member.id), member.pool.and_then(|pool| pool.loadbalancer_id))
+            }
+            ("create" | "update" | "delete", "healthmonitor") => {
+                let monitor = arguments.healthmonitor.context(MISSING)?;
+                (Kind::Monitor.of(&monitor.id), monitor.pool.and_then(|pool| pool.loadbalancer_id))
+            }
+            _ => bail!("there is no such method"),
+        };
+        Ok(Self::Change(Change {
+            load_balancer: load_balancer.context("it names no load balancer")?,
+            is_scheduled_here: verb == "create" && object.kind == Kind::LoadBalancer,
+            awaits_status: (verb != "delete").then_some(object),
+            hint: hint.filter(|_| verb == "create"),
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures;
+    use super::*;
+
+    #[test]
+    fn all_fifteen_captured_casts_name_their_load_balancer_and_object() {
+        for verb in ["create", "update", "delete"] {
+            for noun in ["loadbalancer", "listener", "pool", "member", "healthmonitor"] {
+                let method = format!("{verb}_{noun}");
+                let change = fixtures::change(&method);
+                let captured = if method == "delete_loadbalancer" { "a91e7042-" } else { "2e34698c-" };
+                assert!(change.load_balancer.starts_with(captured), "{method}: {}", change.load_balancer);
+                let awaited = change.awaits_status.map(|object| object.kind.to_string());
+                assert_eq!(awaited.as_deref(), (verb != "delete").then_some(noun), "{method}");
+                assert_eq!(change.is_scheduled_here, method == "create_loadbalancer", "{method}");
+                assert_eq!(change.hint.is_some(), method == "create_listener" || method == "create_member", "{method}");
+            }
+        }
+    }
+
+    #[test]
+    fn agent_updated_carries_the_administrative_state() {
+        let cast = Cast::read(&fixtures::cast("agent_updated")).unwrap();
+        assert!(matches!(cast, Cast::AgentUpdated { admin_state_up: false }));
+    }
+
+    #[test]
+    fn an_unknown_method_or_a_missing_argument_is_refused_in_printable_words() {
+        let refusal = |method: &str| {
+            let mut request = fixtures::cast("agent_updated");
+            request.method = method.into();
+            format!("{:#}", Cast::read(&request).err().unwrap())
+        };
+        assert_eq!(refusal("reboot\n"), r#""reboot\n" message: there is no such method"#);
+        assert_eq!(refusal("create_pool"), r#""create_pool" message: an argument is missing"#);
+    }
+}

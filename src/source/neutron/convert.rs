@@ -1,0 +1,254 @@
+//! A v2 model as the engine's, keeping the meanings that the Python agent gave it.
+
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail};
+use ipnetwork::IpNetwork;
+
+use super::wire::{self, Provisioning};
+use crate::model::*;
+
+/// v2 has no setting for it, and this is haproxy's default.
+const SUCCESSES_TO_RISE: u8 = 2;
+
+/// Listeners still lack their certificates. Objects are sorted by id, because the server's order is not stable.
+/// Fails only if the port cannot be used and there is no `last_good` one.
+pub fn draft(source: &wire::LoadBalancer, plug: &Plug, last_good: Option<&LoadBalancer>) -> Result<Draft> {
+    let mut refusals = Refusals::default();
+    let port = match (vip_port(source, plug).context("vip_port"), last_good) {
+        (Ok(port), _) => port,
+        (Err(cause), None) => return Err(cause),
+        (Err(cause), Some(good)) => {
+            refusals.keep::<()>(Kind::LoadBalancer.of(&source.id), Err(cause));
+            good.vip_port.clone()
+        }
+    };
+    let mut lb = LoadBalancer::new(source.id.clone(), port);
+    lb.name = label(&source.name);
+    lb.admin_state_up = source.admin_state_up;
+    for each in source.pools.iter().filter(|pool| stays(pool.provisioning_status)) {
+        let converted = pool(each, &mut refusals);
+        lb.pools.extend(refusals.keep(Kind::Pool.of(&each.id), converted));
+    }
+    for each in source.listeners.iter().filter(|listener| stays(listener.provisioning_status)) {
+        lb.listeners.extend(refusals.keep(Kind::Listener.of(&each.id), listener(each)));
+    }
+    lb.pools.sort_by(|a, b| a.id.cmp(&b.id));
+    lb.listeners.sort_by(|a, b| a.id.cmp(&b.id));
+    for leaving in source.pools.iter().filter(|pool| !stays(pool.provisioning_status)) {
+        lb.listeners.iter_mut().for_each(|listener| drop(listener.default_pool.take_if(|pool| *pool == leaving.id)));
+    }
+    Ok(Draft { load_balancer: lb, refusals: refusals.0 })
+}
+
+#[derive(Default)]
+struct Refusals(Vec<Refusal>);
+
+impl Refusals {
+    fn keep<T>(&mut self, object: ObjectRef, converted: Result<T>) -> Option<T> {
+        converted.map_err(|cause| self.0.push(Refusal::new(object, format!("{cause:#}")))).ok()
+    }
+}
+
+fn stays(status: Provisioning) -> bool {
+    status != Provisioning::PendingDelete
+}
+
+fn vip_port(lb: &wire::LoadBalancer, plug: &Plug) -> Result<Port> {
+    let port = lb.vip_port.as_ref().context("the port has been deleted")?;
+    let mut addresses = port.fixed_ips.iter().map(address).collect::<Result<Vec<_>>>()?;
+    let vip = lb.vip_address.as_deref().and_then(|text| text.parse().ok());
+    addresses.sort_by_key(|address| (Some(address.cidr.ip()) != vip, address.cidr.ip()));
+    Ok(Port {
+        id: port.id.clone(),
+        plug: plug.clone(),
+        mac: port.mac_address.parse()?,
+        mtu: port.network.as_ref().and_then(|network| network.mtu).filter(|mtu| *mtu > 0),
+        addresses,
+    })
+}
+
+fn address(fixed: &wire::FixedIp) -> Result<Address> {
+    let own: IpAddr = parse_address(&fixed.ip_address)?;
+    let subnet: IpNetwork = parse_address(&fixed.subnet.cidr)?;
+    // A subnet's routes are for all its hosts. One that makes no sense here must not cost the whole load balancer.
+    let hop = |text: &str| {
+        let is_usable = |hop: &IpAddr| hop.is_ipv4() == own.is_ipv4() && !hop.is_unspecified() && *hop != own;
+        text.parse().ok().filter(is_usable)
+    };
+    let route = |route: &wire::HostRoute| {
+        let destination = route.destination.parse().ok().filter(|net: &IpNetwork| net.is_ipv4() == own.is_ipv4())?;
+        Some(Route { destination, nexthop: hop(&route.nexthop)? })
+    };
+    Ok(Address {
+        cidr: IpNetwork::new(own, subnet.prefix())?,
+        gateway: fixed.subnet.gateway_ip.as_deref().and_then(hop),
+        host_routes: fixed.subnet.host_routes.iter().flatten().filter_map(route).collect(),
+    })
+}
+
+/// L7 policies are left out: the server refuses them for this driver, yet keeps them in the model.
+pub fn listener(source: &wire::Listener) -> Result<Listener> {
+    let protocol: ListenerProtocol = source.protocol.parse().context("protocol")?;
+    Ok(Listener {
+        name: label(&source.name),
+        admin_state_up: source.admin_state_up,
+        connection_limit: source.connection_limit.filter(|limit| *limit > 0).map(|n| n.try_into().unwrap_or(u32::MAX)),
+        default_pool: source.default_pool_id.clone(),
+        insert_headers: protocol.is_http().then_some(InsertHeader::ForwardedFor).into_iter().collect(),
+        ..Listener::new(source.id.clone(), protocol, port_number(source.protocol_port)?)
+    })
+}
+
+fn pool(source: &wire::Pool, refusals: &mut Refusals) -> Result<Pool> {
+    let protocol = source.protocol.parse().context("protocol")?;
+    let mut pool = Pool::new(source.id.clone(), protocol, source.lb_algorithm.parse().context("lb_algorithm")?);
+    pool.name = label(&source.name);
+    pool.admin_state_up = source.admin_state_up;
+    if let Some(each) = &source.session_persistence {
+        pool.persistence = refusals.keep(Kind::Pool.of(&source.id), persistence(each).context("session_persistence"));
+    }
+    if let Some(each) = source.healthmonitor.as_ref().filter(|monitor| stays(monitor.provisioning_status)) {
+        pool.monitor = refusals.keep(Kind::Monitor.of(&each.id), monitor(each));
+    }
+    for each in source.members.iter().filter(|member| stays(member.provisioning_status)) {
+        pool.members.extend(refusals.keep(Kind::Member.of(&each.id), member(each)));
+    }
+    pool.members.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(pool)
+}
+
+fn persistence(source: &wire::Persistence) -> Result<Persistence> {
+    Ok(match source.kind.as_str() {
+        "SOURCE_IP" => Persistence::SourceIp { timeout: None, granularity: None },
+        "HTTP_COOKIE" => Persistence::HttpCookie,
+        "APP_COOKIE" => {
+            Persistence::AppCookie(source.cookie_name.as_deref().unwrap_or_default().parse().context("cookie_name")?)
+        }
+        other => bail!(Invalid::new(other, "is not SOURCE_IP, HTTP_COOKIE or APP_COOKIE")),
+    })
+}
+
+/// A member in ERROR takes no traffic until its tenant updates it.
+pub fn member(source: &wire::Member) -> Result<Member> {
+    let address = parse_address(&source.address).context("address")?;
+    Ok(Member {
+        name: label(&source.name),
+        admin_state_up: source.admin_state_up && source.provisioning_status != Provisioning::Error,
+        weight: number("weight", source.weight.unwrap_or(1))?,
+        ..Member::new(source.id.clone(), address, port_number(source.protocol_port)?)
+    })
+}
+
+fn monitor(source: &wire::Monitor) -> Result<Monitor> {
+    let check = match source.kind.as_str() {
+        "PING" | "TCP" => Check::Tcp,
+        "HTTPS" => Check::TlsHello,
+        "HTTP" => Check::Http(HttpCheck {
+            method: source.http_method.as_deref().unwrap_or("GET").parse().context("http_method")?,
+            path: source.url_path.as_deref().unwrap_or("/").parse().context("url_path")?,
+            expected_codes: source.expected_codes.as_deref().unwrap_or("200").parse().context("expected_codes")?,
+            version: HttpVersion::Http10,
+            domain_name: None,
+        }),
+        other => bail!("type: {}", Invalid::new(other, "is not PING, TCP, HTTP or HTTPS")),
+    };
+    Ok(Monitor {
+        id: source.id.clone(),
+        admin_state_up: source.admin_state_up,
+        check,
+        delay: number("delay", source.delay)?,
+        timeout: number("timeout", source.timeout)?,
+        rise: SUCCESSES_TO_RISE,
+        fall: number("max_retries", source.max_retries)?,
+    })
+}
+
+fn label(name: &Option<String>) -> Label {
+    Label::new(name.as_deref().unwrap_or_default())
+}
+
+fn parse_address<T: FromStr>(text: &str) -> Result<T, Invalid> {
+    text.parse().map_err(|_| Invalid::new(text, "is not an IP address"))
+}
+
+fn number<T: TryFrom<i64>>(field: &str, value: i64) -> Result<T> {
+    value.try_into().map_err(|_| anyhow!("{field}: {value} is out of range"))
+}
+
+fn port_number(value: i64) -> Result<NonZeroU16> {
+    NonZeroU16::new(number("protocol_port", value)?).context("protocol_port: 0 is out of range")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::{self, draft};
+    use super::*;
+
+    fn refused(draft: &Draft) -> Vec<String> {
+        draft.refusals.iter().map(|refusal| format!("{} {}", refusal.object.kind, refusal.reason)).collect()
+    }
+
+    #[test]
+    fn captured_models_convert_without_fault() {
+        for name in ["minimal", "ipv6", "rich"] {
+            let draft = draft(&fixtures::model(name));
+            assert_eq!((refused(&draft), faults(&draft.load_balancer)), (vec![], vec![]), "{name}");
+        }
+        insta::assert_snapshot!(serde_json::to_string_pretty(&draft(&fixtures::model("rich")).load_balancer).unwrap());
+    }
+
+    #[test]
+    fn monitors_keep_their_v2_meanings() {
+        let mut source = fixtures::model("rich").pools[2].healthmonitor.clone().unwrap();
+        for (kind, check) in [("PING", Check::Tcp), ("HTTPS", Check::TlsHello)] {
+            (source.kind, source.max_retries) = (kind.into(), 7);
+            let converted = monitor(&source).unwrap();
+            assert_eq!((converted.check, converted.fall, converted.rise), (check, 7, 2));
+        }
+    }
+
+    #[test]
+    fn a_bad_field_refuses_only_its_object() {
+        let mut source = fixtures::model("rich");
+        source.pools[0].members[0].address = "example.org".into();
+        source.pools[2].session_persistence.as_mut().unwrap().cookie_name = Some("a\nb".into());
+        source.pools[2].healthmonitor.as_mut().unwrap().url_path = Some("/\n".into());
+        source.listeners[0].protocol_port = 0;
+        let draft = draft(&source);
+        let starts = ["member address", "pool session_persistence", "healthmonitor url_path", "listener protocol_port"];
+        assert_eq!(refused(&draft).len(), starts.len());
+        assert!(
+            refused(&draft).iter().zip(starts).all(|(text, start)| text.starts_with(start)),
+            "{:?}",
+            refused(&draft)
+        );
+        assert_eq!((draft.load_balancer.listeners.len(), draft.load_balancer.pools[2].members.len()), (2, 1));
+    }
+
+    #[test]
+    fn what_is_being_deleted_is_left_out_and_a_member_in_error_is_disabled() {
+        let mut source = fixtures::model("rich");
+        source.pools[2].provisioning_status = Provisioning::PendingDelete;
+        source.pools[1].members[0].provisioning_status = Provisioning::Error;
+        let lb = draft(&source).load_balancer;
+        assert_eq!((lb.pools.len(), faults(&lb)), (2, vec![]));
+        assert!(!lb.pools[1].members[0].admin_state_up);
+    }
+
+    #[test]
+    fn an_unusable_host_route_is_skipped_and_a_deleted_port_keeps_the_last_good_one() {
+        let mut source = fixtures::model("rich");
+        let good = draft(&source).load_balancer;
+        let routes = source.vip_port.as_mut().unwrap().fixed_ips[0].subnet.host_routes.as_mut().unwrap();
+        routes.push(wire::HostRoute { destination: "203.0.113.0/24".into(), nexthop: "0.0.0.0".into() });
+        assert_eq!(draft(&source).load_balancer, good);
+
+        source.vip_port = None;
+        assert!(super::draft(&source, &good.vip_port.plug, None).is_err());
+        let kept = super::draft(&source, &good.vip_port.plug, Some(&good)).unwrap();
+        assert_eq!(refused(&kept), ["loadbalancer vip_port: the port has been deleted"]);
+    }
+}

@@ -1,0 +1,108 @@
+//! Member health and statistics, sent only when they differ from what the server has.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::statuses::{self, OFFLINE, ONLINE, Update};
+use super::wire::Provisioning;
+use super::{Agent, wire};
+use crate::model::{Counters, Id, Kind};
+
+/// The load balancers that have been observed since they were last looked at.
+#[derive(Default)]
+pub struct Queue {
+    ids: Mutex<BTreeSet<Id>>,
+    wake: Notify,
+}
+
+impl Queue {
+    pub fn push(&self, id: &Id) {
+        self.ids.lock().insert(id.clone());
+        self.wake.notify_one();
+    }
+}
+
+/// What the server has been told.
+#[derive(Default)]
+pub struct Reported {
+    /// The operating status of each member in service; `None` where it is not certain.
+    members: BTreeMap<Id, Option<&'static str>>,
+    total: Counters,
+    total_sent_at: Option<Instant>,
+}
+
+impl Reported {
+    /// Takes in a fetched model and the updates that were sent in answer to it.
+    pub fn refresh(&mut self, lb: &wire::LoadBalancer, updates: &[Update]) {
+        let updates: BTreeMap<_, _> = updates.iter().map(|update| (&update.object.id, update)).collect();
+        let known = |member: &wire::Member| {
+            let status = match updates.get(&member.id) {
+                Some(update) => (update.provisioning == Some(statuses::ACTIVE)).then_some(update.operating)?,
+                None if member.provisioning_status != Provisioning::Active => return None,
+                // The model may be older than our last report.
+                None => [ONLINE, OFFLINE]
+                    .into_iter()
+                    .find(|status| member.operating_status.as_deref() == Some(status))
+                    .filter(|fetched| self.members.get(&member.id).is_none_or(|sent| *sent == Some(fetched))),
+            };
+            Some((member.id.clone(), status))
+        };
+        self.members = lb.members().filter_map(known).collect();
+    }
+}
+
+impl Agent {
+    /// One call at a time. What fails is sent after the next poll, since it still differs then.
+    pub(super) async fn send_telemetry(&self) {
+        loop {
+            self.telemetry.wake.notified().await;
+            let ids = std::mem::take(&mut *self.telemetry.ids.lock());
+            for id in ids {
+                if let Err(cause) = self.send_differences(&id).await {
+                    tracing::debug!(lb_id = %id, "{cause:#}");
+                }
+            }
+        }
+    }
+
+    async fn send_differences(&self, id: &Id) -> Result<()> {
+        let Some(view) = self.engine.view(id).filter(|view| view.is_built) else { return Ok(()) };
+        let down = statuses::down_members(&view);
+        let differing = self.with_reported(id, |reported| {
+            let mut differing = Vec::new();
+            for (member, sent) in &mut reported.members {
+                let status = if down.contains(member) { OFFLINE } else { ONLINE };
+                if *sent != Some(status) {
+                    *sent = None;
+                    differing.push((member.clone(), status));
+                }
+            }
+            differing
+        });
+        for (member, status) in differing.unwrap_or_default() {
+            let update = Update { object: Kind::Member.of(&member), provisioning: None, operating: Some(status) };
+            self.server.update_status(&update).await?;
+            self.with_reported(id, |reported| reported.members.get_mut(&member).map(|sent| *sent = Some(status)));
+        }
+
+        // Views also follow each change, and a burst of changes must not become a burst of calls.
+        let is_recent = |at: Instant| at.elapsed() < self.settings.periodic_interval / 2;
+        let is_due =
+            |reported: &mut Reported| reported.total != view.total && !reported.total_sent_at.is_some_and(is_recent);
+        if self.with_reported(id, is_due) == Some(true) {
+            self.server.update_statistics(id, view.total).await?;
+            self.with_reported(id, |reported| {
+                (reported.total, reported.total_sent_at) = (view.total, Some(Instant::now()))
+            });
+        }
+        Ok(())
+    }
+
+    fn with_reported<T>(&self, id: &Id, edit: impl FnOnce(&mut Reported) -> T) -> Option<T> {
+        self.notes.lock().get_mut(id)?.reported.as_mut().map(edit)
+    }
+}
