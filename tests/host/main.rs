@@ -7,3 +7,6 @@ mod support;
 
 mod harness;
 mod endurance;
+mod cli;
+mod docs;
+mod standalone;

@@ -1,1 +1,225 @@
+//! From the bytes of a file to a model or to its problems.
 
+use std::fs;
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::{Loader, check, schema, watch};
+use crate::model::{Action, LoadBalancer};
+
+const MINIMAL: &str = include_str!("../../../examples/minimal.yaml");
+const SHOP: &str = include_str!("../../../examples/shop.yaml");
+const LOADER: Loader = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() };
+
+/// The problems come without the directory's name.
+fn load_as(name: &str, bytes: impl AsRef<[u8]>) -> Result<LoadBalancer, String> {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join(name), bytes).unwrap();
+    let loaded = LOADER.load(&directory.path().join(name));
+    loaded.map_err(|refused| refused.to_string().replace(&format!("{}/", directory.path().display()), ""))
+}
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<LoadBalancer, String> {
+    load_as("web.yaml", bytes)
+}
+
+#[test]
+fn files_as_people_save_them_read_the_same() {
+    let utf16 = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{SHOP}").encode_utf16().flat_map(unit).collect::<Vec<_>>();
+    let variants = [
+        format!("\u{feff}{SHOP}").into_bytes(),
+        SHOP.replace('\n', "\r\n").into(),
+        SHOP.trim_end().into(),
+        format!("---\n{SHOP}...\n").into(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+        SHOP.replace("HTTP", "http").replace("UDP-CONNECT", "Udp-Connect").replace("X-Forw", "x-forw").into(),
+        SHOP.replace("vip_address", "VIP_Address").replace("protocol_port", "protocol-port").into(),
+        SHOP.replace(": 8000", ": '8000'").replace(": true", ": \"True\"").replace("1450", "1450.0").into(),
+        SHOP.replace("weight: 3", "weight: 3, backup: no, monitor_port: null").into(),
+    ];
+    let expected = load(SHOP).unwrap();
+    for (index, variant) in variants.iter().enumerate() {
+        assert_eq!(load(variant).as_ref(), Ok(&expected), "variant {index}");
+    }
+}
+
+#[test]
+fn json_anchors_and_another_order_give_the_same_model() {
+    let json = r#"{"$schema": "s.json", "vip_address": "192.0.2.10", "description": "\ud83d\ude00",
+        "vip_network": {"bridge": "br-lb", "cidr": "192.0.2.0/24", "mtu": null},
+        "pools": [{"name": "web", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "members": [
+            {"address": "192.0.2.22", "protocol_port": 8000}, {"address": "192.0.2.21", "protocol_port": "8000"}]}],
+        "listeners": [{"protocol": "HTTP", "protocol_port": 80, "default_pool": "web", "connection_limit": -1}]}"#;
+    let merged = MINIMAL
+        .replace("- {address: 192.0.2.21", "- &first {address: 192.0.2.21")
+        .replace("{address: 192.0.2.22, protocol_port: 8000}", "{<<: *first, address: 192.0.2.22}");
+    let expected = load(MINIMAL).unwrap();
+    assert_eq!(load_as("web.JSON", json).as_ref(), Ok(&expected));
+    assert_eq!(load(merged).as_ref(), Ok(&expected));
+}
+
+/// Devices, totals and persistence cookies are named after these, so an upgrade must not change them.
+#[test]
+fn ids_and_the_mac_address_are_stable() {
+    let model = load(MINIMAL).unwrap();
+    let ids = [&model.vip_port.id, &model.listeners[0].id, &model.pools[0].id, &model.pools[0].members[0].id];
+    assert_eq!(ids.map(|id| &**id), ["3095aebd535eb07d", "http_80", "web", "web_192.0.2.21_8000"]);
+    assert_eq!(model.vip_port.mac.to_string(), "fa:31:46:58:43:d8");
+
+    let renamed = load(MINIMAL.replace(": web", ": магазин №1")).unwrap();
+    assert_eq!(renamed.pools[0].name.as_str(), "магазин №1");
+    assert_eq!(renamed.listeners[0].default_pool.as_ref(), Some(&renamed.pools[0].id));
+}
+
+#[test]
+fn a_position_is_a_place_among_the_policies() {
+    let policy = |(name, position)| format!("{{action: REDIRECT_TO_URL, redirect_url: '/{name}', position: {position}}}");
+    let policies = [("a", "99"), ("b", "null"), ("c", "null"), ("d", "2"), ("e", "1")].map(policy).join(", ");
+    let model = load(MINIMAL.replace("default_pool: web", &format!("l7policies: [{policies}]"))).unwrap();
+    let urls = model.listeners[0].policies.iter().map(|policy| match &policy.action {
+        Action::RedirectToUrl { url, code: 302 } => url.to_string(),
+        other => panic!("{other:?}"),
+    });
+    assert_eq!(urls.collect::<String>(), "/e/d/b/c/a");
+}
+
+#[test]
+fn each_fault_has_its_place_cause_and_remedy() {
+    let member = "{address: 192.0.2.22, protocol_port: 8000}";
+    let (listener, pool) = ("default_pool: web", "lb_algorithm: ROUND_ROBIN");
+    let cases = [
+        ("lb_algorithm", "lb_algoritm"),
+        ("protocol_port: 80\n", "port: 80\n"),
+        ("    protocol_port: 80\n", ""),
+        ("protocol_port: 80\n", "protocol_port: 80\n    protocol_port: 81\n"),
+        ("protocol_port: 80\n", "protocol_port: 70000\n"),
+        ("protocol_port: 80\n", "protocol_port: [80\n"),
+        ("  - protocol: HTTP", "  - protocol: SCTP"),
+        ("vip_address: 192.0.2.10", "vip_address: 198.51.100.10"),
+        ("vip_address: 192.0.2.10", "vip_address: \"\\e[2J\""),
+        ("bridge: br-lb", "bridge: br-lb\n  vlan: 5"),
+        ("listeners:", "tuning: {threads: 0}\nlisteners:"),
+        ("listeners:", "---\nlisteners:"),
+        (listener, "default_pool: wbe"),
+        (listener, "default_pool:"),
+        (listener, "default_pool: !include pool"),
+        (listener, "allowed_cidrs: 10.0.0.0/8"),
+        (listener, "tls_versions: [TLSv1.3]"),
+        (listener, "l7policies: [{action: REJECT, redirect_url: /x, rules: [{type: HEADER, compare_type: REGEX, value: x}]}]"),
+        ("HTTP\n    protocol_port: 80", "TERMINATED_HTTPS\n    protocol_port: 80"),
+        ("HTTP\n    protocol_port: 80", "TERMINATED_HTTPS\n    protocol_port: 80\n    default_tls_container_ref: no.pem"),
+        ("HTTP\n    protocol_port: 80", "TERMINATED_HTTPS\n    protocol_port: 80\n    default_tls_container_ref: web.yaml"),
+        (pool, "lb_algorithm: SOURCE_IP\n    session_persistence: {type: APP_COOKIE, cookie_name: a b}"),
+        (pool, "lb_algorithm: SOURCE_IP\n    healthmonitor: {type: TCP, delay: 1, timeout: 1, max_retries: 0, url_path: /}"),
+        (member, "{address: 192.0.2.21, protocol_port: 8000}"),
+        (member, "{address: 192.0.2.22, protocol_port: 8000, weight: 300}"),
+        (member, "{address: www, protocol_port: http, wieght: 2, backup: maybe}"),
+    ];
+    let report = cases.map(|(old, new)| format!("{new:?}\n{}\n", load(MINIMAL.replacen(old, new, 1)).unwrap_err()));
+    insta::assert_snapshot!(report.join("\n"));
+}
+
+#[test]
+fn json_faults_have_their_line_and_column() {
+    let refusal = |text: &str| load_as("web.json", text).unwrap_err();
+    assert!(refusal("{\"name\": \"é\",\n \"pools\": [7]}").contains("web.json:2:12: pools[0]: found \"7\""));
+    assert!(refusal("{\"name\": 1,\n  \"name\": 2}").starts_with("web.json:2:3: \"name\" is given twice"));
+    assert!(refusal("{\n\"name\": \"a\",\n\"pools\": [").starts_with("web.json:3:10: invalid JSON: EOF"));
+}
+
+#[test]
+fn what_is_empty_cut_short_or_past_a_limit_is_refused() {
+    let laughs: String = (1..30).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
+    let long_alias = format!("a: &a {}\nb: [{}]", "x".repeat(10_000), "*a,".repeat(1000));
+    let indented: String = (0..40).map(|depth| format!("{}a:\n", " ".repeat(depth))).collect();
+    let cases: [(&str, Vec<u8>, &str); 12] = [
+        ("web.yaml", "".into(), "the file is empty"),
+        ("web.yaml", "---\n# nothing\n".into(), "the file is empty"),
+        ("web.json", "\u{feff} \n".into(), "the file is empty"),
+        ("web.yaml", MINIMAL.split_inclusive("members:").next().unwrap().into(), "members: the value is missing"),
+        ("web.yaml", format!("{MINIMAL}\0\0\0").into(), "NUL byte"),
+        ("web.yaml", b"name: caf\xe9".into(), "web.yaml:1:10: the file is not UTF-8"),
+        ("web.yaml", vec![b' '; 5 << 20], "larger than 4 MiB"),
+        ("web.yaml", format!("a0: &a0 x\n{laughs}").into(), "with aliases expanded"),
+        ("web.yaml", long_alias.into(), "with aliases expanded"),
+        ("web.yaml", "a: &a [*a]".into(), "inside the value that it names"),
+        ("web.yaml", indented.into(), "nested more than 32 deep"),
+        ("web.json", ("[".repeat(10_000) + &"]".repeat(10_000)).into(), "nested more than 32 deep"),
+    ];
+    for (name, bytes, expected) in cases {
+        let refusal = load_as(name, bytes).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}
+
+#[test]
+fn the_files_of_a_directory_are_checked_against_each_other() {
+    let directory = tempfile::tempdir().unwrap();
+    for name in ["a.yaml", "b.yml", "c.json", "c.yaml", "d e.yaml", ".f.yaml", "g.yaml~", "#h.yaml#", "README"] {
+        fs::write(directory.path().join(name), MINIMAL).unwrap();
+    }
+    fs::create_dir(directory.path().join("subdirectory.yaml")).unwrap();
+    nix::unistd::mkfifo(&directory.path().join("pipe.yaml"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let verdicts = check(&LOADER, directory.path());
+    let expected = [
+        "a.yaml",
+        "b.yml: 192.0.2.10 on br-lb belongs to the load balancer a",
+        "c.yaml has the same id",
+        "d e.yaml: the file's name is its id",
+        "pipe.yaml: cannot read the file: it is not a regular file",
+    ];
+    assert_eq!((verdicts.len(), verdicts.iter().flatten().count()), (expected.len(), 1), "{verdicts:?}");
+    for (verdict, expected) in verdicts.into_iter().zip(expected) {
+        let said = verdict.map_or_else(|refused| refused.to_string(), |file| file.display().to_string());
+        assert!(said.contains(expected), "{said}");
+    }
+}
+
+#[test]
+fn a_trail_has_each_link_and_ends_at_the_file_or_at_what_is_missing() {
+    let directory = tempfile::tempdir().unwrap();
+    let root = directory.path().canonicalize().unwrap();
+    fs::create_dir_all(root.join("live")).unwrap();
+    fs::create_dir_all(root.join("v1")).unwrap();
+    for (link, target) in [("live/web.yaml", "../data/web.yaml"), ("data", "v1"), ("loop", "loop")] {
+        std::os::unix::fs::symlink(target, root.join(link)).unwrap();
+    }
+    let trail = |path: &str| -> Vec<_> {
+        let entries = watch::trail(&root.join(path)).into_iter().map(|(directory, name)| directory.join(name));
+        entries.map(|path| path.strip_prefix(&root).unwrap().to_owned()).collect()
+    };
+    assert_eq!(trail("live/web.yaml"), ["live/web.yaml", "data", "v1/web.yaml"].map(Path::new));
+    assert_eq!(trail("live/certs/a.pem"), [Path::new("live/certs")]);
+    assert_eq!(trail("loop").len(), 40);
+}
+
+#[test]
+fn the_schema_has_the_fields_and_words_that_the_parser_takes() {
+    let schema = schema().to_value();
+    assert_eq!(schema["required"], serde_json::json!(["vip_address", "vip_network"]));
+    let listener = &schema["$defs"]["Listener"];
+    assert_eq!(listener["additionalProperties"], false);
+    assert_eq!(listener["properties"]["protocol"]["enum"][3], "TERMINATED_HTTPS");
+    assert_eq!(listener["properties"]["insert_headers"]["properties"]["X-Forwarded-For"]["type"], "boolean");
+    assert!(listener["properties"]["tags"].is_object());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_damaged_file_is_accepted_or_explained_on_printable_lines(
+        start in 0..SHOP.len(),
+        length in 0..200_usize,
+        insert in "[-:&*!<>|{}\\[\\],'\"\\n\\r\\t\\x1b a0é]{0,4}",
+    ) {
+        let damaged = format!("{}{insert}{}", &SHOP[..start], &SHOP[SHOP.len().min(start + length)..]);
+        if let Err(refusal) = load(damaged) {
+            prop_assert!(refusal.starts_with("web.yaml"), "{refusal}");
+            prop_assert!(refusal.lines().all(|line| line.starts_with("web.yaml") && !line.contains(char::is_control)));
+        }
+    }
+}
