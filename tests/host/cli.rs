@@ -23,7 +23,9 @@ fn assert_fails(finished: Finished, text: &str) {
 /// Whether `actual` has everything that `expected` has.
 fn includes(actual: &Value, expected: &Value) -> bool {
     match (actual, expected) {
-        (_, Value::Object(fields)) => fields.iter().all(|(key, value)| actual.get(key).is_some_and(|it| includes(it, value))),
+        (_, Value::Object(fields)) => {
+            fields.iter().all(|(key, value)| actual.get(key).is_some_and(|it| includes(it, value)))
+        }
         (Value::Array(actual), Value::Array(expected)) => {
             actual.len() == expected.len() && actual.iter().zip(expected).all(|(a, b)| includes(a, b))
         }
@@ -61,7 +63,8 @@ fn status_shows_what_is_served() {
         assert_fails(agent.cli(&["status", "we"]), "fits 2 load balancers: web, website");
         assert_fails(agent.cli(&["status", "other"]), "no load balancer here has the id or name \"other\"");
 
-        let status = agent.wait_for_status("website", "to fail its check", |status| status["operating_status"] == "ERROR");
+        let status =
+            agent.wait_for_status("website", "to fail its check", |status| status["operating_status"] == "ERROR");
         assert_eq!(status["name"], "\x1b[2J\u{9b}\u{202e}店\nname");
         for (arguments, shown) in [
             (&["status"][..], r"\u{1b}[2J\u{9b}\u{202e}店\nname"),
@@ -140,7 +143,9 @@ fn the_agent_runs_as_a_service() {
             }
         });
         let mut service = Command::new("sh");
-        service.args(["-c", "ulimit -Sn 64; WATCHDOG_PID=$$ exec \"$@\"", "sh", BINARY]).args(agent.command().get_args());
+        service
+            .args(["-c", "ulimit -Sn 64; WATCHDOG_PID=$$ exec \"$@\"", "sh", BINARY])
+            .args(agent.command().get_args());
         service.env("NOTIFY_SOCKET", format!("{SCRATCH}/notify")).env("WATCHDOG_USEC", "600000");
         agent.spawn(service);
         let mut awaited = vec!["READY=1", "STATUS=Serving 1 load balancer", "WATCHDOG=1"];
@@ -149,7 +154,8 @@ fn the_agent_runs_as_a_service() {
             awaited.is_empty()
         });
         let limits = fs::read_to_string(format!("/proc/{}/limits", agent.pid())).unwrap();
-        let open_files: Vec<_> = limits.lines().find(|line| line.contains("open files")).unwrap().split_whitespace().collect();
+        let open_files: Vec<_> =
+            limits.lines().find(|line| line.contains("open files")).unwrap().split_whitespace().collect();
         assert_eq!(open_files[3], open_files[4]);
         assert_eq!(fs::metadata(agent.state.join("control.sock")).unwrap().permissions().mode() & 0o777, 0o600);
 
@@ -207,7 +213,9 @@ fn files_are_checked_and_rendered_without_root() {
         let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");
         sh(&format!("cd {SCRATCH}; cp -r {examples} .; cp {BINARY} .; chmod -R a+rX .; echo 'pools: 5' > bad.yaml"));
         let as_nobody = |arguments: &str| {
-            try_sh(&format!("cd {SCRATCH}; setpriv --reuid 65534 --regid 65534 --clear-groups ./lbaas-agent {arguments}"))
+            try_sh(&format!(
+                "cd {SCRATCH}; setpriv --reuid 65534 --regid 65534 --clear-groups ./lbaas-agent {arguments}"
+            ))
         };
         assert_eq!(as_nobody("validate examples").stdout, "No faults in 2 files.\n");
         let refused = as_nobody("validate examples bad.yaml absent.yaml");

@@ -7,9 +7,12 @@ use std::fs;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
+use serde_json::Value;
+
 use crate::support::*;
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+const STATE: &str = "/var/lib/lbaas-agent";
 
 /// The language and text of each fenced block.
 fn blocks(page: &str) -> Vec<(String, String)> {
@@ -58,7 +61,7 @@ fn replay(session: &str) -> Vec<Child> {
 fn the_standalone_page_can_be_followed() {
     isolated(|_| {
         // The page makes its own bridge, and relies on the usual state directory.
-        sh("ip link delete br-lb; mount -t tmpfs -o mode=755 tmpfs /var/lib");
+        sh(&format!("ip link delete br-lb; mkdir -p {STATE}; mount -t tmpfs -o mode=755 tmpfs {STATE}"));
         let mut servers = Vec::new();
         for (language, text) in blocks("docs/standalone.md") {
             match language.as_str() {
@@ -73,6 +76,8 @@ fn the_standalone_page_can_be_followed() {
         assert!(servers.iter_mut().all(|server| server.try_wait().unwrap().is_none()));
         assert!(!servers.is_empty());
     });
+    // This takes away only an empty mount point, never a real agent's state.
+    let _ = fs::remove_dir(STATE);
 }
 
 #[test]
@@ -92,10 +97,23 @@ fn the_examples_are_served() {
         assert_eq!(host.client.get("192.0.2.10:80", "/").member(), "web");
         assert_eq!(host.client.get("192.0.2.11:80", "/admin").status, 403);
         assert_eq!(host.client.try_get("[2001:db8::11]:80", "/", &["X-Api-Version: 2"]).unwrap().member(), "api");
-        assert_eq!(host.client.get("192.0.2.12:80", "/cart").head.header("location"), Some("https://shop.example/cart"));
+        assert_eq!(
+            host.client.get("192.0.2.12:80", "/cart").head.header("location"),
+            Some("https://shop.example/cart")
+        );
         for name in ["shop.example", "admin.example"] {
             let verify = format!("-verify_return_error -verify_hostname {name} -CAfile {files}/certs/ca.crt");
             host.client.sh(&format!("openssl s_client -connect 192.0.2.12:443 -servername {name} {verify} </dev/null"));
         }
     });
+}
+
+#[test]
+fn every_field_of_the_schema_is_on_the_standalone_page() {
+    let page = fs::read_to_string(Path::new(PROJECT).join("docs/standalone.md")).unwrap();
+    let schema: Value = serde_json::from_str(&run(Command::new(BINARY).arg("schema")).stdout).unwrap();
+    let objects = schema["$defs"].as_object().unwrap().values().chain([&schema]);
+    let fields = objects.flat_map(|object| object["properties"].as_object().unwrap().keys());
+    let missing: Vec<_> = fields.filter(|field| *field != "$schema" && !page.contains(&format!("`{field}`"))).collect();
+    assert!(missing.is_empty(), "{missing:?}");
 }

@@ -43,10 +43,18 @@ fn a_bad_file_leaves_the_last_good_version_serving() {
         agent.apply("web", &good);
         let pids = haproxy_pids("web");
 
-        assert!(agent.refuse("web", "").ends_with("web.yaml: the file is empty; describe a load balancer in it, or delete the file"));
+        assert!(
+            agent
+                .refuse("web", "")
+                .ends_with("web.yaml: the file is empty; describe a load balancer in it, or delete the file")
+        );
         assert!(agent.refuse("web", &good[..good.len() - 5]).contains("invalid YAML"));
         let misspelt = web(&["192.0.2.22"]).replace("lb_algorithm", "lb_algoritm");
-        assert!(agent.refuse("web", &misspelt).ends_with("web.yaml:8:5: pools[0].lb_algoritm: unknown field; did you mean lb_algorithm?"));
+        assert!(
+            agent
+                .refuse("web", &misspelt)
+                .ends_with("web.yaml:8:5: pools[0].lb_algoritm: unknown field; did you mean lb_algorithm?")
+        );
         agent.restart();
         assert_eq!(wait_for_error(&agent, "web", "lb_algoritm")["operating_status"], "ONLINE");
         assert_eq!(host.client.members_answering(VIP, 2), ["a"]);
@@ -178,7 +186,8 @@ fn links_and_certificates_are_followed() {
             agent.wait_for_status("secure", name, |status| {
                 status["error"].is_null() && status["listeners"][0]["certificates"][0]["subject"] == name
             });
-            let offered = host.client.sh("openssl s_client -connect 192.0.2.11:443 </dev/null | openssl x509 -noout -subject");
+            let offered =
+                host.client.sh("openssl s_client -connect 192.0.2.11:443 </dev/null | openssl x509 -noout -subject");
             assert!(offered.trim_end().ends_with(name), "{offered}");
         };
         let listener = "{protocol: TERMINATED_HTTPS, protocol_port: 443, default_tls_container_ref: certs/site.pem}";
@@ -200,9 +209,11 @@ fn changes_whose_events_the_kernel_dropped_are_found() {
     isolated(|_| {
         let agent = Agent::start("");
         agent.apply("old", &idle(10));
-        let queue: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
+        let queue: usize =
+            fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
 
         signal(agent.pid(), Signal::SIGSTOP);
+        wait_for("the agent to stop", || sh(&format!("cat /proc/{}/stat", agent.pid())).contains(") T "));
         // The kernel merges an event with the one before it if they are the same.
         let mut noise = ["noise1", "noise2"].map(|name| File::create(agent.files.join(name)).unwrap());
         (0..=queue).for_each(|index| noise[index % 2].write_all(b".").unwrap());

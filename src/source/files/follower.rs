@@ -1,14 +1,15 @@
 //! Keeps the engine in step with the directory.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, oneshot};
 
 use super::claims::Claims;
 use super::directory::{Directory, Look, Reading};
@@ -40,6 +41,7 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
         ovs_use_veth: settings.network.ovs_use_veth,
         directory: Mutex::new(directory),
         claims: Mutex::new(Claims::of(engine)),
+        releases: Mutex::default(),
         readers: Semaphore::new(READERS),
         wake: Notify::new(),
     });
@@ -60,6 +62,7 @@ struct Follower {
     ovs_use_veth: bool,
     directory: Mutex<Directory>,
     claims: Mutex<Claims>,
+    releases: Mutex<HashMap<Id, oneshot::Sender<Result<()>>>>,
     readers: Semaphore,
     /// Rung when a pass has read events that the loop in `run` would otherwise miss.
     wake: Notify,
@@ -192,6 +195,13 @@ impl Follower {
 impl Source for Arc<Follower> {
     fn pass<'a>(&'a self, id: &'a Id, _: &'a Request) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
+            let release = self.releases.lock().remove(id);
+            if let Some(done) = release {
+                let outcome = self.remove(id).await;
+                self.free_unused_addresses(id);
+                // The operator may have stopped waiting.
+                let _ = done.send(outcome);
+            }
             let (wish, digest) = {
                 let _turn = self.readers.acquire().await?;
                 let (follower, id) = (self.clone(), id.clone());
@@ -227,9 +237,11 @@ impl Source for Arc<Follower> {
             if self.with_directory(|directory| directory.lists(id)) {
                 bail!("{id} still has a file in the directory; delete the file to remove it");
             }
-            self.remove(id).await?;
-            self.free_unused_addresses(id);
-            Ok(())
+            // Only a pass can be sure that no other pass is about to put the load balancer back.
+            let (done, outcome) = oneshot::channel();
+            self.releases.lock().insert(id.clone(), done);
+            self.engine.request(id, None);
+            outcome.await.context("another release has taken over")?
         })
     }
 }

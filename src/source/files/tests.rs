@@ -76,7 +76,8 @@ fn ids_and_the_mac_address_are_stable() {
 
 #[test]
 fn a_position_is_a_place_among_the_policies() {
-    let policy = |(name, position)| format!("{{action: REDIRECT_TO_URL, redirect_url: '/{name}', position: {position}}}");
+    let policy =
+        |(name, position)| format!("{{action: REDIRECT_TO_URL, redirect_url: '/{name}', position: {position}}}");
     let policies = [("a", "99"), ("b", "null"), ("c", "null"), ("d", "2"), ("e", "1")].map(policy).join(", ");
     let model = load(MINIMAL.replace("default_pool: web", &format!("l7policies: [{policies}]"))).unwrap();
     let urls = model.listeners[0].policies.iter().map(|policy| match &policy.action {
@@ -108,12 +109,24 @@ fn each_fault_has_its_place_cause_and_remedy() {
         (listener, "default_pool: !include pool"),
         (listener, "allowed_cidrs: 10.0.0.0/8"),
         (listener, "tls_versions: [TLSv1.3]"),
-        (listener, "l7policies: [{action: REJECT, redirect_url: /x, rules: [{type: HEADER, compare_type: REGEX, value: x}]}]"),
+        (
+            listener,
+            "l7policies: [{action: REJECT, redirect_url: /x, rules: [{type: HEADER, compare_type: REGEX, value: x}]}]",
+        ),
         ("HTTP\n    protocol_port: 80", "TERMINATED_HTTPS\n    protocol_port: 80"),
-        ("HTTP\n    protocol_port: 80", "TERMINATED_HTTPS\n    protocol_port: 80\n    default_tls_container_ref: no.pem"),
-        ("HTTP\n    protocol_port: 80", "TERMINATED_HTTPS\n    protocol_port: 80\n    default_tls_container_ref: web.yaml"),
+        (
+            "HTTP\n    protocol_port: 80",
+            "TERMINATED_HTTPS\n    protocol_port: 80\n    default_tls_container_ref: no.pem",
+        ),
+        (
+            "HTTP\n    protocol_port: 80",
+            "TERMINATED_HTTPS\n    protocol_port: 80\n    default_tls_container_ref: web.yaml",
+        ),
         (pool, "lb_algorithm: SOURCE_IP\n    session_persistence: {type: APP_COOKIE, cookie_name: a b}"),
-        (pool, "lb_algorithm: SOURCE_IP\n    healthmonitor: {type: TCP, delay: 1, timeout: 1, max_retries: 0, url_path: /}"),
+        (
+            pool,
+            "lb_algorithm: SOURCE_IP\n    healthmonitor: {type: TCP, delay: 1, timeout: 1, max_retries: 0, url_path: /}",
+        ),
         (member, "{address: 192.0.2.21, protocol_port: 8000}"),
         (member, "{address: 192.0.2.22, protocol_port: 8000, weight: 300}"),
         (member, "{address: www, protocol_port: http, wieght: 2, backup: maybe}"),

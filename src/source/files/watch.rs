@@ -83,8 +83,16 @@ impl Watcher {
 
     /// Reports changes to `path`, and to every symbolic link on the way to it, as changes to `id`.
     pub fn follow(&mut self, id: &Id, path: &Path, entries: &mut Followed) -> io::Result<()> {
-        for (directory, name) in trail(path) {
-            let watch = match self.add(&directory) {
+        let first = trail(path);
+        self.follow_trail(id, &first, entries)?;
+        // A link may have been swapped before its directory was watched. Any later swap raises an event.
+        let second = trail(path);
+        if second == first { Ok(()) } else { self.follow_trail(id, &second, entries) }
+    }
+
+    fn follow_trail(&mut self, id: &Id, trail: &[(PathBuf, OsString)], entries: &mut Followed) -> io::Result<()> {
+        for (directory, name) in trail {
+            let watch = match self.add(directory) {
                 // It went away just now, which the read that comes next will report.
                 Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
                     continue;
@@ -93,7 +101,7 @@ impl Watcher {
             };
             self.followers.entry(watch.clone()).or_default().entry(name.clone()).or_default().insert(id.clone());
             self.followed.entry(id.clone()).or_default().insert((watch.clone(), name.clone()));
-            entries.0.insert((watch, name));
+            entries.0.insert((watch, name.clone()));
         }
         Ok(())
     }

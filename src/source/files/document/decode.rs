@@ -140,14 +140,14 @@ impl de::Error for Fault {
 }
 
 fn similarity(written: &str, known: &str) -> f64 {
-    strsim::jaro_winkler(&written.chars().take(60).collect::<String>().to_lowercase(), &known.to_lowercase())
+    let written = written.chars().take(60).collect::<String>().to_lowercase();
+    // `port` is a better hint of `protocol_port` than their first letters suggest.
+    let as_last_word = if known.ends_with(&format!("_{written}")) { 0.9 } else { 0.0 };
+    strsim::jaro_winkler(&written, known).max(as_last_word)
 }
 
 fn nearest(written: &str, known: &'static [&'static str]) -> Option<&'static str> {
-    // `port` is a better hint of `protocol_port` than their first letters suggest.
-    let score =
-        |name: &str| similarity(written, name).max(if name.ends_with(&format!("_{written}")) { 0.9 } else { 0.0 });
-    known.iter().copied().rev().max_by(|a, b| score(a).total_cmp(&score(b)))
+    known.iter().copied().rev().max_by(|a, b| similarity(written, a).total_cmp(&similarity(written, b)))
 }
 
 /// The known spelling of a name, whatever its letter case and whether it has hyphens or underscores.
