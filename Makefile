@@ -22,7 +22,7 @@ release:
 	cargo build --locked --release
 
 demo: build
-	scripts/install-packages haproxy iproute2 curl python3
+	scripts/install-packages haproxy iproute2 curl
 	$(AS_ROOT) scripts/demo $(AGENT)
 
 test-packages:
