@@ -10,3 +10,8 @@ mod endurance;
 mod cli;
 mod docs;
 mod standalone;
+mod layer7;
+mod listeners;
+mod monitors;
+mod pools;
+mod tls;

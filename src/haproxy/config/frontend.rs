@@ -71,12 +71,12 @@ fn header_value(header: InsertHeader, listener: &Listener) -> Option<&'static st
         InsertHeader::ForwardedProto => "http",
         InsertHeader::SslClientVerify => "%[ssl_c_verify]",
         InsertHeader::SslClientHasCert => "%[ssl_c_used]",
-        InsertHeader::SslClientDn => "%{+Q}[ssl_c_s_dn]",
-        InsertHeader::SslClientCn => "%{+Q}[ssl_c_s_dn(cn)]",
-        InsertHeader::SslIssuer => "%{+Q}[ssl_c_i_dn]",
-        InsertHeader::SslClientSha1 => "%{+Q}[ssl_c_sha1,hex]",
-        InsertHeader::SslClientNotBefore => "%{+Q}[ssl_c_notbefore]",
-        InsertHeader::SslClientNotAfter => "%{+Q}[ssl_c_notafter]",
+        InsertHeader::SslClientDn => "%[ssl_c_s_dn]",
+        InsertHeader::SslClientCn => "%[ssl_c_s_dn(cn)]",
+        InsertHeader::SslIssuer => "%[ssl_c_i_dn]",
+        InsertHeader::SslClientSha1 => "%[ssl_c_sha1,hex]",
+        InsertHeader::SslClientNotBefore => "%[ssl_c_notbefore]",
+        InsertHeader::SslClientNotAfter => "%[ssl_c_notafter]",
     })
 }
 

@@ -46,13 +46,6 @@ pub struct RenderOptions {
     pub connections_per_listener: u32,
 }
 
-impl RenderOptions {
-    /// The dense defaults.
-    pub fn new(capabilities: Capabilities) -> RenderOptions {
-        RenderOptions { capabilities, override_dir: None, threads: 1, connections_per_listener: 2000 }
-    }
-}
-
 /// Where and as whom one load balancer's haproxy runs.
 #[derive(Clone, Debug)]
 pub struct Site {

@@ -195,6 +195,14 @@ impl Agent {
         self.state.join("v2").join(id)
     }
 
+    /// How many members passed haproxy's last check, as against merely not having failed one yet.
+    pub fn passed_checks(&self, id: &str) -> usize {
+        let mut socket =
+            std::os::unix::net::UnixStream::connect(self.directory(id).join("haproxy_stats.sock")).unwrap();
+        std::io::Write::write_all(&mut socket, b"show stat\n").unwrap();
+        std::io::read_to_string(socket).unwrap().split(',').filter(|field| field.ends_with("OK")).count()
+    }
+
     /// All that this agent has logged, across restarts.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()

@@ -16,16 +16,22 @@
 
 mod agent;
 mod client;
+mod documents;
 mod host;
 mod machine;
 mod member;
+mod mirror;
+mod pki;
 mod shell;
 mod wait;
 
 pub use agent::*;
 pub use client::*;
+pub use documents::*;
 pub use host::*;
 pub use machine::*;
 pub use member::*;
+pub use mirror::*;
+pub use pki::*;
 pub use shell::*;
 pub use wait::*;

@@ -20,8 +20,12 @@ fn haproxies() -> [PathBuf; 3] {
     [fetched("2.2"), "haproxy".into(), fetched("3.0")]
 }
 
+fn options(capabilities: Capabilities) -> RenderOptions {
+    RenderOptions { capabilities, override_dir: None, threads: 1, connections_per_listener: 2000 }
+}
+
 fn renderer_for(haproxy: &Path) -> Renderer {
-    Renderer::new(RenderOptions::new(Capabilities::detect(haproxy).unwrap())).unwrap()
+    Renderer::new(options(Capabilities::detect(haproxy).unwrap())).unwrap()
 }
 
 fn site() -> Site {
@@ -30,7 +34,7 @@ fn site() -> Site {
 
 fn render_at(lb: &LoadBalancer, site: &Site) -> Rendered {
     assert_eq!(faults(lb), []);
-    Renderer::new(RenderOptions::new(Capabilities::for_version(2, 6))).unwrap().render(lb, site).unwrap()
+    Renderer::new(options(Capabilities::for_version(2, 6))).unwrap().render(lb, site).unwrap()
 }
 
 fn render(lb: &LoadBalancer) -> String {
@@ -152,7 +156,7 @@ fn overrides_add_to_their_sections_and_are_checked_at_start() {
     let start = |files: &[(&str, &str)]| {
         let directory = tempfile::tempdir().unwrap();
         files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
-        let options = RenderOptions::new(Capabilities::detect(Path::new("haproxy")).unwrap());
+        let options = options(Capabilities::detect(Path::new("haproxy")).unwrap());
         let renderer = Renderer::new(RenderOptions { override_dir: Some(directory.path().into()), ..options })?;
         renderer.check_overrides(Path::new("haproxy")).map(|()| renderer)
     };
