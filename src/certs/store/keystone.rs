@@ -111,6 +111,10 @@ fn client(auth: &ServiceAuth) -> Result<Client> {
     let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     // A redirect would take the token or the password to another host.
     let mut builder = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
+    if cfg!(test) {
+        // The tests' servers are on loopback, where a proxy from the environment would not find them.
+        builder = builder.no_proxy();
+    }
     if auth.insecure {
         builder = builder.tls_danger_accept_invalid_certs(true);
     } else if let Some(path) = &auth.cafile {

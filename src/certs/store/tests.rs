@@ -150,3 +150,32 @@ async fn barbican_is_asked_only_at_the_catalogs_endpoint_and_an_outage_is_no_ref
     assert!(outage(with("endpoint_type = admin").fetch(&reference(12)).await).contains("no admin key-manager"));
     assert!(outage(store("").fetch(&reference(12)).await).contains("auth_url is not set"));
 }
+
+#[tokio::test]
+async fn keystone_is_verified_and_shown_a_certificate_as_the_settings_say() {
+    let pki = Pki::new();
+    pki.issue("agent");
+    pki.create("keystone", "-CA ca.crt -CAkey ca.key -subj /CN=keystone -addext subjectAltName=IP:127.0.0.1");
+    let config = "global\nmaxconn 20\nfrontend keystone\nmode http\ntimeout client 60s\n\
+                  bind fd@0 ssl crt keystone.pem verify required ca-file ca.crt\nhttp-request return status 418\n";
+    fs::write(pki.path("keystone.cfg"), config).unwrap();
+    let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}", socket.local_addr().unwrap());
+    let mut server = tokio::process::Command::new("haproxy");
+    server.args(["-db", "-f", "keystone.cfg"]).current_dir(pki.path("")).stdin(std::os::fd::OwnedFd::from(socket));
+    let _server = server.kill_on_drop(true).spawn().unwrap();
+
+    let option = |name, file| format!("{name} = {}\n", pki.path(file).display());
+    let (trusting, distrusting) = (option("cafile", "ca.crt"), option("cafile", "agent.crt"));
+    let identified = option("certfile", "agent.crt") + &option("keyfile", "agent.key");
+    for (options, expected) in [
+        (format!("{trusting}{identified}"), "Keystone answered 418"),
+        (format!("{distrusting}{identified}insecure = true"), "Keystone answered 418"),
+        (format!("{distrusting}{identified}"), "UnknownIssuer"),
+        (trusting, "cannot reach Keystone"),
+    ] {
+        let store = store(&format!("[service_auth]\nauth_url = {url}\nadmin_password = x\n{options}"));
+        let message = outage(store.fetch(&uuid(1)).await);
+        assert!(message.contains(expected), "{options}: {message}");
+    }
+}
