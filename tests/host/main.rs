@@ -15,3 +15,4 @@ mod listeners;
 mod monitors;
 mod pools;
 mod tls;
+mod broker;

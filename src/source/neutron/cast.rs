@@ -102,7 +102,7 @@ mod tests {
             for noun in ["loadbalancer", "listener", "pool", "member", "healthmonitor"] {
                 let method = format!("{verb}_{noun}");
                 let change = fixtures::change(&method);
-                let captured = if method == "delete_loadbalancer" { "a91e7042-" } else { "2e34698c-" };
+                let captured = if verb == "delete" { "a91e7042-" } else { "2e34698c-" };
                 assert!(change.load_balancer.starts_with(captured), "{method}: {}", change.load_balancer);
                 let awaited = change.awaits_status.map(|object| object.kind.to_string());
                 assert_eq!(awaited.as_deref(), (verb != "delete").then_some(noun), "{method}");

@@ -15,6 +15,7 @@
 //! Tests wait for conditions and never for a time, so that a slow machine makes them slower and nothing else.
 
 mod agent;
+mod broker;
 mod client;
 mod documents;
 mod host;
@@ -26,6 +27,7 @@ mod shell;
 mod wait;
 
 pub use agent::*;
+pub use broker::*;
 pub use client::*;
 pub use documents::*;
 pub use host::*;

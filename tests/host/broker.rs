@@ -1,0 +1,180 @@
+//! The Neutron mode against a real RabbitMQ. `tests/neutron` has the real neutron-server.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde_json::json;
+
+use crate::support::pki::Pki;
+use crate::support::*;
+
+const TOPIC: &str = "n-lbaasv2_agent";
+const OWN_QUEUE: &str = "n-lbaasv2_agent.here";
+
+/// One test, because the broker takes longer to start than any part takes to run.
+#[test]
+fn the_agent_works_through_every_kind_of_broker_and_outlasts_its_faults() {
+    isolated(|_| {
+        let pki = Pki::new();
+        pki.create("broker", "-CA ca.crt -CAkey ca.key -subj /CN=broker -addext subjectAltName=IP:127.0.0.1");
+        pki.create("stranger", "-subj /CN=stranger -addext basicConstraints=critical,CA:true");
+        pki.issue("agent");
+        let path = |file| pki.path(file).display().to_string();
+        let broker = Broker::start(&format!(
+            "{}listeners.ssl.1 = 0.0.0.0:5671\nssl_options.cacertfile = {}\nssl_options.certfile = {}\n\
+             ssl_options.keyfile = {}\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true",
+            Broker::ACCOUNT,
+            path("ca.crt"),
+            path("broker.crt"),
+            path("broker.key"),
+        ));
+
+        let agent = start(&["127.0.0.1:1", "127.0.0.1"], "");
+        agent.wait_for_log("the broker has no queue for n-lbaasv2-plugin");
+        let plugin = Plugin::start();
+        every_queue_is_consumed_and_bad_messages_are_dropped(&agent, &plugin);
+        deleted_queues_come_back(&agent, &plugin);
+        a_blocked_broker_is_waited_for(&agent, &broker, &plugin);
+        assert!(!agent.log().contains("hunter"));
+        drop(agent);
+
+        a_wrong_password_is_named_and_not_shown();
+        tls_follows_the_options(&pki, &plugin);
+        queue_kinds_follow_the_options(&broker, &plugin);
+        a_silent_broker_is_left_for_the_next(&plugin);
+    });
+}
+
+/// `rabbit` is the text of `[oslo_messaging_rabbit]`.
+fn start(addresses: &[&str], rabbit: &str) -> Agent {
+    let hosts: Vec<_> = addresses.iter().map(|address| Broker::host(address)).collect();
+    start_with(&format!("rabbit://{}/{}", hosts.join(","), Broker::VHOST), rabbit)
+}
+
+fn start_with(transport_url: &str, rabbit: &str) -> Agent {
+    let agent = Agent::new(&format!(
+        "host = here\ninterface_driver = linuxbridge\ndebug = true\ntransport_url = {transport_url}\n\
+         rpc_response_timeout = 15\n\
+         [oslo_messaging_rabbit]\nrabbit_retry_interval = 0.1\nrabbit_interval_max = 0.5\n{rabbit}"
+    ));
+    let mut command = Command::new(BINARY);
+    command.arg("--config-file").arg(&agent.config).arg("--state-dir").arg(&agent.state);
+    agent.spawn(command);
+    agent
+}
+
+/// A call of the agent's is answered, and a cast to it leads to a fetch.
+#[track_caller]
+fn assert_works(agent: &Agent, plugin: &Plugin) {
+    eventually("a resync", || agent.cli(&["resync"]).ok());
+    assert_hears(plugin, "neutron", OWN_QUEUE);
+}
+
+/// The cast is repeated, because one that is sent while the queue is missing is lost.
+#[track_caller]
+fn assert_hears(plugin: &Plugin, exchange: &str, routing_key: &str) {
+    static CASTS: AtomicUsize = AtomicUsize::new(0);
+    let id = format!("lb{}", CASTS.fetch_add(1, Ordering::Relaxed));
+    let cast = seal(&json!({"method": "update_loadbalancer", "args": {"loadbalancer": {"id": id}}}));
+    wait_for(&format!("a fetch after a cast to {routing_key}"), || {
+        plugin.publish(exchange, routing_key, &cast);
+        plugin.calls().iter().any(|call| call["args"]["loadbalancer_id"] == id)
+    });
+}
+
+fn every_queue_is_consumed_and_bad_messages_are_dropped(agent: &Agent, plugin: &Plugin) {
+    assert_works(agent, plugin);
+    let deep = format!(r#"{{"oslo.version": "2.0", "oslo.message": "{}"}}"#, "[".repeat(100_000));
+    for (body, complaint) in [
+        (b"\xff".to_vec(), "dropped a malformed message"),
+        (deep.into_bytes(), "nests deeper than the limit"),
+        (seal(&json!({"method": "reboot"})), "there is no such method"),
+    ] {
+        plugin.publish("neutron", OWN_QUEUE, &body);
+        agent.wait_for_log(complaint);
+    }
+    assert_hears(plugin, "neutron", TOPIC);
+    assert_hears(plugin, &format!("{TOPIC}_fanout"), TOPIC);
+}
+
+fn deleted_queues_come_back(agent: &Agent, plugin: &Plugin) {
+    let listings = || plugin.calls().iter().filter(|call| call["method"] == "get_ready_devices").count();
+    let reply_queue = || plugin.calls().last().unwrap()["_reply_q"].as_str().unwrap().to_owned();
+    for queue in [None, Some(OWN_QUEUE)] {
+        let (before, old_replies) = (listings(), reply_queue());
+        let queue = queue.unwrap_or(&old_replies);
+        plugin.delete_queue(queue);
+        agent.wait_for_log(&format!("queue {queue} was deleted"));
+        wait_for("a resync of the agent's own accord", || listings() > before && reply_queue() != old_replies);
+        assert_works(agent, plugin);
+    }
+}
+
+fn a_blocked_broker_is_waited_for(agent: &Agent, broker: &Broker, plugin: &Plugin) {
+    broker.control("set_vm_memory_high_watermark 0");
+    // The broker tells only those who publish.
+    wait_for("the agent to be blocked", || {
+        signal(agent.pid(), nix::sys::signal::Signal::SIGHUP);
+        agent.log().contains("accepts no messages")
+    });
+    broker.control("set_vm_memory_high_watermark 0.9");
+    agent.wait_for_log("accepts messages again");
+    assert_works(agent, plugin);
+}
+
+fn a_wrong_password_is_named_and_not_shown() {
+    let agent = start_with("rabbit://nobody:hunter3@127.0.0.1/", "");
+    agent.wait_for_log("check the user, password and vhost in transport_url");
+    assert!(!agent.log().contains("hunter"));
+}
+
+fn tls_follows_the_options(pki: &Pki, plugin: &Plugin) {
+    let path = |file| pki.path(file).display().to_string();
+    let client = format!("ssl = true\nssl_cert_file = {}\nssl_key_file = {}", path("agent.crt"), path("agent.key"));
+    let trusting = |authority| format!("{client}\nssl_ca_file = {}", path(authority));
+
+    assert_works(&start(&["127.0.0.1:5671"], &trusting("ca.crt")), plugin);
+    start(&["127.0.0.1:5671"], &trusting("stranger.crt")).wait_for_log("see ssl_ca_file");
+    start(&["127.0.0.2:5671"], &trusting("ca.crt")).wait_for_log("see ssl_enforce_hostname_verification");
+    let any_name = trusting("ca.crt") + "\nssl_enforce_hostname_verification = false";
+    assert_works(&start(&["127.0.0.2:5671"], &any_name), plugin);
+    let unchecked = start(&["127.0.0.2:5671"], &client);
+    assert_works(&unchecked, plugin);
+    assert!(unchecked.log().contains("certificate is not checked"));
+}
+
+/// Each agent first meets the queues of the one before.
+fn queue_kinds_follow_the_options(broker: &Broker, plugin: &Plugin) {
+    let quorum = "rabbit_quorum_queue = true\nrabbit_transient_quorum_queue = true\nrabbit_quorum_delivery_limit = 5";
+    for (options, blamed, own_queue, reply_queue) in [
+        ("amqp_durable_queues = true", "amqp_durable_queues or rabbit_quorum_queue", "classic\ttrue", "classic\tfalse"),
+        (quorum, "rabbit_quorum_", "quorum\ttrue", "quorum\ttrue"),
+        ("", "amqp_durable_queues or rabbit_quorum_queue", "classic\tfalse", "classic\tfalse"),
+    ] {
+        let agent = start(&["127.0.0.1"], options);
+        agent.wait_for_log(&format!("queue {TOPIC}: [oslo_messaging_rabbit] {blamed}"));
+        // The agent stops at the first queue, so it does not touch this one while it is being deleted.
+        plugin.delete_queue(OWN_QUEUE);
+        plugin.delete_queue(TOPIC);
+        assert_works(&agent, plugin);
+        let replies = plugin.calls().last().unwrap()["_reply_q"].as_str().unwrap().to_owned();
+        let queues = broker.control("list_queues --vhost cloud/1 name type durable");
+        for expected in [format!("{OWN_QUEUE}\t{own_queue}"), format!("{replies}\t{reply_queue}")] {
+            assert!(queues.contains(&expected), "{expected} is not in {queues}");
+        }
+    }
+}
+
+fn a_silent_broker_is_left_for_the_next(plugin: &Plugin) {
+    sh("nft 'add table ip cut; add chain ip cut wire { type filter hook input priority 0; }'");
+    let agent = start(&["127.0.0.2", "127.0.0.3"], "heartbeat_timeout_threshold = 2");
+    assert_works(&agent, plugin);
+    let in_use = || {
+        let log = agent.log();
+        log.rsplit_once("connected to the broker at ").unwrap().1.split(':').next().unwrap().to_owned()
+    };
+    let cut = in_use();
+    sh(&format!("nft add rule ip cut wire ip daddr {cut} drop; nft add rule ip cut wire ip saddr {cut} drop"));
+    wait_for("the agent to move", || in_use() != cut);
+    assert_works(&agent, plugin);
+}

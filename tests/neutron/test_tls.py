@@ -1,0 +1,50 @@
+"""TERMINATED_HTTPS from the local certificate store."""
+
+import cloud
+import lablib as lab
+
+STORE = f"{lab.RUN}/certificates"
+
+
+def issue(reference, name):
+    lab.run(
+        *"openssl req -x509 -newkey rsa:2048 -nodes -days 2".split(),
+        *["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"],
+        *["-out", f"{STORE}/{reference}.crt", "-keyout", f"{STORE}/{reference}.key"],
+    )
+
+
+class Tls(cloud.Case):
+    def assert_offers(self, lb, reference, name):
+        options = ["--cacert", f"{STORE}/{reference}.crt", "--resolve", f"{name}:443:{lb.vip}"]
+        self.assertEqual(self.curl(*options, f"https://{name}/"), "one")
+
+    def test_certificates_are_offered_renewed_and_outlast_their_store(self):
+        for reference, name in ("first", "www.example"), ("renewed", "www.example"), ("shop", "shop.example"):
+            issue(reference, name)
+        lb = self.web_balancer()
+        references = {"default_tls_container_ref": "first", "sni_container_refs": ["shop"]}
+        listener = lb.listener(443, "TERMINATED_HTTPS", default_pool_id=lb.pool_id, **references)
+        self.assert_offers(lb, "first", "www.example")
+        self.assert_offers(lb, "shop", "shop.example")
+
+        lb.change("listeners", listener, default_tls_container_ref="renewed")
+        lab.wait("end of the replaced process", lambda: len(lb.pids()) == 1)
+        self.assert_offers(lb, "renewed", "www.example")
+
+        lab.run("mv", f"{STORE}/renewed.key", f"{STORE}/aside.key")
+        lab.run("cp", f"{STORE}/shop.key", f"{STORE}/renewed.key")
+        self.agent.resync()
+        self.assertEqual((cloud.stored("listener", listener)[0], lb.status()), ("ERROR", "ACTIVE"))
+        self.assert_offers(lb, "renewed", "www.example")
+        lab.run("mv", f"{STORE}/aside.key", f"{STORE}/renewed.key")
+        self.agent.resync()
+        self.assertEqual(cloud.stored("listener", listener), ["ACTIVE", "ONLINE"])
+
+        # Nothing listens on this port of the lab.
+        self.agent.restart("[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/")
+        self.agent.resync()
+        lb.change(lb.members, lb.member_id, weight=2)
+        self.assertEqual(cloud.stored("member", lb.member_id), ["ACTIVE", "ONLINE"])
+        self.assert_offers(lb, "renewed", "www.example")
+        self.delete(lb)
