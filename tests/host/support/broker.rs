@@ -23,10 +23,12 @@ impl Broker {
     /// `conf` is added to its `rabbitmq.conf`.
     pub fn start(conf: &str) -> Self {
         fs::create_dir_all(format!("{SCRATCH}/rabbitmq")).unwrap();
-        fs::write(format!("{SCRATCH}/rabbitmq/rabbitmq.conf"), format!("listeners.tcp.1 = 0.0.0.0:5672\n{conf}\n")).unwrap();
+        fs::write(format!("{SCRATCH}/rabbitmq/rabbitmq.conf"), format!("listeners.tcp.1 = 0.0.0.0:5672\n{conf}\n"))
+            .unwrap();
         let log = File::create(format!("{SCRATCH}/rabbitmq/log")).unwrap();
         let mut server = command("rabbitmq-server");
-        let mut broker = Self(server.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
+        let mut broker =
+            Self(server.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
         eventually("the broker to listen", || {
             assert_eq!(broker.0.try_wait().unwrap(), None, "the broker has ended");
             TcpStream::connect("127.0.0.1:5672")
@@ -89,7 +91,9 @@ impl Plugin {
         let connection = eventually("a connection", || runtime.block_on(Connection::connect(&url, Default::default())));
         let set_up = async {
             let channel = connection.create_channel().await?;
-            channel.exchange_declare("neutron".into(), ExchangeKind::Topic, Default::default(), Default::default()).await?;
+            channel
+                .exchange_declare("neutron".into(), ExchangeKind::Topic, Default::default(), Default::default())
+                .await?;
             channel.queue_declare(PLUGIN_TOPIC.into(), Default::default(), Default::default()).await?;
             let topic = || PLUGIN_TOPIC.into();
             channel.queue_bind(topic(), "neutron".into(), topic(), Default::default(), Default::default()).await?;
