@@ -59,7 +59,7 @@ pub const UNHONOURED: &[Unhonoured] = &[
         RABBIT,
         "kombu_failover_strategy",
         "round-robin",
-        "hosts are tried in turn; order them in transport_url",
+        "remove it; hosts are tried in turn, in a random order",
     ),
     unhonoured(RABBIT, "kombu_reconnect_delay", "1.0", BACKS_OFF),
     unhonoured(RABBIT, "rabbit_retry_backoff", "2", BACKS_OFF),

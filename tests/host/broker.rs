@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::json;
 
-use crate::support::pki::Pki;
 use crate::support::*;
 
 const TOPIC: &str = "n-lbaasv2_agent";

@@ -72,6 +72,8 @@ class LifeCycle(cloud.Case):
         lb.lose_to_reboot()
         self.agent.start()
         self.wait_for_answers(lb, "one", "two")
+        # The server can delete neither the policy nor a listener that has one.
+        lab.sql("delete from lbaas_l7policies")
         self.delete(lb)
 
     def test_ipv6_with_host_routes_and_source_persistence(self):

@@ -1,5 +1,7 @@
 """TERMINATED_HTTPS from the local certificate store."""
 
+import subprocess
+
 import cloud
 import lablib as lab
 
@@ -7,11 +9,10 @@ STORE = f"{lab.RUN}/certificates"
 
 
 def issue(reference, name):
-    lab.run(
-        *"openssl req -x509 -newkey rsa:2048 -nodes -days 2".split(),
-        *["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"],
-        *["-out", f"{STORE}/{reference}.crt", "-keyout", f"{STORE}/{reference}.key"],
-    )
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 2".split()
+    command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+    command += ["-out", f"{STORE}/{reference}.crt", "-keyout", f"{STORE}/{reference}.key"]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 class Tls(cloud.Case):
@@ -42,7 +43,9 @@ class Tls(cloud.Case):
         self.assertEqual(cloud.stored("listener", listener), ["ACTIVE", "ONLINE"])
 
         # Nothing listens on this port of the lab.
-        self.agent.restart("[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/")
+        self.agent.restart(
+            "[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/"
+        )
         self.agent.resync()
         lb.change(lb.members, lb.member_id, weight=2)
         self.assertEqual(cloud.stored("member", lb.member_id), ["ACTIVE", "ONLINE"])

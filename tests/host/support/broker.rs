@@ -29,10 +29,11 @@ impl Broker {
         let mut server = command("rabbitmq-server");
         let mut broker =
             Self(server.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
-        eventually("the broker to listen", || {
+        // It starts in seconds, but a loaded machine has taken longer than `PATIENCE`. The runner's own limit applies.
+        while TcpStream::connect("127.0.0.1:5672").is_err() {
             assert_eq!(broker.0.try_wait().unwrap(), None, "the broker has ended");
-            TcpStream::connect("127.0.0.1:5672")
-        });
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
         broker
     }
 

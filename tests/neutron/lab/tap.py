@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import amqp
-
 import lablib as lab
 
 SERVER_TOPIC = "n-lbaasv2-plugin"
