@@ -1,7 +1,7 @@
 //! The commands and examples that the README and docs/standalone.md show do what they say.
 //!
-//! A `yaml` block whose first line is `# PATH` is saved as that file. Each `$ ` line of a `console` block is run, and
-//! must print the lines below it, give or take spacing and figures.
+//! In docs/standalone.md, a `yaml` block whose first line is `# PATH` is saved as that file. Each `$ ` line of a
+//! `console` block is run, and must print the lines below it, give or take spacing and figures.
 
 use std::fs;
 use std::path::Path;
@@ -57,11 +57,44 @@ fn replay(session: &str) -> Vec<Child> {
     started
 }
 
+/// The pages give no `--state-dir`, so the test has a private one in the usual place.
+fn with_usual_state_directory(test: impl FnOnce(&Host)) {
+    isolated(|host| {
+        sh(&format!("mkdir -p {STATE}; mount -t tmpfs -o mode=755 tmpfs {STATE}"));
+        test(host);
+    });
+}
+
+#[test]
+fn the_readme_can_be_followed() {
+    with_usual_state_directory(|host| {
+        let _members = [host.http_member("a", "192.0.2.21:8000"), host.http_member("b", "192.0.2.22:8000")];
+        let makefile = fs::read_to_string(Path::new(PROJECT).join("Makefile")).unwrap();
+        fs::create_dir(format!("{SCRATCH}/lbs")).unwrap();
+        let mut servers = Vec::new();
+        for (language, text) in blocks("README.md") {
+            if language == "yaml" {
+                fs::write(format!("{SCRATCH}/lbs/web.yaml"), &text).unwrap();
+            }
+            for line in text.lines().map(|line| line.split_once(" #").map_or(line, |(command, _)| command).trim()) {
+                match line.split_once(' ') {
+                    Some(("make", target)) => assert!(makefile.contains(&format!("\n{target}:")), "{line}"),
+                    Some(("lbaas-agent", _)) if line.ends_with('&') => servers.extend(replay(&format!("$ {line}"))),
+                    Some(("lbaas-agent", _)) => drop(eventually(line, || run(&mut shell(line)).ok())),
+                    _ => {}
+                }
+            }
+        }
+        sh(&format!("{BINARY} resync --state-dir {STATE}"));
+        assert_eq!(host.client.members_answering("192.0.2.10:80", 4), ["a", "b"]);
+    });
+}
+
 #[test]
 fn the_standalone_page_can_be_followed() {
-    isolated(|_| {
-        // The page makes its own bridge, and relies on the usual state directory.
-        sh(&format!("ip link delete br-lb; mkdir -p {STATE}; mount -t tmpfs -o mode=755 tmpfs {STATE}"));
+    with_usual_state_directory(|_| {
+        // The page makes its own.
+        sh("ip link delete br-lb");
         let mut servers = Vec::new();
         for (language, text) in blocks("docs/standalone.md") {
             match language.as_str() {
@@ -76,8 +109,6 @@ fn the_standalone_page_can_be_followed() {
         assert!(servers.iter_mut().all(|server| server.try_wait().unwrap().is_none()));
         assert!(!servers.is_empty());
     });
-    // This takes away only an empty mount point, never a real agent's state.
-    let _ = fs::remove_dir(STATE);
 }
 
 #[test]

@@ -32,6 +32,7 @@ fn files_as_people_save_them_read_the_same() {
         format!("\u{feff}{SHOP}").into_bytes(),
         SHOP.replace('\n', "\r\n").into(),
         SHOP.trim_end().into(),
+        SHOP.replace("The storefront, its API and its name servers", "").into(),
         format!("---\n{SHOP}...\n").into(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
@@ -148,7 +149,8 @@ fn what_is_empty_cut_short_or_past_a_limit_is_refused() {
     let laughs: String = (1..30).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
     let long_alias = format!("a: &a {}\nb: [{}]", "x".repeat(10_000), "*a,".repeat(1000));
     let indented: String = (0..40).map(|depth| format!("{}a:\n", " ".repeat(depth))).collect();
-    let cases: [(&str, Vec<u8>, &str); 12] = [
+    let cases: [(&str, Vec<u8>, &str); 13] = [
+        ("web.yaml", MINIMAL.replace("bridge: ", "bridge:\u{a0}").into(), "line 4 has a no-break space"),
         ("web.yaml", "".into(), "the file is empty"),
         ("web.yaml", "---\n# nothing\n".into(), "the file is empty"),
         ("web.json", "\u{feff} \n".into(), "the file is empty"),

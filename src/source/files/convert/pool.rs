@@ -8,6 +8,9 @@ const LONGEST_NAME_AS_ID: usize = 64;
 
 impl Converter<'_> {
     pub(super) fn pool(&mut self, at: &Route, file: &format::Pool) -> Option<Pool> {
+        if file.name.is_empty() {
+            return self.refuse(&at.field("name"), "is empty", "give the pool a name for listeners to use");
+        }
         if self.pools.contains_key(&file.name) {
             let cause = format!("another pool is named {}", quoted(&file.name));
             return self.refuse(&at.field("name"), cause, "give each its own name");

@@ -176,7 +176,10 @@ impl<'de> de::Deserializer<'de> for &Node {
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        visitor.visit_str(self.scalar("a single value; text that starts with [ or { needs quotes")?)
+        match self.value {
+            Value::Blank => visitor.visit_str(""),
+            _ => visitor.visit_str(self.scalar("a single value; text that starts with [ or { needs quotes")?),
+        }
     }
 
     whole_numbers! {

@@ -9,6 +9,17 @@ use super::{Budget, Entry, Node, Position, Problem, Value, quoted, refuse_duplic
 const CHECK_SYNTAX: &str = "check the indentation, quotes and brackets here and on the line before";
 
 pub fn parse(text: &str) -> Result<Option<Node>, Problem> {
+    // Text pasted from a web page has these, and no editor shows the difference.
+    read(text).map_err(|problem| match text.split_once('\u{a0}') {
+        Some((before, _)) if problem.remedy == CHECK_SYNTAX => {
+            let line = Position::START.after(before).line;
+            Problem { remedy: format!("line {line} has a no-break space: replace it with a plain one"), ..problem }
+        }
+        _ => problem,
+    })
+}
+
+fn read(text: &str) -> Result<Option<Node>, Problem> {
     let mut reader = Reader { parser: Parser::new_from_str(text), anchors: HashMap::new(), budget: Budget::default() };
     let mut root = None;
     loop {

@@ -28,8 +28,8 @@ macro_rules! object {
             #[serde(default = "enabled")]
             pub admin_state_up: bool,
             /// A note for whoever reads the file.
-            #[serde(rename = "description")]
-            _description: Option<String>,
+            #[serde(default, rename = "description")]
+            _description: String,
             /// Labels for your own tools.
             #[serde(rename = "tags")]
             _tags: Option<Vec<String>>,
@@ -217,8 +217,8 @@ object! {
         pub value: Parsed<model::Line>,
         #[serde(default)]
         pub invert: bool,
-        #[serde(rename = "name")]
-        _name: Option<String>,
+        #[serde(default, rename = "name")]
+        _name: String,
     }
 }
 
@@ -316,7 +316,7 @@ object! {
         pub domain_name: Option<Parsed<model::HostName>>,
         /// Such as 200, the default, "200,202" or 200-204.
         pub expected_codes: Option<Parsed<model::ExpectedCodes>>,
-        #[serde(rename = "name")]
-        _name: Option<String>,
+        #[serde(default, rename = "name")]
+        _name: String,
     }
 }
