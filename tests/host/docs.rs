@@ -116,8 +116,11 @@ fn the_examples_are_served() {
     isolated(|host| {
         add_bridge("br-app");
         let application = Machine::new("application", "br-app", &["198.51.100.31/24"]);
-        let _members =
-            [host.http_member("web", "192.0.2.21:8000"), Member::http(&application, "api", "198.51.100.31:8000")];
+        let _members = [
+            host.http_member("web", "192.0.2.21:8000"),
+            host.http_member("web", "192.0.2.22:8000"),
+            Member::http(&application, "api", "198.51.100.31:8000"),
+        ];
         let agent = Agent::new("");
         let files = agent.files.display();
         sh(&format!("cd {files}; cp {PROJECT}/examples/*.yaml {PROJECT}/examples/tls/* .; sh make-certificates"));

@@ -30,8 +30,8 @@ fn has_namespace(id: &str) -> bool {
 }
 
 #[track_caller]
-fn wait_for_error(agent: &Agent, id: &str, text: &str) -> Value {
-    agent.wait_for_status(id, text, |status| status["error"].as_str().is_some_and(|error| error.contains(text)))
+fn wait_for_error(agent: &Agent, id: &str, text: &str) {
+    agent.wait_for_status(id, text, |status| status["error"].as_str().is_some_and(|error| error.contains(text)));
 }
 
 #[test]
@@ -56,7 +56,8 @@ fn a_bad_file_leaves_the_last_good_version_serving() {
                 .ends_with("web.yaml:8:5: pools[0].lb_algoritm: unknown field; did you mean lb_algorithm?")
         );
         agent.restart();
-        assert_eq!(wait_for_error(&agent, "web", "lb_algoritm")["operating_status"], "ONLINE");
+        wait_for_error(&agent, "web", "lb_algoritm");
+        agent.wait_for_status("web", "to be online", |status| status["operating_status"] == "ONLINE");
         assert_eq!(host.client.members_answering(VIP, 2), ["a"]);
         assert_eq!(haproxy_pids("web"), pids);
 
@@ -109,7 +110,6 @@ fn only_a_deleted_file_deletes() {
         assert_eq!(host.client.members_answering(VIP, 2), ["b"]);
         fs::remove_file(&agent.files).unwrap();
         fs::rename(&aside, &agent.files).unwrap();
-        agent.cli(&["resync"]).ok().unwrap();
         agent.wait_until_applied("web");
         assert_eq!(haproxy_pids("web"), pids);
 
@@ -186,9 +186,8 @@ fn links_and_certificates_are_followed() {
             agent.wait_for_status("secure", name, |status| {
                 status["error"].is_null() && status["listeners"][0]["certificates"][0]["subject"] == name
             });
-            let offered =
-                host.client.sh("openssl s_client -connect 192.0.2.11:443 </dev/null | openssl x509 -noout -subject");
-            assert!(offered.trim_end().ends_with(name), "{offered}");
+            let subject = "openssl s_client -connect 192.0.2.11:443 </dev/null | openssl x509 -noout -subject";
+            wait_for(name, || host.client.try_sh(subject).stdout.trim_end().ends_with(name));
         };
         let listener = "{protocol: TERMINATED_HTTPS, protocol_port: 443, default_tls_container_ref: certs/site.pem}";
         assert!(agent.refuse("secure", &format!("{}listeners: [{listener}]", idle(11))).contains("certs/site.pem"));
