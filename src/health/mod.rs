@@ -33,6 +33,8 @@ struct Probe {
 
 #[derive(Clone, PartialEq, Eq)]
 struct Target {
+    load_balancer: Id,
+    member: Id,
     namespace: Identity,
     endpoint: SocketAddr,
     monitor: Arc<Monitor>,
@@ -51,7 +53,13 @@ impl Probes {
             let Some(monitor) = pool.monitor.clone().map(Arc::new) else { continue };
             for member in pool.members.iter().filter(|member| member.admin_state_up) {
                 let (endpoint, monitor) = (member.monitor_endpoint(), Arc::clone(&monitor));
-                let target = Target { namespace: namespace.identity(), endpoint, monitor };
+                let target = Target {
+                    load_balancer: lb.id.clone(),
+                    member: member.id.clone(),
+                    namespace: namespace.identity(),
+                    endpoint,
+                    monitor,
+                };
                 let probe = match running.remove(&member.id) {
                     Some(probe) if probe.target == target => probe,
                     Some(probe) if probe.target.endpoint == endpoint => self.start(namespace, target, probe.health()),
@@ -71,7 +79,7 @@ impl Probes {
     fn start(&self, namespace: &Namespace, target: Target, health: MemberHealth) -> Probe {
         let verdict = Arc::new(Mutex::new(Verdict::new(health)));
         let work = watch(namespace.clone(), target.clone(), Arc::clone(&verdict), Arc::clone(&self.on_change));
-        let span = tracing::info_span!(parent: None, "probe", namespace = namespace.name());
+        let span = tracing::info_span!(parent: None, "probe", lb_id = %target.load_balancer);
         Probe { target, verdict, task: tokio::spawn(work.instrument(span)).abort_handle() }
     }
 }
@@ -89,7 +97,7 @@ impl Drop for Probe {
 }
 
 async fn watch(namespace: Namespace, target: Target, verdict: Arc<Mutex<Verdict>>, on_change: OnChange) {
-    let Target { endpoint, monitor, .. } = target;
+    let Target { member, endpoint, monitor, .. } = target;
     let delay = Duration::from_secs(monitor.delay.max(1).into());
     // The checks of a large pool should not all fall on the same instant.
     tokio::time::sleep(delay.min(Duration::from_secs(5)).mul_f64(fastrand::f64())).await;
@@ -104,6 +112,9 @@ async fn watch(namespace: Namespace, target: Target, verdict: Arc<Mutex<Verdict>
             Ok(outcome) => {
                 let has_changed = verdict.lock().record(outcome, &monitor);
                 if has_changed {
+                    let MemberHealth { down, last_check, .. } = verdict.lock().health();
+                    let (state, why) = (if down { "down" } else { "up" }, last_check.unwrap_or_default());
+                    tracing::info!("member {member} is {state}: {why}");
                     on_change();
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
@@ -25,7 +26,7 @@ pub enum KernelStep {
     DeleteOuter { name: String },
     AddAddress { device: String, cidr: IpNetwork },
     RemoveAddress { device: String, cidr: IpNetwork },
-    AddRoute { route: Route, gateway_is_off_subnet: bool },
+    AddRoute { route: Route, source: Option<IpAddr>, gateway_is_off_subnet: bool },
     RemoveRoute(Route),
     AddRule(Rule),
     RemoveRule(Rule),

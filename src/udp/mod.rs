@@ -32,8 +32,8 @@ pub struct Forwarder {
 struct Applied {
     namespace: Identity,
     services: Arc<Services>,
-    /// Rises with every change to the namespace's rules, by anyone.
-    generation: u32,
+    /// That of the namespace's rules when they were last seen to be right. It rises with every change, by anyone.
+    generation: Option<u32>,
 }
 
 impl Forwarder {
@@ -50,27 +50,13 @@ impl Forwarder {
         if is_same && services.is_empty() {
             return Ok(Vec::new());
         }
-        let known_generation = applied.map(|applied| applied.generation);
+        let known_generation = applied.and_then(|applied| applied.generation);
         self.applied = None;
 
         let wanted = Arc::clone(&services);
         let (generation, steps) = namespace
             .run(move || {
-                if wanted.is_empty() {
-                    return Ok((0, withdraw(&wanted)?));
-                }
-                let netlink = open()?;
-                let generation = inventory::generation(&netlink)?;
-                let is_intact = known_generation == Some(generation);
-                let mut steps = Vec::new();
-                if !(is_same && is_intact) {
-                    steps = install(&netlink, &wanted, known_generation.map(|_| is_intact))?;
-                }
-                // Only now is there a filter that keeps the namespace from being a router.
-                if sysctl::set_forwarding(true)? {
-                    steps.push("turn on forwarding for UDP".into());
-                }
-                Ok((inventory::generation(&netlink)?, steps))
+                if wanted.is_empty() { Ok((None, withdraw(&wanted)?)) } else { uphold(&wanted, is_same, known_generation) }
             })
             .await?;
         self.applied = Some(Applied { namespace: namespace.identity(), services, generation });
@@ -101,20 +87,32 @@ fn request(subsystem: libc::c_int, message: libc::c_int, family: u8) -> (u16, Ve
     ((subsystem << 8 | message) as u16, vec![family, 0, 0, 0])
 }
 
-/// `is_intact` says whether the rules are as we last left them, where that is known.
-fn install(netlink: &Netlink, services: &Services, is_intact: Option<bool>) -> Result<Vec<String>> {
-    let ruleset = Ruleset::of(services);
-    let present = Inventory::read(netlink)?;
-    let is_adopted = is_intact.is_none() && ruleset.matches(&present);
+/// Puts the rules in force, unless they are the same as at `known_generation` and nobody has touched them. Gives the
+/// generation at which they are right.
+fn uphold(services: &Services, is_same: bool, known_generation: Option<u32>) -> Result<(Option<u32>, Vec<String>)> {
+    let netlink = open()?;
+    let mut generation = Some(inventory::generation(&netlink)?);
+    let is_intact = generation == known_generation;
     let mut steps = Vec::new();
-    if !is_adopted {
-        nft::run(&ruleset.additions(&present, is_intact == Some(true)))?;
-        // Older kernels cannot delete a chain in the transaction that drops the last verdict map to it.
-        nft::run(&ruleset.removals(&present))?;
-        steps.push("update the UDP rules".to_owned());
+    if !(is_same && is_intact) {
+        let (ruleset, present) = (Ruleset::of(services), Inventory::read(&netlink)?);
+        let is_adopted = known_generation.is_none() && ruleset.matches(&present);
+        if !is_adopted {
+            nft::run(&ruleset.additions(&present, is_intact))?;
+            // Older kernels cannot delete a chain in the transaction that drops the last verdict map to it.
+            nft::run(&ruleset.removals(&present))?;
+            steps.push("update the UDP rules".to_owned());
+            // Someone else's change may have followed ours already.
+            let latest = inventory::generation(&netlink)?;
+            generation = ruleset.matches(&Inventory::read(&netlink)?).then_some(latest);
+        }
+        steps.extend(evict(&netlink, services)?);
     }
-    steps.extend(evict(netlink, services)?);
-    Ok(steps)
+    // Only now is there a filter that keeps the namespace from being a router.
+    if generation.is_some() && sysctl::set_forwarding(true)? {
+        steps.push("turn on forwarding for UDP".into());
+    }
+    Ok((generation, steps))
 }
 
 fn withdraw(services: &Services) -> Result<Vec<String>> {

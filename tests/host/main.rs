@@ -16,3 +16,7 @@ mod monitors;
 mod pools;
 mod tls;
 mod broker;
+mod network;
+mod ovs;
+mod ping;
+mod udp;

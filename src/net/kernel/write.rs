@@ -62,10 +62,11 @@ impl Kernel {
                 let removed = inside()?.change(libc::RTM_DELADDR, 0, &address(index(device)?, *cidr));
                 tolerate(&[Errno::EADDRNOTAVAIL], removed)?;
             }
-            KernelStep::AddRoute { route, gateway_is_off_subnet } => {
+            KernelStep::AddRoute { route, source, gateway_is_off_subnet } => {
                 let mut message = route_message(index(&route.device)?, route);
                 message.header.flags.set(RouteFlags::Onlink, *gateway_is_off_subnet);
-                // As the kernel's own, a subnet's route goes away with the address.
+                // A subnet's route must equal the kernel's own, or it would double that one and outlive the address.
+                message.attributes.extend(source.map(|source| RouteAttribute::PrefSource(source.into())));
                 message.header.protocol =
                     if route.is_connected() { RouteProtocol::Kernel } else { RouteProtocol::Static };
                 let flags = NLM_F_CREATE | if route.is_connected() { 0 } else { NLM_F_REPLACE };

@@ -9,6 +9,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
+use ipnetwork::IpNetwork;
 
 use super::layout::{Device, Layout, OUTER_PREFIX, Route, is_link_local, subnet};
 use super::observed::{Link, Observed, SwitchPort};
@@ -248,15 +249,22 @@ impl<'a> Planner<'a> {
         let mut replaced = BTreeSet::new();
         for route in layout.routes.iter().filter(|route| !held.contains(route)) {
             let own = layout.device(&route.device).map_or(&[][..], |device| &device.addresses);
-            let comes_with = |step: &Step| matches!(step, Step::Kernel(KernelStep::AddAddress { cidr, .. }) if subnet(*cidr) == route.destination);
-            if !route.is_connected() {
+            let is_in_subnet = |cidr: &IpNetwork| subnet(*cidr) == route.destination;
+            let mut source = None;
+            if route.is_connected() {
+                // The kernel lists a subnet's primary address first.
+                let on_device = observed.addresses.iter().filter(|held| held.device == route.device);
+                let primary = on_device.map(|held| held.cidr).find(is_in_subnet);
+                let is_kept = |cidr: &IpNetwork| self.kept.contains(&*route.device) && own.contains(cidr);
+                // Otherwise the route comes with an address that this plan adds or promotes.
+                let Some(primary) = primary.filter(is_kept) else { continue };
+                source = primary.is_ipv4().then(|| primary.ip());
+            } else {
                 replaced.insert(slot(route));
-            } else if self.steps.iter().any(comes_with) {
-                continue;
             }
             let is_off_subnet = |gateway| !is_link_local(gateway) && !own.iter().any(|cidr| cidr.contains(gateway));
             let gateway_is_off_subnet = route.gateway.is_some_and(is_off_subnet);
-            self.push(KernelStep::AddRoute { route: route.clone(), gateway_is_off_subnet });
+            self.push(KernelStep::AddRoute { route: route.clone(), source, gateway_is_off_subnet });
         }
         for rule in layout.rules.iter().filter(|rule| !observed.rules.contains(rule)) {
             self.push(KernelStep::AddRule(*rule));
@@ -265,7 +273,13 @@ impl<'a> Planner<'a> {
             self.push(KernelStep::RemoveRule(*rule));
         }
         let wanted: BTreeSet<&Route> = layout.routes.iter().collect();
-        for route in held.difference(&wanted).filter(|route| !route.is_connected() && !replaced.contains(&slot(route)))
+        let is_the_kernels = |route: &Route| {
+            let mut addresses = observed.addresses.iter().filter(|held| held.device == route.device);
+            route.is_connected()
+                && (is_link_local(route.destination.ip())
+                    || addresses.any(|held| subnet(held.cidr) == route.destination))
+        };
+        for route in held.difference(&wanted).filter(|route| !is_the_kernels(route) && !replaced.contains(&slot(route)))
         {
             self.push(KernelStep::RemoveRoute((*route).clone()));
         }
@@ -273,7 +287,8 @@ impl<'a> Planner<'a> {
 }
 
 fn fits(port: &SwitchPort, device: &Device) -> bool {
-    matches!(&device.plug, Plug::OpenVswitch { bridge, veth, .. } if port.bridge == **bridge && port.is_internal != *veth)
+    let Plug::OpenVswitch { bridge, veth, .. } = &device.plug else { return false };
+    port.bridge == **bridge && port.is_internal != *veth
 }
 
 /// How Neutron's L2 agent recognises a port.

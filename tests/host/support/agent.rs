@@ -117,6 +117,13 @@ impl Agent {
         eventually("the agent to end", || self.exit_status().ok_or("it runs"))
     }
 
+    pub fn while_paused<T>(&self, work: impl FnOnce() -> T) -> T {
+        signal(self.pid(), Signal::SIGSTOP);
+        let outcome = work();
+        signal(self.pid(), Signal::SIGCONT);
+        outcome
+    }
+
     pub fn restart(&self) {
         self.stop();
         self.launch();
@@ -156,6 +163,13 @@ impl Agent {
         status["error"].as_str().unwrap().to_owned()
     }
 
+    /// Writes a file that this host cannot serve, and waits for an error that holds `text`.
+    #[track_caller]
+    pub fn expect_error(&self, id: &str, file: &str, text: &str) {
+        self.write(id, file);
+        self.wait_for_verdict(id, text, |status| status["error"].as_str().is_some_and(|error| error.contains(text)));
+    }
+
     #[track_caller]
     fn wait_for_verdict(&self, id: &str, what: &str, is_expected: impl Fn(&Value) -> bool) -> Value {
         let digest = ring::digest::digest(&ring::digest::SHA256, &fs::read(self.file(id)).unwrap());
@@ -188,6 +202,22 @@ impl Agent {
             let status = self.status(id);
             if is_expected(&status) { Ok(status) } else { Err(status.to_string()) }
         })
+    }
+
+    /// The sorted names of the members that have failed their checks.
+    #[track_caller]
+    pub fn members_down(&self, id: &str) -> Vec<String> {
+        let status = self.status(id);
+        let members = status["pools"].as_array().unwrap().iter().flat_map(|pool| pool["members"].as_array().unwrap());
+        let down = members.filter(|member| member["operating_status"] == "ERROR");
+        let mut names: Vec<String> = down.map(|member| member["name"].as_str().unwrap().to_owned()).collect();
+        names.sort();
+        names
+    }
+
+    #[track_caller]
+    pub fn wait_for_members_down(&self, id: &str, names: &[&str]) {
+        super::wait_for_eq("the members that are down", || self.members_down(id), names);
     }
 
     /// The directory of one load balancer's state.

@@ -140,6 +140,13 @@ impl Machine {
         members.into_iter().collect()
     }
 
+    /// Waits until a request is answered by this member, as after a break in the network.
+    #[track_caller]
+    pub fn wait_for_member(&self, address: &str, member: &str) {
+        let answering = || self.try_get(address, "/", &[]).ok().map(|reply| reply.member().to_owned());
+        super::wait_for_eq(&format!("the member behind {address}"), answering, Some(member.to_owned()));
+    }
+
     pub fn udp_flow(&self, address: &str) -> Flow {
         let address: SocketAddr = address.parse().unwrap();
         let socket = self.run(|| UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })).unwrap();

@@ -23,6 +23,7 @@ mod machine;
 mod member;
 mod mirror;
 mod pki;
+mod ovs;
 mod shell;
 mod wait;
 
@@ -35,5 +36,6 @@ pub use machine::*;
 pub use member::*;
 pub use mirror::*;
 pub use pki::*;
+pub use ovs::*;
 pub use shell::*;
 pub use wait::*;

@@ -1,0 +1,122 @@
+//! Ports on a real Open vSwitch, as `ovs-vsctl` and real traffic see them.
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+/// A switch whose VLAN 7 is joined to the host's Linux bridge, and so to its client and its servers.
+fn switch() -> OpenVswitch {
+    let switch = OpenVswitch::start();
+    switch.add_bridge("br-int");
+    sh(
+        "ovs-vsctl add-port br-int uplink tag=7 -- set interface uplink type=internal; ip link set uplink master br-lb up",
+    );
+    switch
+}
+
+fn on_switch(members: &[&str]) -> String {
+    let network = "ovs_bridge: br-int, vlan: 7, mtu: 1400, mac_address: 'fa:16:3e:00:00:10'";
+    http_balancer("192.0.2.10", members).replace("bridge: br-lb", network)
+}
+
+fn our_ports() -> String {
+    sh("ovs-vsctl list-ports br-int | sed /uplink/d").trim().to_owned()
+}
+
+#[track_caller]
+fn wait_until_served(host: &Host) {
+    host.client.wait_for_member("192.0.2.10:80", "a");
+}
+
+fn life_cycle(host: &Host, ini: &str, kind: &str, inner_prefix: &str) {
+    let (mut switch, _member) = (switch(), host.http_member("a", "192.0.2.21:8000"));
+    let devices_before = sh("ls /sys/class/net");
+    let (agent, file) = (Agent::start(ini), on_switch(&["192.0.2.21"]));
+    agent.apply("web", &file);
+    let port = our_ports();
+    let inner = port.replace("tap", inner_prefix);
+    wait_until_served(host);
+    let id = sh(&format!("ovs-vsctl get interface {port} external_ids:iface-id")).replace('"', "");
+    assert!(id.starts_with(&port["tap".len()..]), "{id}");
+
+    let describe = || {
+        let script = format!(
+            "ovs-vsctl get port {port} tag -- get interface {port} type external_ids:iface-status external_ids:attached-mac
+             ip netns exec qlbaas-web cat /sys/class/net/{inner}/address /sys/class/net/{inner}/mtu /sys/class/net/{inner}/carrier
+             ip -n qlbaas-web -4 -brief address show {inner} | grep -o '192.*4'"
+        );
+        try_sh(&script).stdout.replace('"', "").replace('\n', " ")
+    };
+    let intact = format!("7 {kind} active fa:16:3e:00:00:10 fa:16:3e:00:00:10 1400 1 192.0.2.10/24 ");
+    assert_eq!(describe(), intact);
+
+    let row = || sh(&format!("ovs-vsctl get port {port} _uuid"));
+    let first_row = row();
+    agent.restart();
+    agent.apply("web", &file.replace("vlan: 7, ", ""));
+    assert!(describe().starts_with("[] "));
+    agent.apply("web", &file);
+    assert_eq!((describe(), row()), (intact.clone(), first_row));
+
+    for damage in [
+        format!("ovs-vsctl set port {port} tag=8 -- set interface {port} external_ids:attached-mac=none"),
+        format!("ovs-vsctl del-port {port}"),
+        format!("ip -n qlbaas-web link del {inner}"),
+    ] {
+        sh(&damage);
+        wait_for_eq(&format!("the port after `{damage}`"), describe, intact.clone());
+        wait_until_served(host);
+    }
+    switch.restart_switch();
+    wait_for_eq("the port after a restart of the switch", describe, intact);
+    wait_until_served(host);
+
+    agent.remove("web");
+    assert_eq!(our_ports(), "");
+    wait_for_eq("the host's devices", || sh("ls /sys/class/net"), devices_before);
+
+    sh(&format!("ovs-vsctl --no-wait add-port br-int {port}"));
+    agent.expect_error("web", &file, &format!("a port {port} that is not ours"));
+    agent.expect_error("web", &file.replace("br-int", "br-none"), "ovs-vsctl add-br br-none");
+    agent.remove("web");
+    assert_eq!(our_ports(), port);
+}
+
+#[test]
+fn an_internal_port_is_plugged_repaired_and_removed() {
+    isolated(|host| life_cycle(host, "", "internal", "tap"));
+}
+
+#[test]
+fn a_veth_is_plugged_repaired_and_removed() {
+    isolated(|host| life_cycle(host, "ovs_use_veth = true", "", "ns-"));
+}
+
+#[test]
+fn a_frozen_or_dead_database_holds_up_only_what_needs_it() {
+    isolated(|host| {
+        let mut switch = switch();
+        let _members = [host.http_member("a", "192.0.2.21:8000"), host.http_member("b", "192.0.2.22:8000")];
+        // No call gives up during this test, so whatever finishes did not wait for one.
+        let agent = Agent::start("[ovs]\novsdb_timeout = 600");
+        agent.apply("web", &on_switch(&["192.0.2.21"]));
+        wait_until_served(host);
+
+        signal(switch.database.id().cast_signed(), Signal::SIGSTOP);
+        agent.write("waiting", &on_switch(&["192.0.2.21"]).replace(".10'", ".11'").replace(":10'", ":11'"));
+        wait_for("the second load balancer to be begun", || sh("ip netns").contains("qlbaas-waiting"));
+        agent.apply("bridged", &http_balancer("192.0.2.12", &["192.0.2.22"]));
+        assert_eq!(host.client.members_answering("192.0.2.12:80", 1), ["b"]);
+        agent.remove("bridged");
+
+        switch.stop_database();
+        agent.wait_for_log("cannot use Open vSwitch's database at /run/openvswitch/db.sock");
+        agent.apply("web", &on_switch(&["192.0.2.22"]));
+
+        // The userspace datapath carries nothing until its database is back.
+        switch.resume_database();
+        host.client.wait_for_member("192.0.2.10:80", "b");
+        agent.wait_until_applied("waiting");
+        host.client.wait_for_member("192.0.2.11:80", "a");
+    });
+}
