@@ -56,7 +56,11 @@ impl Forwarder {
         let wanted = Arc::clone(&services);
         let (generation, steps) = namespace
             .run(move || {
-                if wanted.is_empty() { Ok((None, withdraw(&wanted)?)) } else { uphold(&wanted, is_same, known_generation) }
+                if wanted.is_empty() {
+                    Ok((None, withdraw(&wanted)?))
+                } else {
+                    uphold(&wanted, is_same, known_generation)
+                }
             })
             .await?;
         self.applied = Some(Applied { namespace: namespace.identity(), services, generation });

@@ -176,6 +176,19 @@ fn hashing_and_persistence_keep_clients_with_their_members() {
         let hashed = by_source();
         assert!(hashed.contains('a') && hashed.contains('b'), "{hashed}");
         assert_eq!(by_source(), hashed);
+        let _third = host.udp_member("e", "192.0.2.25:5353");
+        apply("lb_algorithm: SOURCE_IP", &[A, B, "{address: 192.0.2.25, protocol_port: 5353}"]);
+        let rehashed = by_source();
+        assert!(rehashed.chars().zip(hashed.chars()).all(|(now, was)| now == was || now == 'e'), "{rehashed}");
+
+        // Large pools are balanced by other rules. Here one member stands behind many ports.
+        host.servers.sh("nft 'add table ip t; add chain ip t c { type nat hook prerouting priority 0; udp dport 6000-6099 dnat to 192.0.2.21:5353; }'");
+        let many: Vec<String> =
+            (6000..6100).map(|port| with(A, "weight: 256").replace("5353", &port.to_string())).collect();
+        for algorithm in ["lb_algorithm: SOURCE_IP_PORT", ROUND_ROBIN] {
+            apply(algorithm, &many.iter().map(String::as_str).collect::<Vec<_>>());
+            assert_eq!(client.answers(VIP, 2), "aa");
+        }
 
         apply("lb_algorithm: SOURCE_IP_PORT", &[A, B, C, D]);
         let spread = client.answers(VIP, 40) + &client.answers(VIP6, 40);

@@ -7,19 +7,24 @@
 //! state across changes elsewhere: the turn of a round robin, or the flows that count towards a limit. No text of a
 //! tenant's appears in the table.
 
+mod draw;
+mod json;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
+use self::draw::{Share, draw};
+use self::json::{Family, assign, command, ct, digest_name, goto, is, jump, meta, payload, verdict_map};
 use super::inventory::Inventory;
 use super::service::{Balancing, Service, Services, Stickiness};
-use crate::model::{Algorithm, Id};
+use crate::model::Id;
 
 pub const TABLE: &str = "lbaas";
-/// The longest round that is written out turn by turn. Beyond it, members are drawn at random by weight.
-const LONGEST_ROUND: u32 = 4096;
 
 type Rule = Vec<Value>;
 
@@ -35,26 +40,6 @@ pub enum Meter {
 impl Meter {
     pub fn name(self, listener: &Id) -> String {
         digest_name(&format!("{self:?}").to_lowercase(), listener)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-
-    fn protocol(self) -> &'static str {
-        if self == Self::V4 { "ip" } else { "ip6" }
-    }
-
-    fn field(self, field: &str) -> Value {
-        payload(self.protocol(), field)
     }
 }
 
@@ -163,10 +148,10 @@ impl Ruleset {
                 rules.push(vec![is(client, set), goto(&chain)]);
             }
             if weight > 0 {
-                shares.push((u32::from(weight), goto(&chain)));
+                shares.push(Share { member, weight: weight.into(), chain });
             }
         }
-        rules.extend(draw(pool.algorithm, family, shares).map(|verdict| vec![verdict]));
+        rules.extend(draw(pool.algorithm, family, &shares).map(|verdict| vec![verdict]));
         self.chain("pool", rules)
     }
 
@@ -269,42 +254,6 @@ pub fn deletion() -> Value {
     json!({ "delete": { "table": { "family": "inet", "name": TABLE } } })
 }
 
-/// The statement that chooses among verdicts by weight.
-fn draw(algorithm: Algorithm, family: Family, mut shares: Vec<(u32, Value)>) -> Option<Value> {
-    if shares.len() < 2 {
-        return shares.pop().map(|(_, verdict)| verdict);
-    }
-    let total: u32 = shares.iter().map(|(weight, _)| weight).sum();
-    // Without a seed the kernel would pick a new one, and so other members, whenever the rule is written.
-    let hash = |of: Value| json!({ "jhash": { "mod": total, "seed": 1, "expr": of } });
-    let number = match algorithm {
-        Algorithm::SourceIp => hash(family.field("saddr")),
-        Algorithm::SourceIpPort => hash(json!({ "concat": [family.field("saddr"), payload("udp", "sport")] })),
-        _ if total > LONGEST_ROUND => json!({ "numgen": { "mode": "random", "mod": total } }),
-        _ => {
-            let weights: Vec<u32> = shares.iter().map(|(weight, _)| *weight).collect();
-            let turns = round(&weights).into_iter().enumerate().map(|(turn, member)| json!([turn, shares[member].1]));
-            return Some(verdict_map(json!({ "numgen": { "mode": "inc", "mod": total } }), turns.collect()));
-        }
-    };
-    let ranges = shares.into_iter().scan(0, |end, (weight, verdict)| {
-        *end += weight;
-        let range = if weight == 1 { json!(*end - 1) } else { json!({ "range": [*end - weight, *end - 1] }) };
-        Some(json!([range, verdict]))
-    });
-    Some(verdict_map(number, ranges.collect()))
-}
-
-/// Whose turn it is, through one round in which each member's turns are spread evenly.
-fn round(weights: &[u32]) -> Vec<usize> {
-    let turns_of = |(member, &weight): (usize, &u32)| {
-        (0..weight).map(move |turn| ((f64::from(turn) + 0.5) / f64::from(weight), member))
-    };
-    let mut turns: Vec<(f64, usize)> = weights.iter().enumerate().flat_map(turns_of).collect();
-    turns.sort_by(|one, other| one.0.total_cmp(&other.0));
-    turns.into_iter().map(|(_, member)| member).collect()
-}
-
 /// The networks of one family, without those inside others, which a set cannot hold.
 fn prefixes(networks: &[IpNetwork], family: Family) -> Vec<Value> {
     let mut networks: Vec<&IpNetwork> = networks.iter().filter(|each| Family::of(each.ip()) == family).collect();
@@ -313,53 +262,6 @@ fn prefixes(networks: &[IpNetwork], family: Family) -> Vec<Value> {
     networks.iter().map(|network| json!({ "prefix": { "addr": network.network(), "len": network.prefix() } })).collect()
 }
 
-fn digest_name(role: &str, content: &str) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, content.as_bytes());
-    let short = digest.as_ref().iter().take(8).fold(0u64, |number, byte| number << 8 | u64::from(*byte));
-    format!("{role}_{short:016x}")
-}
-
-fn command(verb: &str, kind: &str, mut object: Value) -> Value {
-    object["family"] = "inet".into();
-    object["table"] = TABLE.into();
-    json!({ verb: { kind: object } })
-}
-
-fn payload(protocol: &str, field: &str) -> Value {
-    json!({ "payload": { "protocol": protocol, "field": field } })
-}
-
-fn ct(key: &str) -> Value {
-    json!({ "ct": { "key": key } })
-}
-
-fn meta(key: &str) -> Value {
-    json!({ "meta": { "key": key } })
-}
-
-fn is(left: Value, right: impl serde::Serialize) -> Value {
-    json!({ "match": { "op": "==", "left": left, "right": right } })
-}
-
-fn assign(key: Value, value: impl serde::Serialize) -> Value {
-    json!({ "mangle": { "key": key, "value": value } })
-}
-
 fn count(meter: Meter, service: &Service) -> Value {
     json!({ "counter": meter.name(&service.listener) })
 }
-
-fn goto(chain: &str) -> Value {
-    json!({ "goto": { "target": chain } })
-}
-
-fn jump(chain: &str) -> Value {
-    json!({ "jump": { "target": chain } })
-}
-
-fn verdict_map(key: Value, entries: Vec<Value>) -> Value {
-    json!({ "vmap": { "key": key, "data": { "set": entries } } })
-}
-
-#[cfg(test)]
-mod tests;

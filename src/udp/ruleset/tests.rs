@@ -1,5 +1,3 @@
-use proptest::prelude::*;
-
 use super::*;
 use crate::model::LoadBalancer;
 use crate::model::example::{self, id};
@@ -51,20 +49,4 @@ fn networks_inside_others_and_of_another_family_are_left_out() {
         ["10.1.0.0/16", "::/0", "10.9.9.9/8", "192.0.2.1/32", "10.0.0.0/24"].map(|text| text.parse().unwrap());
     let prefix = |addr, len| json!({ "prefix": { "addr": addr, "len": len } });
     assert_eq!(prefixes(&networks, Family::V4), [prefix("10.0.0.0", 8), prefix("192.0.2.1", 32)]);
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
-    #[test]
-    fn a_round_gives_each_member_its_weight_without_bursts(weights in prop::collection::vec(1..=256u32, 2..5)) {
-        let turns = round(&weights);
-        let mut taken = vec![0; weights.len()];
-        for (done, &member) in turns.iter().enumerate() {
-            taken[member] += 1;
-            let due = f64::from(weights[member]) * (done + 1) as f64 / turns.len() as f64;
-            prop_assert!((f64::from(taken[member]) - due).abs() <= weights.len() as f64);
-        }
-        prop_assert_eq!(taken, weights);
-    }
 }

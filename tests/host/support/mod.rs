@@ -22,8 +22,8 @@ mod host;
 mod machine;
 mod member;
 mod mirror;
-mod pki;
 mod ovs;
+mod pki;
 mod shell;
 mod wait;
 
@@ -35,7 +35,7 @@ pub use host::*;
 pub use machine::*;
 pub use member::*;
 pub use mirror::*;
-pub use pki::*;
 pub use ovs::*;
+pub use pki::*;
 pub use shell::*;
 pub use wait::*;

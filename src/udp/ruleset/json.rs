@@ -1,0 +1,75 @@
+//! The words of libnftables' JSON.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use super::TABLE;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn protocol(self) -> &'static str {
+        if self == Self::V4 { "ip" } else { "ip6" }
+    }
+
+    pub fn field(self, field: &str) -> Value {
+        payload(self.protocol(), field)
+    }
+}
+
+pub fn command(verb: &str, kind: &str, mut object: Value) -> Value {
+    object["family"] = "inet".into();
+    object["table"] = TABLE.into();
+    json!({ verb: { kind: object } })
+}
+
+pub fn payload(protocol: &str, field: &str) -> Value {
+    json!({ "payload": { "protocol": protocol, "field": field } })
+}
+
+pub fn ct(key: &str) -> Value {
+    json!({ "ct": { "key": key } })
+}
+
+pub fn meta(key: &str) -> Value {
+    json!({ "meta": { "key": key } })
+}
+
+pub fn is(left: Value, right: impl serde::Serialize) -> Value {
+    json!({ "match": { "op": "==", "left": left, "right": right } })
+}
+
+pub fn assign(key: Value, value: impl serde::Serialize) -> Value {
+    json!({ "mangle": { "key": key, "value": value } })
+}
+
+pub fn goto(chain: &str) -> Value {
+    json!({ "goto": { "target": chain } })
+}
+
+pub fn jump(chain: &str) -> Value {
+    json!({ "jump": { "target": chain } })
+}
+
+pub fn verdict_map(key: Value, entries: Vec<Value>) -> Value {
+    json!({ "vmap": { "key": key, "data": { "set": entries } } })
+}
+
+/// The same on every host and in every release.
+pub fn digest(content: &str) -> u64 {
+    let digest = ring::digest::digest(&ring::digest::SHA256, content.as_bytes());
+    digest.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+pub fn digest_name(role: &str, content: &str) -> String {
+    format!("{role}_{:016x}", digest(content))
+}
