@@ -1,0 +1,77 @@
+"""Certificates and keys as PEM, from Octavia's certificate manager."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from octavia.common.tls_utils import cert_parser
+from oslo_config import cfg
+from oslo_context import context
+from stevedore import driver
+
+from . import Json
+from .tree import Node
+
+LOG = logging.getLogger(__name__)
+
+IDENTITY_FIELDS = ("default_tls_container_ref", "tls_container_ref")
+TRUST_FIELDS = ("client_ca_tls_container_ref", "client_crl_container_ref", "ca_tls_container_ref", "crl_container_ref")
+
+
+class Reference(NamedTuple):
+    # "identities" are certificates with their keys; "trust" is CAs and revocation lists.
+    section: str
+    ref: str
+
+
+def references(node: Node) -> Iterator[Reference]:
+    identities = [*map(node.fields.get, IDENTITY_FIELDS), *node.fields.get("sni_container_refs", [])]
+    yield from (Reference("identities", ref) for ref in identities if ref)
+    yield from (Reference("trust", ref) for ref in map(node.fields.get, TRUST_FIELDS) if ref)
+
+
+class Secrets:
+    """One load balancer's, kept in memory so that a failover does not wait for the store or need it."""
+
+    def __init__(self) -> None:
+        self._known: dict[Reference, str] = {}
+        self.are_complete = True
+
+    def forget(self, node: Node) -> None:
+        for reference in references(node):
+            self._known.pop(reference, None)
+
+    def collect(self, tree: Node) -> Json:
+        """What cannot be fetched is left out; the host then keeps what it serves and refuses the object."""
+        wanted = {reference for node in tree.kept("listeners") + tree.kept("pools") for reference in references(node)}
+        self._known = {reference: pem for reference, pem in self._known.items() if reference in wanted}
+        for reference in wanted - self._known.keys():
+            try:
+                self._known[reference] = _fetch(reference, tree.fields["project_id"])
+            except Exception as error:
+                # Only the type, because a parser's message can quote what it read.
+                LOG.warning("Load balancer %s: cannot fetch %r: %s", tree.id, reference.ref, type(error).__name__)
+        self.are_complete = wanted == self._known.keys()
+        sections: Json = {}
+        for (section, ref), pem in self._known.items():
+            sections.setdefault(section, {})[ref] = pem
+        return sections
+
+
+@functools.cache
+def _manager() -> Any:
+    name = cfg.CONF.certificates.cert_manager
+    return driver.DriverManager(namespace="octavia.cert_manager", name=name, invoke_on_load=True).driver
+
+
+def _fetch(reference: Reference, project_id: str) -> str:
+    request = context.RequestContext(project_id=project_id)
+    if reference.section == "trust":
+        parts = [_manager().get_secret(request, reference.ref)]
+    else:
+        found = _manager().get_cert(request, reference.ref, check_only=True)
+        key = cert_parser.prepare_private_key(found.get_private_key(), found.get_private_key_passphrase())
+        chain = found.get_intermediates() or []
+        parts = [found.get_certificate(), *(chain if isinstance(chain, list) else [chain]), key]
+    return "\n".join(part.decode() if isinstance(part, bytes) else part for part in parts) + "\n"

@@ -1,0 +1,169 @@
+"""Reads Octavia's database, and never writes to it.
+
+The driver interface can neither list load balancers nor tell their statuses, so through it alone a change whose
+message was lost would stay PENDING for ever.
+"""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import sqlalchemy as sa
+from octavia.db import api, models
+
+from . import PROVIDER, Json
+from .tree import DELETED, PENDING, Node
+
+# Columns under their names in the API; "name=column" where the two differ.
+FIELDS = {
+    "loadbalancers": "name admin_state_up=enabled project_id",
+    "listeners": """name admin_state_up=enabled protocol protocol_port connection_limit default_pool_id insert_headers
+        timeout_client_data timeout_member_connect timeout_member_data timeout_tcp_inspect
+        default_tls_container_ref=tls_certificate_id client_authentication
+        client_ca_tls_container_ref=client_ca_tls_certificate_id client_crl_container_ref=client_crl_container_id
+        tls_ciphers tls_versions alpn_protocols hsts_max_age hsts_include_subdomains hsts_preload""",
+    "l7policies": """name admin_state_up=enabled action redirect_pool_id redirect_url redirect_prefix
+        redirect_http_code""",
+    "l7rules": "admin_state_up=enabled type compare_type key value invert",
+    "pools": """name admin_state_up=enabled protocol lb_algorithm tls_enabled tls_container_ref=tls_certificate_id
+        ca_tls_container_ref=ca_tls_certificate_id crl_container_ref=crl_container_id
+        tls_ciphers tls_versions alpn_protocols""",
+    "members": """name admin_state_up=enabled address=ip_address protocol_port subnet_id weight backup
+        monitor_address monitor_port""",
+    "healthmonitors": """admin_state_up=enabled type delay timeout max_retries=rise_threshold
+        max_retries_down=fall_threshold http_method http_version url_path domain_name expected_codes""",
+}
+PERSISTENCE = ("type", "cookie_name", "persistence_timeout", "persistence_granularity")
+COUNTERS = ("active_connections", "total_connections", "bytes_in", "bytes_out", "request_errors")
+
+BALANCER = models.LoadBalancer.__table__
+LISTENER = models.Listener.__table__
+POLICY = models.L7Policy.__table__
+POOL = models.Pool.__table__
+VIP = models.Vip.__table__
+
+
+def _rows(model: Any, column: str, parents: Any, *order: str) -> Any:
+    table = model.__table__
+    return sa.select(table).where(table.c[column].in_(parents)).order_by(*(table.c[name] for name in order))
+
+
+def _profile(model: Any, profile: Any, data: str, key: str, column: str) -> Any:
+    table, profiles = model.__table__, profile.__table__
+    chosen = sa.select(BALANCER.c[column]).where(BALANCER.c.id == _ID).scalar_subquery()
+    return sa.select(profiles.c[data]).select_from(table.join(profiles)).where(table.c[key] == chosen)
+
+
+_ID = sa.bindparam("id")
+_LISTENERS = sa.select(LISTENER.c.id).where(LISTENER.c.load_balancer_id == _ID)
+_POLICIES = sa.select(POLICY.c.id).where(POLICY.c.listener_id.in_(_LISTENERS))
+_POOLS = sa.select(POOL.c.id).where(POOL.c.load_balancer_id == _ID)
+
+# Kind, the column that names its parent, and the query. Parents come first.
+CHILDREN = [
+    ("listeners", "load_balancer_id", _rows(models.Listener, "load_balancer_id", [_ID], "id")),
+    ("l7policies", "listener_id", _rows(models.L7Policy, "listener_id", _LISTENERS, "position", "id")),
+    ("l7rules", "l7policy_id", _rows(models.L7Rule, "l7policy_id", _POLICIES, "id")),
+    ("pools", "load_balancer_id", _rows(models.Pool, "load_balancer_id", [_ID], "id")),
+    ("members", "pool_id", _rows(models.Member, "pool_id", _POOLS, "id")),
+    ("healthmonitors", "pool_id", _rows(models.HealthMonitor, "pool_id", _POOLS)),
+]
+QUERIES = {
+    "root": sa.select(BALANCER).where(BALANCER.c.id == _ID, BALANCER.c.provider == PROVIDER),
+    "vip": _rows(models.Vip, "load_balancer_id", [_ID]),
+    "additional_vips": _rows(models.AdditionalVip, "load_balancer_id", [_ID], "subnet_id"),
+    "groups": _rows(models.VipSecurityGroup, "load_balancer_id", [_ID], "sg_id"),
+    "sni": _rows(models.SNI, "listener_id", _LISTENERS, "position", "tls_container_id"),
+    "cidrs": _rows(models.ListenerCidr, "listener_id", _LISTENERS, "cidr"),
+    "statistics": _rows(models.ListenerStatistics, "listener_id", _LISTENERS),
+    "persistence": _rows(models.SessionPersistence, "pool_id", _POOLS),
+    "flavor": _profile(models.Flavor, models.FlavorProfile, "flavor_data", "id", "flavor_id"),
+    "zone": _profile(
+        models.AvailabilityZone, models.AvailabilityZoneProfile, "availability_zone_data", "name", "availability_zone"
+    ),
+}
+
+
+def _node(kind: str, row: Any) -> Node:
+    names = (word.partition("=") for word in FIELDS[kind].split())
+    fields = {name: row[column or name] for name, _, column in names}
+    return Node(kind, row["id"], row["provisioning_status"], row["operating_status"], fields)
+
+
+def pending() -> set[str]:
+    query = sa.select(BALANCER.c.id).where(BALANCER.c.provider == PROVIDER, BALANCER.c.provisioning_status.in_(PENDING))
+    with api.get_engine().connect() as connection:
+        return set(connection.scalars(query))
+
+
+def vip_ports(among: set[str] | None = None) -> dict[str, str]:
+    """The VIP port of each load balancer that exists, or of those whose port is among these."""
+    query = sa.select(BALANCER.c.id, VIP.c.port_id).join(VIP)
+    query = query.where(BALANCER.c.provider == PROVIDER, BALANCER.c.provisioning_status != DELETED)
+    with api.get_engine().connect() as connection:
+        return dict(connection.execute(query if among is None else query.where(VIP.c.port_id.in_(among))).all())
+
+
+def read(id: str) -> Node | None:
+    """None if the load balancer is deleted, is another provider's, or has not been committed."""
+    with api.get_engine().connect() as connection:
+
+        def rows(query: Any) -> list[Any]:
+            return list(connection.execute(query, {"id": id}).mappings())
+
+        def profile(name: str, is_chosen: bool) -> Json:
+            return dict(json.loads(connection.scalar(QUERIES[name], {"id": id}))) if is_chosen else {}
+
+        root = next((row for row in rows(QUERIES["root"]) if row["provisioning_status"] != DELETED), None)
+        if root is None:
+            return None
+        tree = _node("loadbalancers", root)
+        vips = rows(QUERIES["vip"]) + rows(QUERIES["additional_vips"])
+        tree.fields |= {
+            "vip_port_id": vips[0]["port_id"],
+            "vip_qos_policy_id": vips[0]["qos_policy_id"],
+            "vip_sg_ids": [row["sg_id"] for row in rows(QUERIES["groups"])],
+            "vips": [{"subnet_id": vip["subnet_id"], "ip_address": vip["ip_address"]} for vip in vips],
+            "flavor": profile("flavor", root["flavor_id"] is not None),
+            "availability_zone": profile("zone", root["availability_zone"] is not None),
+        }
+
+        nodes = {id: tree}
+        for kind, parent, query in CHILDREN:
+            for row in rows(query):
+                if row[parent] in nodes:
+                    nodes[row["id"]] = _node(kind, row)
+                    nodes[row[parent]].children.append(nodes[row["id"]])
+
+        def by(column: str, name: str) -> dict[str, list[Any]]:
+            groups = defaultdict(list)
+            for row in rows(QUERIES[name]):
+                groups[row[column]].append(row)
+            return groups
+
+        sni, cidrs, statistics = (by("listener_id", name) for name in ("sni", "cidrs", "statistics"))
+        persistence = by("pool_id", "persistence")
+
+    for node in tree.children:
+        if node.kind == "listeners":
+            node.fields["sni_container_refs"] = [row["tls_container_id"] for row in sni[node.id]]
+            node.fields["allowed_cidrs"] = [row["cidr"] for row in cidrs[node.id]]
+            node.fields["totals"] = {name: sum(row[name] for row in statistics[node.id]) for name in COUNTERS}
+        else:
+            settings = ({name: row[name] for name in PERSISTENCE} for row in persistence[node.id])
+            node.fields["session_persistence"] = next(settings, None)
+    return tree
+
+
+def listener_protocol(id: str) -> str:
+    with api.get_engine().connect() as connection:
+        return str(connection.scalar(sa.select(LISTENER.c.protocol).where(LISTENER.c.id == id)))
+
+
+def pool_protocol_and_vips(id: str) -> tuple[str, list[str]]:
+    with api.get_engine().connect() as connection:
+        protocol, parent = connection.execute(
+            sa.select(POOL.c.protocol, POOL.c.load_balancer_id).where(POOL.c.id == id)
+        ).one()
+        results = [connection.execute(QUERIES[name], {"id": parent}).all() for name in ("vip", "additional_vips")]
+        return protocol, [row.ip_address for rows in results for row in rows]

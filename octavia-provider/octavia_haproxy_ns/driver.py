@@ -1,0 +1,148 @@
+"""The part that runs in octavia-api.
+
+Octavia calls a driver before it commits, and a message sent from here could arrive early or never. So the driver only
+judges a request: the PENDING status that Octavia then commits is what sets the provider agent to work.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from octavia_lib.api.drivers import exceptions, provider_base
+
+from . import Json, database, limits, neutron
+from .network import Network
+
+
+@contextlib.contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except limits.Unsupported as error:
+        raise exceptions.UnsupportedOptionError(
+            user_fault_string=str(error), operator_fault_string=str(error)
+        ) from error
+    except neutron.Error as error:
+        kind = exceptions.Conflict if error.status == 409 else exceptions.DriverError
+        raise kind(user_fault_string=str(error), operator_fault_string=str(error)) from error
+
+
+def _fields(*versions: Any) -> Json:
+    """An object's fields, or those that it will have after an update."""
+    return {name: value for version in versions for name, value in version.to_dict(recurse=True).items()}
+
+
+def _check_members(pool_id: str, members: list[Json]) -> None:
+    protocol, vips = database.pool_protocol_and_vips(pool_id)
+    for member in members:
+        limits.member(member, protocol, vips)
+
+
+class Driver(provider_base.ProviderDriver):
+    @_as_api_errors()
+    def create_vip_port(
+        self, loadbalancer_id: str, project_id: str, vip_dictionary: Json, additional_vip_dicts: list[Json]
+    ) -> tuple[Json, list[Json]]:
+        primary = {"subnet_id": vip_dictionary["vip_subnet_id"], "ip_address": vip_dictionary.get("vip_address")}
+        wanted = [primary, *additional_vip_dicts]
+        network = Network(neutron.connect())
+        if vip_dictionary.get("vip_port_id"):
+            port = network.port(vip_dictionary["vip_port_id"])
+        else:
+            port = network.create_vip_port(loadbalancer_id, project_id, vip_dictionary["vip_network_id"], wanted)
+
+        def fixed_ip(vip: Json) -> Json:
+            for fixed in port["fixed_ips"]:
+                if fixed["subnet_id"] == vip["subnet_id"] and neutron.is_address(fixed, vip.get("ip_address")):
+                    return {**fixed, "port_id": port["id"], "network_id": port["network_id"]}
+            raise limits.Unsupported(f"port {port['id']} lacks the VIP's address on subnet {vip['subnet_id']}")
+
+        first, *additional = map(fixed_ip, wanted)
+        return {**vip_dictionary, "vip_address": first["ip_address"], "vip_port_id": port["id"]}, additional
+
+    @_as_api_errors()
+    def loadbalancer_create(self, loadbalancer: Any) -> None:
+        try:
+            limits.load_balancer(_fields(loadbalancer))
+        except limits.Unsupported:
+            # Octavia rolls back and forgets the port. The audit would find it, but the user may want its address now.
+            Network(neutron.connect()).release(loadbalancer.loadbalancer_id)
+            raise
+
+    @_as_api_errors()
+    def loadbalancer_failover(self, loadbalancer_id: str) -> None:
+        if tree := database.read(loadbalancer_id):
+            Network(neutron.connect()).ask_to_move(loadbalancer_id, tree.fields["vip_port_id"])
+
+    @_as_api_errors()
+    def listener_create(self, listener: Any) -> None:
+        limits.listener(_fields(listener))
+
+    @_as_api_errors()
+    def listener_update(self, old_listener: Any, new_listener: Any) -> None:
+        limits.listener(_fields(old_listener, new_listener) | {"l7policies": []})
+
+    @_as_api_errors()
+    def pool_create(self, pool: Any) -> None:
+        limits.pool(_fields(pool))
+
+    @_as_api_errors()
+    def pool_update(self, old_pool: Any, new_pool: Any) -> None:
+        limits.pool(_fields(old_pool, new_pool))
+
+    @_as_api_errors()
+    def member_create(self, member: Any) -> None:
+        _check_members(member.pool_id, [_fields(member)])
+
+    @_as_api_errors()
+    def member_update(self, old_member: Any, new_member: Any) -> None:
+        _check_members(old_member.pool_id, [_fields(old_member, new_member)])
+
+    @_as_api_errors()
+    def member_batch_update(self, pool_id: str, members: list[Any]) -> None:
+        _check_members(pool_id, [_fields(member) for member in members])
+
+    @_as_api_errors()
+    def health_monitor_create(self, healthmonitor: Any) -> None:
+        limits.monitor(_fields(healthmonitor))
+
+    @_as_api_errors()
+    def health_monitor_update(self, old_healthmonitor: Any, new_healthmonitor: Any) -> None:
+        limits.monitor(_fields(old_healthmonitor, new_healthmonitor))
+
+    @_as_api_errors()
+    def l7policy_create(self, l7policy: Any) -> None:
+        limits.policy(_fields(l7policy), database.listener_protocol(l7policy.listener_id))
+
+    @_as_api_errors()
+    def l7policy_update(self, old_l7policy: Any, new_l7policy: Any) -> None:
+        fields: Json = _fields(old_l7policy, new_l7policy) | {"rules": []}
+        limits.policy(fields, database.listener_protocol(old_l7policy.listener_id))
+
+    @_as_api_errors()
+    def l7rule_create(self, l7rule: Any) -> None:
+        limits.rule(_fields(l7rule))
+
+    @_as_api_errors()
+    def l7rule_update(self, old_l7rule: Any, new_l7rule: Any) -> None:
+        limits.rule(_fields(old_l7rule, new_l7rule))
+
+    def _accept(self, *objects: Any, **options: Any) -> None:
+        """For requests that hosts can always serve."""
+
+    loadbalancer_update = loadbalancer_delete = _accept
+    listener_delete = pool_delete = member_delete = health_monitor_delete = l7policy_delete = l7rule_delete = _accept
+
+    def get_supported_flavor_metadata(self) -> dict[str, str]:
+        return dict(limits.FLAVOR)
+
+    @_as_api_errors()
+    def validate_flavor(self, flavor_metadata: Json) -> None:
+        limits.flavor(flavor_metadata)
+
+    def get_supported_availability_zone_metadata(self) -> dict[str, str]:
+        return dict(limits.ZONE)
+
+    @_as_api_errors()
+    def validate_availability_zone(self, availability_zone_metadata: Json) -> None:
+        limits.zone(availability_zone_metadata)

@@ -1,0 +1,156 @@
+"""What hosts cannot serve, so that the API call is refused with the reason.
+
+Hosts check every snapshot again. What depends on a host, such as its haproxy's version, ends in ERROR instead.
+"""
+
+import ipaddress
+import re
+import unicodedata
+
+from . import Json
+
+TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+\-.^_`|~]+")
+CIPHERS = re.compile(r"[A-Za-z0-9\-_:+!@=.]+")
+TLS_VERSIONS = ("TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3")
+# haproxy keeps times as milliseconds in 31 bits.
+LONGEST_MILLISECONDS = 2**31 - 1
+NO_SCTP = "SCTP is not supported, because haproxy cannot proxy it and the hosts do not forward it"
+
+FLAVOR = {
+    "loadbalancer_topology": "Only SINGLE. A load balancer moves to another host when its own fails.",
+    "threads": "The number of haproxy threads, from 1 to 64.",
+    "max_connections": "The most connections that all listeners together accept.",
+    "memory_mib": "The most memory that haproxy may use, in MiB; at least 16.",
+}
+FLAVOR_RANGES = {"threads": (1, 64), "max_connections": (1, 2**31 - 1), "memory_mib": (16, 2**31 - 1)}
+ZONE = {
+    "compute_zone": "The availability_zone of the hosts to use.",
+    "valid_vip_networks": "The ids of the networks on which a VIP is allowed.",
+}
+
+
+class Unsupported(Exception):
+    """The message is for the user."""
+
+
+def _require(holds: object, reason: str) -> None:
+    if not holds:
+        raise Unsupported(reason)
+
+
+def _known(metadata: Json, known: dict[str, str], what: str) -> None:
+    for key in metadata:
+        _require(key in known, f"{key!r} is not a {what} setting; use {', '.join(known)}")
+
+
+def _token(value: str | None, name: str) -> None:
+    reason = f"{name} must be an HTTP token: ASCII letters, digits and !#$%&'*+-.^_`|~"
+    _require(not value or TOKEN.fullmatch(value), reason)
+
+
+def _printable(fields: Json, *names: str) -> None:
+    def steers(character: str) -> bool:
+        is_mark = "\u2028" <= character <= "\u202e" or "\u2066" <= character <= "\u2069"
+        return is_mark or unicodedata.category(character) == "Cc"
+
+    for name in names:
+        _require(not any(map(steers, fields.get(name) or "")), f"{name} may not hold a control character")
+
+
+def _tls(fields: Json) -> None:
+    _require(
+        "SSLv3" not in (fields.get("tls_versions") or []), "SSLv3 is not supported, because OpenSSL has dropped it"
+    )
+    places = [place for place, version in enumerate(TLS_VERSIONS) if version in (fields.get("tls_versions") or [])]
+    _require(not places or len(places) == places[-1] - places[0] + 1, "tls_versions may not skip a version")
+    ciphers = fields.get("tls_ciphers")
+    _require(not ciphers or CIPHERS.fullmatch(ciphers), "tls_ciphers must be OpenSSL's names, separated by ':'")
+
+
+def flavor(metadata: Json) -> None:
+    _known(metadata, FLAVOR, "flavor")
+    topology = metadata.get("loadbalancer_topology", "SINGLE")
+    _require(topology == "SINGLE", "loadbalancer_topology must be SINGLE: failover needs no standby")
+    for key, (least, most) in FLAVOR_RANGES.items():
+        value = metadata.get(key, least)
+        _require(type(value) is int and least <= value <= most, f"{key} must be a number from {least} to {most}")
+
+
+def zone(metadata: Json) -> None:
+    _known(metadata, ZONE, "zone")
+    _require(isinstance(metadata.get("compute_zone", ""), str), "compute_zone must be a string")
+    networks = metadata.get("valid_vip_networks", [])
+    is_list = isinstance(networks, list) and all(isinstance(network, str) for network in networks)
+    _require(is_list, "valid_vip_networks must be a list of network ids")
+
+
+def load_balancer(fields: Json) -> None:
+    vips = [fields["vip_address"], *(vip["ip_address"] for vip in fields.get("additional_vips") or [])]
+    for each in fields.get("listeners") or []:
+        listener(each)
+    for each in fields.get("pools") or []:
+        pool(each)
+        for child in each.get("members") or []:
+            member(child, each["protocol"], vips)
+        if each.get("healthmonitor"):
+            monitor(each["healthmonitor"])
+
+
+def listener(fields: Json) -> None:
+    _require(fields["protocol"] != "SCTP", NO_SCTP)
+    _tls(fields)
+    for name in ("timeout_client_data", "timeout_member_connect", "timeout_member_data", "timeout_tcp_inspect"):
+        _require((fields.get(name) or 0) <= LONGEST_MILLISECONDS, f"{name} must be at most {LONGEST_MILLISECONDS}")
+    for each in fields.get("l7policies") or []:
+        policy(each, fields["protocol"])
+
+
+def policy(fields: Json, listener_protocol: str) -> None:
+    is_http = listener_protocol in ("HTTP", "TERMINATED_HTTPS")
+    _require(is_http, f"a {listener_protocol} listener cannot have L7 policies, because it does not read requests")
+    _printable(fields, "redirect_url", "redirect_prefix")
+    for each in fields.get("rules") or []:
+        rule(each)
+
+
+def rule(fields: Json) -> None:
+    _printable(fields, "value")
+    if fields["type"] in ("HEADER", "COOKIE", "SSL_DN_FIELD"):
+        _token(fields.get("key"), "key")
+
+
+def pool(fields: Json) -> None:
+    _require(fields["protocol"] != "SCTP", NO_SCTP)
+    _tls(fields)
+    persistence = fields.get("session_persistence") or {}
+    _token(persistence.get("cookie_name"), "cookie_name")
+    if fields["protocol"] != "UDP":
+        return
+    reason = "LEAST_CONNECTIONS cannot balance UDP, because nftables cannot compare members' flows; use ROUND_ROBIN"
+    _require(fields["lb_algorithm"] != "LEAST_CONNECTIONS", reason)
+    _require(not fields.get("tls_enabled"), "a UDP pool cannot use TLS")
+    _require(persistence.get("persistence_timeout") != 0, "persistence_timeout must be at least 1")
+    if granularity := persistence.get("persistence_granularity"):
+        mask = ipaddress.ip_address(granularity)
+        is_netmask = "01" not in f"{int(mask):0{mask.max_prefixlen}b}"
+        _require(is_netmask, "persistence_granularity must be a netmask such as 255.255.255.0")
+
+
+def member(fields: Json, pool_protocol: str, vips: list[str]) -> None:
+    for name in ("address", "monitor_address"):
+        if fields.get(name):
+            address = ipaddress.ip_address(fields[name])
+            is_many = address.is_unspecified or address.is_multicast or str(address) == "255.255.255.255"
+            _require(not is_many, f"{name} must be the address of one host")
+    if pool_protocol == "UDP":
+        families = {ipaddress.ip_address(vip).version for vip in vips}
+        reason = "UDP cannot be forwarded between IPv4 and IPv6, and no VIP is of this member's family"
+        _require(ipaddress.ip_address(fields["address"]).version in families, reason)
+
+
+def monitor(fields: Json) -> None:
+    _require(fields["type"] != "SCTP", NO_SCTP)
+    _printable(fields, "url_path")
+    longest = LONGEST_MILLISECONDS // 1000
+    for name in ("delay", "timeout"):
+        _require(1 <= fields[name] <= longest, f"{name} must be from 1 to {longest} seconds")

@@ -1,0 +1,82 @@
+"""Neutron's REST API, with the credentials that octavia.conf has for it."""
+
+import functools
+import ipaddress
+from typing import Any
+
+from keystoneauth1 import loading
+from octavia.common import keystone
+from oslo_config import cfg
+
+from . import Json
+
+TIMEOUT = 30
+
+
+class Error(Exception):
+    def __init__(self, status: int, kind: str, message: str) -> None:
+        super().__init__(f"Neutron answered {status}: {message}")
+        self.status = status
+        self.kind = kind
+        # Whether asking again is pointless until someone acts.
+        self.is_final = status in (400, 403, 404) or kind in ("OverQuota", "IpAddressGenerationFailure")
+
+
+class Client:
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+        self._root = adapter.get_endpoint().rstrip("/").removesuffix("/v2.0") + "/v2.0/"
+        self.project_id: str = adapter.get_project_id()
+
+    def request(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
+        response = self._adapter.request(
+            self._root + path, method, json=body, params=query, raise_exc=False, timeout=TIMEOUT
+        )
+        if response.ok:
+            return dict(response.json()) if response.content else {}
+        try:
+            fault = response.json()["NeutronError"]
+            kind, message = fault["type"], fault["message"]
+        except (ValueError, KeyError, TypeError):
+            kind, message = "", response.reason
+        raise Error(response.status_code, kind, message)
+
+    def show(self, kind: str, id: str) -> Json:
+        return dict(self.request("GET", f"{_path(kind)}/{id}")[kind])
+
+    def find(self, kind: str, **filters: Any) -> list[Json]:
+        found: list[Json] = []
+        while True:
+            page = self.request("GET", _path(kind), **filters)
+            found += page[f"{kind}s"]
+            if not page[f"{kind}s"] or not any(link["rel"] == "next" for link in page.get(f"{kind}s_links", [])):
+                return found
+            filters["marker"] = found[-1]["id"]
+
+    def create(self, kind: str, fields: Json) -> Json:
+        return dict(self.request("POST", _path(kind), {kind: fields})[kind])
+
+    def update(self, kind: str, id: str, fields: Json) -> Json:
+        return dict(self.request("PUT", f"{_path(kind)}/{id}", {kind: fields})[kind])
+
+    def delete(self, kind: str, id: str) -> None:
+        try:
+            self.request("DELETE", f"{_path(kind)}/{id}")
+        except Error as error:
+            if error.status != 404:
+                raise
+
+
+def _path(kind: str) -> str:
+    return kind.replace("_", "-") + "s"
+
+
+def is_address(fixed_ip: Json, address: str | None) -> bool:
+    """Whether a port's fixed IP is this address, however it is spelt. None stands for any."""
+    return not address or ipaddress.ip_address(fixed_ip["ip_address"]) == ipaddress.ip_address(address)
+
+
+@functools.cache
+def connect() -> Client:
+    session = keystone.KeystoneSession("neutron").get_session()
+    return Client(loading.load_adapter_from_conf_options(cfg.CONF, "neutron", session=session, service_type="network"))

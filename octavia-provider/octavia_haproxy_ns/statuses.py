@@ -1,0 +1,80 @@
+"""Status updates for Octavia. Each write changes an object's updated_at, so they hold only what differs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from . import Json
+from .tree import ACTIVE, DELETED, ERROR, PENDING_DELETE, Node, changed
+
+Update = dict[str, list[Json]]
+
+
+@dataclass(frozen=True)
+class Report:
+    """A host's account of one load balancer."""
+
+    host: str
+    id: str
+    # Of the last snapshot or removal that the host acted on.
+    version: int
+    digest: str
+    # Stands for this whole report in the host's inventory.
+    mark: str
+    is_removed: bool = False
+    # Why the snapshot as a whole cannot be served.
+    failure: str | None = None
+    # Both by object id.
+    operating: dict[str, str] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
+
+
+def _update(wanted: Iterable[tuple[Node, str, str]]) -> Update:
+    update: Update = {}
+    for node, provisioning, operating in wanted:
+        row = {"provisioning_status": provisioning} if provisioning != node.provisioning else {}
+        if operating != node.operating:
+            row["operating_status"] = operating
+        if row:
+            update.setdefault(node.kind, []).append({"id": node.id, **row})
+    return update
+
+
+def _deleted(root: Node) -> Iterator[tuple[Node, str, str]]:
+    # Octavia does not cascade, and counts each child against a quota.
+    return ((node, DELETED, node.operating) for node in root.walk())
+
+
+def served(tree: Node, report: Report) -> Update:
+    """For a tree whose snapshot the host has applied."""
+
+    def visit(node: Node) -> Iterator[tuple[Node, str, str]]:
+        if node.provisioning == PENDING_DELETE:
+            yield from _deleted(node)
+            return
+        is_refused = node.id in report.refusals
+        # ERROR would lock the load balancer, whose last good version still serves.
+        provisioning = ERROR if is_refused and node is not tree else ACTIVE
+        yield node, provisioning, report.operating.get(node.id, ERROR if is_refused else "OFFLINE")
+        for child in node.children:
+            yield from visit(child)
+
+    return _update(visit(tree))
+
+
+def deleted(tree: Node) -> Update:
+    return _update(_deleted(tree))
+
+
+def failed(tree: Node) -> Update:
+    """Ends every PENDING status. Only what the user changed gets ERROR, because ERROR locks a parent."""
+    culprits = {node.id for node in changed(tree)}
+    return _update(
+        (node, ERROR if node.id in culprits or node.provisioning == "PENDING_CREATE" else ACTIVE, node.operating)
+        for node in tree.walk()
+        if node.is_pending
+    )
+
+
+def stranded(tree: Node) -> Update:
+    """For a load balancer whose host is dead, when no other can take it."""
+    return _update([(tree, tree.provisioning, ERROR)])

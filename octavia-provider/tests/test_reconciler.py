@@ -1,0 +1,102 @@
+"""Orders of events that the lab cannot be made to show."""
+
+import time
+
+import examples
+import pytest
+from examples import balancer, listener
+from octavia_haproxy_ns import neutron, reconciler
+from octavia_haproxy_ns.fleet import Fleet, Heartbeat
+from octavia_haproxy_ns.hosts import Hosts
+from octavia_haproxy_ns.network import BindingFailed
+from octavia_haproxy_ns.statuses import Report
+
+
+class World:
+    """Stands in for the database, Neutron, the broker and the clock."""
+
+    def __init__(self):
+        self.now, self.tree, self.bound_to = 0.0, balancer(listener("http", status="PENDING_CREATE")), "a"
+        self.tree.provisioning = "PENDING_UPDATE"
+        self.orders, self.writes, self.unbindable, self.fault = [], [], set(), None
+        self.hosts = Hosts(Fleet("controller", 0), lambda *order: self.orders.append(order))
+        self.reconciler = reconciler.Reconciler(lambda id: self.tree, self.writes.append, self, self.hosts)
+
+    def prepare(self, needs):
+        if self.fault:
+            raise self.fault
+        return examples.wiring(self.tree, self.bound_to)
+
+    def open(self, wiring, openings):
+        pass
+
+    def bind(self, port, host):
+        if host in self.unbindable:
+            raise BindingFailed(host)
+        port.host = self.bound_to = host
+
+    def step(self, after=0):
+        self.now += after
+        with self.hosts.fleet() as fleet:
+            for host in "ab":
+                fleet.hear_host(Heartbeat(host, int(self.now), "", "zone", False, False), self.now)
+        return self.reconciler.step("lb")
+
+    def answer(self, **changes):
+        host, _, arguments = self.orders[-1]
+        fields = {"host": host, "mark": "", **{key: arguments["snapshot"][key] for key in ("id", "version", "digest")}}
+        self.reconciler.hear_report(Report(**fields | changes))
+        return self.step()
+
+    def written(self):
+        return {row["id"]: row["provisioning_status"] for rows in self.writes[-1].values() for row in rows}
+
+
+@pytest.fixture
+def world(monkeypatch):
+    world = World()
+    monkeypatch.setattr(time, "monotonic", lambda: world.now)
+    return world
+
+
+@pytest.mark.parametrize("stale", [{"version": 1}, {"digest": "other"}, {"host": "b"}])
+def test_only_a_report_on_this_snapshot_from_its_host_ends_a_change(world, stale):
+    world.step()
+    world.answer(**stale)
+    assert world.writes == []
+    world.step(after=reconciler.RESEND)
+    world.answer()
+    assert world.written() == {"lb": "ACTIVE", "http": "ACTIVE"}
+
+
+def test_a_host_that_should_not_have_it_is_told_to_remove_it(world):
+    world.step()
+    world.answer(host="b")
+    assert world.orders[-1][:2] == ("b", "remove")
+    world.step(after=reconciler.RESEND)
+    assert world.answer() == reconciler.RESEND and world.orders[-1][:2] == ("b", "remove")
+    world.reconciler.hear_report(Report("b", "lb", 1, "", "", is_removed=True))
+    assert world.step() is None
+
+
+def test_versions_overtake_those_of_a_controller_whose_clock_was_ahead(world):
+    world.step()
+    world.answer(version=2**62, digest="other")
+    world.step(after=reconciler.RESEND)
+    assert world.orders[-1][2]["snapshot"]["version"] > 2**62
+
+
+@pytest.mark.parametrize("fault", [None, neutron.Error(503, "", "down")])
+def test_a_host_or_neutron_that_never_answers_ends_in_error_on_the_object_alone(world, fault):
+    world.fault = fault
+    world.step()
+    world.step(after=reconciler.DEADLINE - 1)
+    assert world.writes == []
+    assert world.step(after=1) is not None
+    assert world.written() == {"lb": "ACTIVE", "http": "ERROR"}
+
+
+def test_a_host_that_neutron_cannot_bind_to_is_passed_over(world):
+    world.bound_to, world.unbindable = None, {"a"}
+    world.step()
+    assert [order[:2] for order in world.orders] == [("b", "apply")]
