@@ -47,6 +47,10 @@ impl Client {
         }
     }
 
+    pub fn state_directory(&self) -> &Path {
+        &self.state_directory
+    }
+
     /// All load balancers, or the one that `target` names.
     pub fn status(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
         self.ask(&Request::Status { target: target.map(str::to_owned) })

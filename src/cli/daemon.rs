@@ -42,7 +42,7 @@ impl Origin {
 
             Self::Files(directory) => source::files::run(settings, engine, directory).await,
 
-            Self::Octavia => anyhow::bail!("the Octavia source is not connected"),
+            Self::Octavia => source::octavia::run(settings, engine).await,
         }
     }
 }
@@ -88,6 +88,9 @@ async fn serve(settings: &Settings, origin: &Origin) -> Result<()> {
         never = resync_on(hangup, &engine) => match never {},
     }
     service::stopping();
+    if let Some(source) = engine.source() {
+        source.stopping().await;
+    }
     info!("stopping; the load balancers keep serving");
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The command line. Each subcommand has a file, and `daemon` is what the three modes share.
 
 mod daemon;
+mod drain;
 mod neutron;
 mod offline;
 mod plan;
@@ -49,6 +50,8 @@ enum Command {
     },
     /// Be a host of the Octavia provider
     Octavia(Flags),
+    /// Move this Octavia host's load balancers to other hosts, and take no new ones
+    Drain(drain::Args),
     /// Show what the running agent serves
     Status(status::Args),
     /// Check standalone files, and name the place, cause and remedy of each fault
@@ -93,6 +96,7 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
             daemon::run(&Settings::load(&flags, Mode::Standalone)?, &Origin::Files(directory))
         }
         Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, &Origin::Octavia),
+        Command::Drain(args) => drain::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Validate(args) => validate::run(&args),
         Command::Plan(args) => plan::run(&args),

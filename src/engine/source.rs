@@ -29,6 +29,11 @@ pub trait Source: Send + Sync + 'static {
     fn may_repair_network(&self, _id: &Id) -> bool {
         true
     }
+
+    /// The source's last word before the agent exits on a signal. It must be brief.
+    fn stopping(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -15,8 +15,10 @@ mod ovs;
 mod plan;
 mod step;
 pub mod sysctl;
+mod twin;
 mod watch;
 
 pub use host::Host;
 pub use layout::vip_marks;
 pub use namespace::{Identity, Namespace};
+pub use twin::announced_elsewhere;

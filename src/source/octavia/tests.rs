@@ -1,0 +1,139 @@
+//! The fixtures are shared with the provider's tests.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::holdings::{Applied, Holdings, Order};
+use super::sealing::HostKey;
+use super::wire::{Heartbeat, Report, Secrets, Snapshot, Totals};
+use super::{APPLIED, translate};
+use crate::model::{self, Counters, Draft, Id, OperatingStatus, Plug};
+
+fn id(text: &str) -> Id {
+    text.parse().unwrap()
+}
+
+fn snapshot(edit: impl FnOnce(&mut Value)) -> Snapshot {
+    let mut snapshot = serde_json::from_str(include_str!("../../../tests/fixtures/octavia/snapshot.json")).unwrap();
+    edit(&mut snapshot);
+    serde_json::from_value(snapshot).unwrap()
+}
+
+fn draft(snapshot: &Snapshot) -> anyhow::Result<Draft> {
+    let open = |sealed| HostKey::from([1; 32]).open(sealed, &snapshot.id, snapshot.version).unwrap();
+    let secrets = snapshot.sealed.as_ref().map_or_else(Secrets::default, open);
+    translate::draft(snapshot, &secrets, &Plug::LinuxBridge { bridge: None })
+}
+
+fn refused(draft: &Draft) -> Vec<String> {
+    draft.refusals.iter().map(|refusal| refusal.object.to_string()).collect()
+}
+
+#[test]
+fn every_field_of_the_providers_snapshot_reaches_the_model() {
+    let draft = draft(&snapshot(|_| {})).unwrap();
+    assert_eq!(refused(&draft), ["member stray"]);
+    assert_eq!(model::faults(&draft.load_balancer), []);
+    let text = serde_json::to_string_pretty(&draft.load_balancer).unwrap();
+    let shorten = |line: &'_ str| line.split_inclusive("-----BEGIN").next().unwrap().to_owned();
+    insta::assert_snapshot!(text.lines().map(shorten).collect::<Vec<_>>().join("\n"));
+}
+
+#[test]
+fn secrets_open_only_with_this_hosts_key_and_in_their_own_snapshot() {
+    let sealed = snapshot(|_| {}).sealed.unwrap();
+    let opens = |key, lb, version| HostKey::from([key; 32]).open(&sealed, &id(lb), version).is_ok();
+    assert!(opens(1, "lb", 42));
+    assert!(!opens(2, "lb", 42) && !opens(1, "other", 42) && !opens(1, "lb", 43));
+}
+
+#[test]
+fn a_missing_certificate_or_bad_text_refuses_only_its_object() {
+    let draft = draft(&snapshot(|snapshot| {
+        snapshot["sealed"] = Value::Null;
+        snapshot["load_balancer"]["listeners"][0]["l7policies"][0]["rules"][0]["value"] = json!("a\nb");
+    }))
+    .unwrap();
+    assert_eq!(refused(&draft), ["listener secure", "l7rule team", "pool web", "member stray"]);
+    let served = model::effective(draft, None, |_| Vec::new()).unwrap().load_balancer;
+    assert_eq!((&*served.listeners[0].id, &*served.pools[0].id), ("plain", "dns"));
+}
+
+#[test]
+fn a_later_format_or_a_malformed_snapshot_is_refused_with_the_reason() {
+    let reason = |edit: fn(&mut Value)| draft(&snapshot(edit)).unwrap_err().to_string();
+    assert!(reason(|snapshot| snapshot["format"] = json!(2)).contains("upgrade the host"));
+    assert!(reason(|snapshot| snapshot["load_balancer"]["vip_port"]["mac"] = json!("x")).contains("vip_port.mac"));
+}
+
+#[test]
+fn heartbeats_and_reports_are_what_the_provider_reads() {
+    let key = &HostKey::from([1; 32]).public();
+    let heartbeat = Heartbeat { host: "a", clock: 7, key, zone: "nova", is_draining: false, is_stopping: true };
+    let report = Report {
+        mark: "mark".to_owned(),
+        is_removed: false,
+        operating: [(id("one"), OperatingStatus::NoMonitor)].into(),
+        refusals: [(id("stray"), "no port".to_owned())].into(),
+        ..stored().report("a", &id("lb"), None)
+    };
+    let fixture: Value = serde_json::from_str(include_str!("../../../tests/fixtures/octavia/from-host.json")).unwrap();
+    assert_eq!(json!({ "heartbeat": heartbeat, "report": report }), fixture);
+}
+
+fn stored() -> Applied {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/state/format-1").join(APPLIED);
+    crate::store::load(&path).unwrap().unwrap()
+}
+
+#[test]
+fn totals_go_on_from_those_of_other_hosts_and_count_nothing_twice() {
+    let totals =
+        |total_connections| Totals::from([(id("secure"), Counters { total_connections, ..Default::default() })]);
+    let mut applied = stored();
+    let mut after = |recorded, own| {
+        applied.inherit(&totals(recorded), &totals(own));
+        applied.totals(&totals(own))[&id("secure")].total_connections
+    };
+    assert_eq!(after(7, 0), 7);
+    assert_eq!(after(9, 5), 12);
+    // It was elsewhere for a while, and has come back to a copy that was never removed.
+    assert_eq!(after(100, 5), 100);
+}
+
+fn in_contact() -> Holdings {
+    let mut holdings = Holdings::default();
+    assert!(holdings.renew(holdings.clock.now()));
+    holdings
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_older_order_is_refused_also_after_a_restart_or_a_removal() {
+    let (mut holdings, lb) = (in_contact(), id("lb"));
+    holdings.all.insert(lb.clone(), stored().into());
+    assert!(!holdings.order(&lb, 41, Order::Restore));
+    assert!(holdings.order(&lb, 50, Order::Remove { version: 50 }));
+    let order = holdings.due(&lb).unwrap();
+    assert!(!holdings.keep(&lb, true));
+    holdings.finish(&lb, &order, Applied::default());
+    holdings.forget_old_removals();
+    assert!(!holdings.order(&lb, 49, Order::Restore) && !holdings.is_confirmed(&lb));
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_break_in_contact_nothing_is_plugged_until_the_provider_confirms_it() {
+    let (mut holdings, lb) = (in_contact(), id("lb"));
+    let before = holdings.clock.now();
+    holdings.order(&lb, 1, Order::Restore);
+    assert!(holdings.is_confirmed(&lb));
+
+    tokio::time::advance(Duration::from_secs(4)).await;
+    assert!(!holdings.renew(before) && !holdings.renew(holdings.clock.now() + 1));
+    assert!(holdings.renew(holdings.clock.now()));
+    assert!(!holdings.is_confirmed(&lb) && holdings.due(&lb).is_none());
+
+    assert!(holdings.keep(&lb, false));
+    assert!(holdings.is_confirmed(&lb) && holdings.due(&lb).is_some());
+}

@@ -1,0 +1,174 @@
+//! What the host tells the provider. Each kind of message has a loop of its own, so none delays a heartbeat.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, info, warn};
+
+use super::wire::{CONTROLLERS, Heartbeat, Inventory, Statistics};
+use super::{Octavia, drain_marker};
+use crate::model::Id;
+use crate::net;
+
+const BEAT: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(250);
+/// A message that the broker has not taken, or the provider not read, in this time is dropped.
+const HEARTBEAT_LIFE: Duration = Duration::from_secs(3);
+const MESSAGE_LIFE: Duration = Duration::from_secs(30);
+const INVENTORY_INTERVAL: Duration = Duration::from_secs(300);
+const UNANSWERED_INVENTORY_INTERVAL: Duration = Duration::from_secs(5);
+const STATISTICS_PER_MESSAGE: usize = 200;
+
+impl Octavia {
+    async fn send(&self, method: &'static str, arguments: &impl Serialize, life: Duration) -> bool {
+        let sent = self.transport.broadcast(CONTROLLERS, method, arguments, life).await;
+        sent.inspect_err(|cause| debug!("cannot send a {method}: {cause}")).is_ok()
+    }
+
+    pub(super) async fn send_heartbeat(&self, is_stopping: bool) -> bool {
+        let heartbeat = Heartbeat {
+            host: &self.host,
+            clock: self.holdings.lock().clock.now(),
+            key: &self.key.public(),
+            zone: &self.zone,
+            is_draining: drain_marker(self.engine.state_directory()).exists(),
+            is_stopping,
+        };
+        self.send("heartbeat", &heartbeat, HEARTBEAT_LIFE).await
+    }
+
+    pub(super) async fn send_heartbeats(&self) -> Infallible {
+        loop {
+            let began = Instant::now();
+            let is_sent = self.send_heartbeat(false).await;
+            tokio::time::sleep_until(began + if is_sent { BEAT } else { TICK }).await;
+        }
+    }
+
+    pub(super) async fn send_reports(&self) -> Infallible {
+        loop {
+            self.has_news.notified().await;
+            while let Some(id) = { self.news.lock().pop_first() } {
+                let report = {
+                    let mut holdings = self.holdings.lock();
+                    let Some(holding) = holdings.all.get_mut(&id).filter(|holding| holding.order.is_none()) else {
+                        continue;
+                    };
+                    let report = holding.applied.report(&self.host, &id, self.engine.view(&id).as_deref());
+                    if holding.sent_mark.replace(report.mark.clone()).as_ref() == Some(&report.mark) {
+                        continue;
+                    }
+                    report
+                };
+                if !self.send("report", &report, MESSAGE_LIFE).await {
+                    self.holdings.lock().all.get_mut(&id).and_then(|holding| holding.sent_mark.take());
+                }
+            }
+        }
+    }
+
+    /// With `in_doubt` it has no marks, and the provider sends every snapshot again.
+    pub(super) async fn send_inventory(&self, in_doubt: bool) -> bool {
+        self.awaits_keep.store(true, Relaxed);
+        let mut marks = BTreeMap::new();
+        for view in self.engine.views() {
+            let mut holdings = self.holdings.lock();
+            let holding = holdings.all.entry(view.id.clone()).or_default();
+            holding.sent_totals.clear();
+            let mark = holding.applied.report(&self.host, &view.id, Some(&view)).mark;
+            marks.insert(view.id.clone(), if in_doubt { String::new() } else { mark });
+        }
+        self.send("inventory", &Inventory { host: &self.host, marks }, MESSAGE_LIFE).await
+    }
+
+    /// After any break in contact or change of leader, and now and then.
+    pub(super) async fn send_inventories(&self) -> Infallible {
+        let (mut last, mut was_in_contact) = (None, false);
+        loop {
+            sleep(TICK).await;
+            let (is_in_contact, leases) = {
+                let mut holdings = self.holdings.lock();
+                holdings.forget_old_removals();
+                (holdings.is_in_contact(), holdings.leases)
+            };
+            match (std::mem::replace(&mut was_in_contact, is_in_contact), is_in_contact) {
+                (false, true) => info!("in contact with the provider"),
+                (true, false) => warn!("out of contact with the provider; serving on, but plugging no port"),
+                _ => {}
+            }
+            let era = (leases, self.leader.lock().clone(), self.transport.link().borrow().generation);
+            let is_answered = !self.awaits_keep.load(Relaxed);
+            let interval = if is_answered { INVENTORY_INTERVAL } else { UNANSWERED_INVENTORY_INTERVAL };
+            let is_due = last.as_ref().is_none_or(|(of, at): &(_, Instant)| *of != era || at.elapsed() >= interval);
+            if is_in_contact && is_due && self.send_inventory(false).await {
+                last = Some((era, Instant::now()));
+            }
+        }
+    }
+
+    pub(super) async fn send_statistics(&self, interval: Duration) -> Infallible {
+        loop {
+            sleep(interval).await;
+            let mut changed = Vec::new();
+            for view in self.engine.views() {
+                let mut holdings = self.holdings.lock();
+                let is_confirmed = holdings.is_confirmed(&view.id);
+                // Until a snapshot has been applied in full, what other hosts counted is not known.
+                let settled = holdings.all.get_mut(&view.id).filter(|holding| is_confirmed && holding.order.is_none());
+                if let Some(holding) = settled.filter(|holding| holding.applied.version > 0) {
+                    let totals = holding.applied.totals(&view.listeners);
+                    if totals != holding.sent_totals {
+                        holding.sent_totals = totals.clone();
+                        changed.push((view.id.clone(), totals));
+                    }
+                }
+            }
+            // What is lost here is sent again after the next inventory.
+            for part in changed.chunks(STATISTICS_PER_MESSAGE) {
+                let load_balancers = part.iter().map(|(id, totals)| (id, totals)).collect();
+                self.send("statistics", &Statistics { host: &self.host, load_balancers }, MESSAGE_LIFE).await;
+            }
+        }
+    }
+
+    fn unconfirmed(&self) -> Vec<Id> {
+        let mut ids = self.engine.ids();
+        let holdings = self.holdings.lock();
+        ids.retain(|id| !holdings.is_confirmed(id));
+        ids
+    }
+
+    /// A host that has lost the broker cannot tell an outage, in which it must serve on, from its own isolation, in
+    /// which its load balancers are moved. But their new host announces them, and that it can hear.
+    pub(super) async fn yield_to_successors(&self) -> Infallible {
+        let (mut listening, mut tasks) = (HashMap::<Id, tokio::task::AbortHandle>::new(), JoinSet::new());
+        loop {
+            let unconfirmed = self.unconfirmed();
+            listening.extract_if(|id, _| unconfirmed.binary_search(id).is_err()).for_each(|(_, task)| task.abort());
+            for view in unconfirmed.iter().filter_map(|id| self.engine.view(id)).filter(|view| view.is_built) {
+                if let Some(model) = view.model.clone() {
+                    let listen = async move { (model.id.clone(), net::announced_elsewhere(&model).await) };
+                    listening.entry(view.id.clone()).or_insert_with(|| tasks.spawn(listen));
+                }
+            }
+            match timeout(TICK, tasks.join_next()).await {
+                Ok(Some(Ok((id, Ok(()))))) if !self.holdings.lock().is_confirmed(&id) => {
+                    warn!(lb_id = %id, "another host has announced its address; taking it off the network");
+                    match self.engine.suspend(&id).await {
+                        Ok(()) => self.engine.set_warning(&id, Some("another host has taken it over".to_owned())),
+                        Err(cause) => warn!(lb_id = %id, "{cause:#}"),
+                    }
+                    listening.remove(&id);
+                }
+                Ok(Some(Ok((id, Err(cause))))) => warn!(lb_id = %id, "cannot listen for another host: {cause:#}"),
+                Ok(None) => sleep(TICK).await,
+                _ => {}
+            }
+        }
+    }
+}
