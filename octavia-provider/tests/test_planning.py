@@ -1,7 +1,7 @@
 import pytest
-from examples import balancer, listener, member, node, pool
 from octavia_haproxy_ns import limits, statuses, work
 from octavia_haproxy_ns.needs import needs_of, openings_of
+from trees import balancer, listener, member, node, pool
 
 UPDATE, DELETE = "PENDING_UPDATE", "PENDING_DELETE"
 

@@ -2,14 +2,14 @@
 
 import time
 
-import examples
 import pytest
-from examples import balancer, listener
+import trees
 from octavia_haproxy_ns import neutron, reconciler
 from octavia_haproxy_ns.fleet import Fleet, Heartbeat
 from octavia_haproxy_ns.hosts import Hosts
 from octavia_haproxy_ns.network import BindingFailed
 from octavia_haproxy_ns.statuses import Report
+from trees import balancer, listener
 
 
 class World:
@@ -25,7 +25,7 @@ class World:
     def prepare(self, needs):
         if self.fault:
             raise self.fault
-        return examples.wiring(self.tree, self.bound_to)
+        return trees.wiring(self.tree, self.bound_to)
 
     def open(self, wiring, openings):
         pass

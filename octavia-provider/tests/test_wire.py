@@ -4,7 +4,7 @@ import base64
 import json
 import os
 
-import examples
+import trees
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from octavia_haproxy_ns import agent, sealing, snapshot
 from octavia_haproxy_ns.fleet import Heartbeat
@@ -12,31 +12,31 @@ from octavia_haproxy_ns.statuses import Report
 
 
 def test_a_snapshot_is_what_hosts_read_and_holds_no_key_in_the_clear():
-    tree = examples.shop()
-    wiring = examples.wiring(tree)
+    tree = trees.shop()
+    wiring = trees.wiring(tree)
     wiring.unreachable["full"] = "no port on subnet full"
-    pem = (examples.FIXTURES / "site.pem").read_text()
+    pem = (trees.FIXTURES / "site.pem").read_text()
     secrets = {"identities": {"site": pem}, "trust": {"authority": pem[pem.index("-----BEGIN CERTIFICATE") :]}}
     host_key, own_key = (X25519PrivateKey.from_private_bytes(bytes([byte]) * 32) for byte in (1, 2))
     sealed = sealing.seal(secrets, base64.b64encode(host_key.public_key().public_bytes_raw()), "lb", 42, own_key)
     built = snapshot.build(tree, snapshot.describe(tree, wiring), 42, sealed)
 
     if os.environ.get("UPDATE_FIXTURES"):
-        (examples.FIXTURES / "snapshot.json").write_text(json.dumps(built, indent=1) + "\n")
-    assert built == examples.fixture("snapshot.json")
+        (trees.FIXTURES / "snapshot.json").write_text(json.dumps(built, indent=1) + "\n")
+    assert built == trees.fixture("snapshot.json")
     assert pem.splitlines()[1] not in json.dumps(built) + base64.b64decode(sealed["data"]).decode("latin-1")
 
 
 def test_traffic_and_statuses_do_not_change_the_digest():
     def digest(tree):
-        return snapshot.digest(snapshot.describe(tree, examples.wiring(tree)))
+        return snapshot.digest(snapshot.describe(tree, trees.wiring(tree)))
 
-    busy = examples.listener("http", status="PENDING_UPDATE", totals={"bytes_in": 1})
-    plain = digest(examples.balancer(examples.listener("http")))
-    assert digest(examples.balancer(busy)) == plain != digest(examples.balancer())
+    busy = trees.listener("http", status="PENDING_UPDATE", totals={"bytes_in": 1})
+    plain = digest(trees.balancer(trees.listener("http")))
+    assert digest(trees.balancer(busy)) == plain != digest(trees.balancer())
 
 
 def test_what_hosts_send_is_read_whatever_a_later_one_adds():
-    sent = examples.fixture("from-host.json")
+    sent = trees.fixture("from-host.json")
     assert vars(agent.parse(Heartbeat, sent["heartbeat"] | {"later": 1})) == sent["heartbeat"]
     assert vars(agent.parse(Report, sent["report"] | {"later": 1})) == sent["report"]

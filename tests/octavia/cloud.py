@@ -18,7 +18,7 @@ RUN = Path("/run/lab")
 CONTROLLER = "198.18.0.1"
 CLIENT_ADDRESS = "192.0.2.250"
 # Far longer than anything takes, because nothing here asserts on time.
-PATIENCE = 180
+PATIENCE = 300
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -56,7 +56,8 @@ def kill(name: str) -> None:
 
 
 def log_of(name: str) -> str:
-    return (RUN / "log" / f"{name}.log").read_text(errors="replace")
+    path = RUN / "log" / f"{name}.log"
+    return path.read_text(errors="replace") if path.exists() else ""
 
 
 class Refused(Exception):
@@ -150,7 +151,8 @@ class Cloud:
         self.admin, self.demo = User("admin"), User("demo")
         self.a, self.b = Host("a"), Host("b")
         flat = {"provider:network_type": "flat", "provider:physical_network": "physnet"}
-        self.front = self.subnet("192.0.2.0/24", **flat)
+        # Neutron picks addresses at random, and must not pick the client's or one that a test asks for.
+        self.front = self.subnet("192.0.2.0/24", flat, allocation_pools=[{"start": "192.0.2.2", "end": "192.0.2.199"}])
         self.back = self.subnet("203.0.113.0/24")
 
         run("ip", "netns", "add", "client")
@@ -176,9 +178,9 @@ class Cloud:
 
         wait_for(f"{host.name} to hear the provider", is_in_contact)
 
-    def subnet(self, cidr: str, **network_fields: str) -> Json:
-        network = self.admin.create("networks", "network", project_id=self.demo.project_id, **network_fields)
-        fields = {"network_id": network["id"], "ip_version": 4, "cidr": cidr, "enable_dhcp": False}
+    def subnet(self, cidr: str, segment: Json | None = None, **fields: Any) -> Json:
+        network = self.admin.create("networks", "network", project_id=self.demo.project_id, **segment or {})
+        fields |= {"network_id": network["id"], "ip_version": 4, "cidr": cidr, "enable_dhcp": False}
         return dict(self.demo.create("subnets", "subnet", **fields))
 
     def member(self, port: int) -> Json:
@@ -189,11 +191,9 @@ class Cloud:
         return {"protocol": "HTTP", "protocol_port": 80, "default_pool": pool}
 
     def create(self, **fields: Any) -> Json:
-        fields = {"provider": "haproxy_ns", **(fields if "vip_port_id" in fields else self._on_front(fields))}
-        return dict(self.demo.create("lbaas/loadbalancers", "loadbalancer", **fields))
-
-    def _on_front(self, fields: Json) -> Json:
-        return fields if "vip_network_id" in fields else {"vip_subnet_id": self.front["id"], **fields}
+        if "vip_network_id" not in fields:
+            fields["vip_subnet_id"] = self.front["id"]
+        return dict(self.demo.create("lbaas/loadbalancers", "loadbalancer", provider="haproxy_ns", **fields))
 
     def show(self, lb: Json) -> Json:
         return dict(self.demo.get(f"lbaas/loadbalancers/{lb['id']}"))

@@ -12,6 +12,6 @@ def cloud():
 def pytest_runtest_makereport():
     report = yield
     if report.failed:
-        for name in ("driver-agent", "lbaas-agent-a", "lbaas-agent-b"):
+        for name in ("driver-agent", "standby", "lbaas-agent-a", "lbaas-agent-b"):
             report.sections.append((name, "\n".join(log_of(name).splitlines()[-40:])))
     return report

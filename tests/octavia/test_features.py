@@ -169,7 +169,6 @@ def test_zone_flavor_qos_own_groups_and_a_users_port_with_two_vips(cloud):
 
     lb = cloud.create(
         vip_port_id=port["id"],
-        vip_subnet_id=cloud.front["id"],
         additional_vips=[{"subnet_id": second["id"]}],
         vip_sg_ids=[group["id"]],
         vip_qos_policy_id=qos["id"],
