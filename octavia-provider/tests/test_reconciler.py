@@ -75,6 +75,7 @@ def test_a_host_that_should_not_have_it_is_told_to_remove_it(world):
     assert world.orders[-1][:2] == ("b", "remove")
     world.step(after=reconciler.RESEND)
     assert world.answer() == reconciler.RESEND and world.orders[-1][:2] == ("b", "remove")
+    world.tree = balancer(listener("http"))
     world.reconciler.hear_report(Report("b", "lb", 1, "", "", is_removed=True))
     assert world.step() is None
 

@@ -20,7 +20,9 @@ const LONGEST_ANNOUNCEMENT: usize = 128;
 pub async fn announced_elsewhere(lb: &LoadBalancer) -> Result<()> {
     let mac = lb.vip_port.mac;
     let namespace = Namespace::open(&namespace_name(&lb.id))?.context("the namespace is gone")?;
-    let socket = AsyncFd::new(Socket(Some(namespace.run(move || listen(mac)).await?)))?;
+    let socket = Socket(Some(namespace.run(move || listen(mac)).await?));
+    // SAFETY: `Socket` keeps its descriptor open, under one number, until it is dropped.
+    let socket = unsafe { AsyncFd::register(socket) }.map_err(std::io::Error::from)?;
     drop(namespace);
     let ours: Vec<_> = lb.vips().map(|vip| frames::announcement(mac, vip)).collect();
     let mut frame = [0; LONGEST_ANNOUNCEMENT];
