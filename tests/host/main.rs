@@ -10,6 +10,7 @@ mod endurance;
 mod cli;
 mod docs;
 mod standalone;
+mod features;
 mod layer7;
 mod listeners;
 mod monitors;
