@@ -34,6 +34,10 @@ class Agent(lab.Agent):
     def has_ended(self):
         return self.process.poll() is not None
 
+    def read_log(self):
+        with open(self.log, encoding="utf-8", errors="replace") as file:
+            return file.read()
+
     def restart(self, ini=""):
         self.stop()
         self.start(ini)
@@ -112,11 +116,13 @@ class Case(unittest.TestCase):
         self.wait_until_gone(lb)
 
     def wait_until_gone(self, lb):
-        def traces():
+        def has_traces():
             paths = [f"/run/netns/{lb.namespace}", f"/sys/class/net/{lb.device}", f"{lab.STATE}/v2/{lb.id}"]
-            found = [path for path in paths if os.path.exists(path)]
-            if os.path.exists("/run/openvswitch") and lb.device in lab.run("ovs-vsctl", "list-ports", "br-int"):
-                found.append("switch port")
-            return found + [line for line in lab.run("ps", "-eww", "-o", "args").splitlines() if lb.id in line]
+            has_switch = os.path.exists("/run/openvswitch")
+            return (
+                any(map(os.path.exists, paths))
+                or (has_switch and lb.device in lab.run("ovs-vsctl", "list-ports", "br-int"))
+                or lb.id in lab.run("ps", "-eww", "-o", "args")
+            )
 
-        lab.wait(f"removal of {lb.id}", lambda: not traces())
+        lab.wait(f"removal of {lb.id}", lambda: not has_traces())

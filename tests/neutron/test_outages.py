@@ -16,10 +16,6 @@ def losing_casts():
 
 
 class Outages(cloud.Case):
-    def log(self):
-        with open(self.agent.log) as file:
-            return file.read()
-
     def test_casts_may_be_repeated_malformed_or_lost(self):
         lb = self.web_balancer()
         with contextlib.closing(tap.Tap()) as wire:
@@ -38,7 +34,7 @@ class Outages(cloud.Case):
             self.assertEqual(self.agent.status(lb)["last_change"], last_change, "a stale cast changes nothing")
             sent = [call.get("args") for call in wire.calls(mark, "update_status")]
             self.assertEqual([each for each in sent if each["provisioning_status"]], [])
-            self.assertIn("malformed message", self.log())
+            self.assertIn("malformed message", self.agent.read_log())
 
         self.agent.restart("resync_interval = 3")
         self.agent.resync()
@@ -52,9 +48,9 @@ class Outages(cloud.Case):
         lb = self.web_balancer()
         process = lb.pids()
         lab.run(lab.LAB, "service", "stop", "neutron-server")
-        seen = len(self.log())
+        seen = len(self.agent.read_log())
         self.agent.restart("rpc_response_timeout = 1")
-        lab.wait("a failed resync", lambda: "cannot resync" in self.log()[seen:])
+        lab.wait("a failed resync", lambda: "cannot resync" in self.agent.read_log()[seen:])
         self.assertEqual(lb.pids(), process)
         self.assert_answers(lb, "one")
 

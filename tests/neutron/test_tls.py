@@ -6,6 +6,8 @@ import cloud
 import lablib as lab
 
 STORE = f"{lab.RUN}/certificates"
+# Both stores take this as a reference.
+RENEWED = "0b1c6f0e-5d0a-4c57-9a55-3f1f4f0f7a21"
 
 
 def issue(reference, name):
@@ -21,7 +23,7 @@ class Tls(cloud.Case):
         self.assertEqual(self.curl(*options, f"https://{name}/"), "one")
 
     def test_certificates_are_offered_renewed_and_outlast_their_store(self):
-        for reference, name in ("first", "www.example"), ("renewed", "www.example"), ("shop", "shop.example"):
+        for reference, name in ("first", "www.example"), (RENEWED, "www.example"), ("shop", "shop.example"):
             issue(reference, name)
         lb = self.web_balancer()
         references = {"default_tls_container_ref": "first", "sni_container_refs": ["shop"]}
@@ -29,16 +31,16 @@ class Tls(cloud.Case):
         self.assert_offers(lb, "first", "www.example")
         self.assert_offers(lb, "shop", "shop.example")
 
-        lb.change("listeners", listener, default_tls_container_ref="renewed")
+        lb.change("listeners", listener, default_tls_container_ref=RENEWED)
         lab.wait("end of the replaced process", lambda: len(lb.pids()) == 1)
-        self.assert_offers(lb, "renewed", "www.example")
+        self.assert_offers(lb, RENEWED, "www.example")
 
-        lab.run("mv", f"{STORE}/renewed.key", f"{STORE}/aside.key")
-        lab.run("cp", f"{STORE}/shop.key", f"{STORE}/renewed.key")
+        lab.run("mv", f"{STORE}/{RENEWED}.key", f"{STORE}/aside.key")
+        lab.run("cp", f"{STORE}/shop.key", f"{STORE}/{RENEWED}.key")
         self.agent.resync()
         self.assertEqual((cloud.stored("listener", listener)[0], lb.status()), ("ERROR", "ACTIVE"))
-        self.assert_offers(lb, "renewed", "www.example")
-        lab.run("mv", f"{STORE}/aside.key", f"{STORE}/renewed.key")
+        self.assert_offers(lb, RENEWED, "www.example")
+        lab.run("mv", f"{STORE}/aside.key", f"{STORE}/{RENEWED}.key")
         self.agent.resync()
         self.assertEqual(cloud.stored("listener", listener), ["ACTIVE", "ONLINE"])
 
@@ -47,7 +49,9 @@ class Tls(cloud.Case):
             "[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/"
         )
         self.agent.resync()
+        self.assertIn(f"listener {listener} keeps the certificates that it has", self.agent.read_log())
+        self.assertEqual(cloud.stored("listener", listener), ["ACTIVE", "ONLINE"])
         lb.change(lb.members, lb.member_id, weight=2)
         self.assertEqual(cloud.stored("member", lb.member_id), ["ACTIVE", "ONLINE"])
-        self.assert_offers(lb, "renewed", "www.example")
+        self.assert_offers(lb, RENEWED, "www.example")
         self.delete(lb)

@@ -71,7 +71,14 @@ def api(method: str, path: str, body: object = None) -> Any:
 
 
 def sql(statement: str) -> str:
-    return run("mariadb", "--no-defaults", f"--socket={RUN}/db.sock", "-NB", "neutron", "-e", statement).strip()
+    """The rows of the result as lines, with tabs between their values."""
+    # Only the lab's Python has it, and scripts import this module before they enter the lab.
+    import pymysql
+
+    connection = pymysql.connect(unix_socket=f"{RUN}/db.sock", user="root", database="neutron", autocommit=True)
+    with contextlib.closing(connection), connection.cursor() as cursor:
+        cursor.execute(statement)
+        return "\n".join("\t".join(map(str, row)) for row in cursor.fetchall())
 
 
 def kind_of(collection: str) -> str:
