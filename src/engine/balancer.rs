@@ -91,6 +91,10 @@ impl Balancer {
         self.phase == Phase::Removed
     }
 
+    pub fn distrust_inherited(&mut self) {
+        self.proxy.distrust_inherited();
+    }
+
     pub async fn apply(&mut self, shared: &Shared, draft: Draft, strictness: Strictness) -> Result<(), ApplyError> {
         self.phase = Phase::Held;
         let result = if self.namespace.is_some() {

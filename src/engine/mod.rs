@@ -171,6 +171,14 @@ impl Engine {
         result
     }
 
+    /// Says that the next model holds a change. If the Python agent's haproxy still serves this load balancer, it is
+    /// then reloaded even though its listeners and members match.
+    pub async fn distrust_inherited(&self, id: &Id) {
+        if let Some(keeper) = self.held(id) {
+            keeper.balancer.lock().await.distrust_inherited();
+        }
+    }
+
     /// Shows which version of its input the source's last finished pass worked from.
     pub fn set_revision(&self, id: &Id, revision: Option<String>) {
         self.held(id).inspect(|keeper| keeper.annotate(|view| view.revision = revision));

@@ -100,8 +100,6 @@ pub struct Session {
 pub struct Info {
     pub pid: u32,
     pub stopping: bool,
-    /// Includes sessions on the runtime socket.
-    pub connections: u64,
 }
 
 impl Session {
@@ -116,8 +114,7 @@ impl Session {
             let value = reply.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok());
             value.ok_or_else(|| io::Error::other(format!("`show info` lacks {name}")))
         };
-        let pid: u32 = number("Pid")?;
-        Ok(Info { pid, stopping: number("Stopping")? != 0, connections: number("CurrConns")?.into() })
+        Ok(Info { pid: number("Pid")?, stopping: number("Stopping")? != 0 })
     }
 
     /// Reads up to `terminator`, or without one until haproxy hangs up.

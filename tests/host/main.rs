@@ -21,3 +21,7 @@ mod network;
 mod ovs;
 mod ping;
 mod udp;
+mod changes;
+mod isolation;
+mod supervision;
+mod versions;

@@ -32,7 +32,8 @@ pub fn relay(id: &Id, jail: &Path, uid: u32) -> Result<Task> {
     Ok(Task::spawn(async move {
         let mut line = vec![0; LONGEST_LINE];
         while let Ok(length) = socket.recv(&mut line).await {
-            info!(target: "access", lb_id = %id, "{}", Printable(&String::from_utf8_lossy(line[..length].trim_ascii_end())));
+            let text = String::from_utf8_lossy(line[..length].trim_ascii_end());
+            info!(lb_id = %id, "access: {}", Printable(&text));
         }
     }))
 }

@@ -93,7 +93,8 @@ impl Proxy {
 
     /// Says that the model has changed since the Python agent last served it, in case that agent's process still runs.
     pub fn distrust_inherited(&mut self) {
-        if self.is_inherited() && self.files.inheritance().is_none() {
+        let is_new = |serving: &Serving| self.files.inheritance(&serving.process.name()).is_none();
+        if self.is_inherited() && self.current.as_ref().is_some_and(is_new) {
             self.doubt = Some("it has changed since the Python agent started haproxy");
         }
     }
@@ -123,10 +124,10 @@ impl Proxy {
 
     /// The Python agent's file never equals ours, so its process stays for as long as ours would have stayed the same.
     fn decide_on_inherited(&self, serving: &Serving, running: &str, config: &str, down: &BTreeSet<Id>) -> Verdict {
-        let process = format!("{} ", serving.process.name());
+        let process = serving.process.name();
         let fingerprint = digest(&SHA256, config.as_bytes());
-        let terms = fingerprint.as_ref().iter().fold(process.clone(), |terms, byte| format!("{terms}{byte:02x}"));
-        match self.files.inheritance().filter(|accepted| accepted.starts_with(&process)) {
+        let terms = fingerprint.as_ref().iter().fold(format!("{process} "), |terms, byte| format!("{terms}{byte:02x}"));
+        match self.files.inheritance(&process) {
             Some(accepted) if accepted == terms && down.is_empty() => Verdict::Unchanged,
             None if Layout::parse(running).resembles(&Layout::parse(config).withholding(down)) => {
                 Verdict::Inherit(terms)
@@ -185,7 +186,7 @@ impl Proxy {
     }
 
     /// Lets the connections finish, and takes no more.
-    pub(super) async fn stop(&mut self) -> Result<Outcome> {
+    async fn stop(&mut self) -> Result<Outcome> {
         let method = if self.current.is_some() { Method::Stop } else { Method::Unchanged };
         if method == Method::Stop || self.doubt.is_some() || self.files.config().is_some() {
             let session = self.session().await.ok();

@@ -92,20 +92,17 @@ async fn stop_accepting(process: &Process, session: &mut Session, meter: &Meter)
 /// keeps that process alive until they are final.
 async fn count_to_the_end(mut session: Session, meter: &Meter) -> Result<(), RuntimeError> {
     let mut pause = Duration::from_millis(10);
-    loop {
-        let is_last = session.info().await?.connections <= 1;
-        if !read(&mut session, meter).await? || is_last {
-            return Ok(());
-        }
+    while read(&mut session, meter).await? > 0 {
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(Duration::from_secs(1));
     }
+    Ok(())
 }
 
-/// False if there was nothing to read.
-async fn read(session: &mut Session, meter: &Meter) -> Result<bool, RuntimeError> {
+/// Gives the number of open connections.
+async fn read(session: &mut Session, meter: &Meter) -> Result<u64, RuntimeError> {
     let Stats { listeners, .. } = Stats::parse(&session.ask(stats::OF_LISTENERS).await?);
-    let any = !listeners.is_empty();
+    let open = listeners.iter().map(|(_, counters)| counters.active_connections).fold(0, u64::saturating_add);
     meter.lock().extend(listeners);
-    Ok(any)
+    Ok(open)
 }

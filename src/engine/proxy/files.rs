@@ -21,7 +21,12 @@ const PENDING: &str = "haproxy.conf.pending";
 const INHERITED: &str = "haproxy.inherited";
 
 /// Changes when a file is replaced or edited.
-type Stamp = (u64, u64, i64, i64);
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
 
 pub struct Files {
     directory: PathBuf,
@@ -52,7 +57,9 @@ impl Files {
 
     /// Whether `CONFIG` has this text, and has not been touched since.
     pub fn holds(&self, config: &str) -> bool {
-        self.config() == Some(config) && self.stamp.is_some() && stamp(&self.path(CONFIG)) == self.stamp
+        // The size catches an edit that came between our write and its stamp.
+        let is_untouched = |now: Stamp| Some(now) == self.stamp && now.size == config.len() as u64;
+        self.config() == Some(config) && stamp(&self.path(CONFIG)).is_some_and(is_untouched)
     }
 
     pub fn pending(&self) -> Option<File> {
@@ -172,8 +179,9 @@ impl Files {
         Ok(fs::set_permissions(self.path(JAIL), fs::Permissions::from_mode(0o711))?)
     }
 
-    pub fn inheritance(&self) -> Option<String> {
-        fs::read_to_string(self.path(INHERITED)).ok()
+    /// The terms on which this process was kept. The Python agent may have been back and replaced the one they name.
+    pub fn inheritance(&self, process: &str) -> Option<String> {
+        fs::read_to_string(self.path(INHERITED)).ok().filter(|terms| terms.split(' ').next() == Some(process))
     }
 
     /// The Python agent lets everyone use its haproxy's socket. Now only it could, as the directory's owner.
@@ -214,5 +222,9 @@ impl Files {
 }
 
 fn stamp(path: &Path) -> Option<Stamp> {
-    path.metadata().ok().map(|file| (file.ino(), file.size(), file.mtime(), file.mtime_nsec()))
+    path.metadata().ok().map(|file| Stamp {
+        inode: file.ino(),
+        size: file.size(),
+        modified: (file.mtime(), file.mtime_nsec()),
+    })
 }

@@ -26,7 +26,7 @@ impl Proxy {
         self.catch_up(namespace).await?;
         self.end_if_hung().await?;
         if !lb.needs_haproxy() {
-            return self.stop().await.map(|_| Tended::default());
+            return Ok(Tended::default());
         }
         let Some(serving) = &self.current else { return self.respawn(lb, namespace, down).await };
         if self.crashes.trouble().is_some() && serving.process.age() >= STABLE {

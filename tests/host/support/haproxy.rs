@@ -1,0 +1,94 @@
+//! Looking at a load balancer's haproxy behind the agent's back, and loading it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Stdio};
+
+use nix::sys::signal::Signal;
+
+use super::{Agent, Machine, PATIENCE, SCRATCH, eventually, haproxy_pids, signal};
+
+/// The setting that selects a version that `scripts/fetch-haproxies` has extracted.
+pub fn haproxy_version(version: &str) -> String {
+    let path = format!("/var/cache/lbaas-agent-tests/haproxy-{version}");
+    assert!(Path::new(&path).exists(), "{path} is missing: run scripts/fetch-haproxies");
+    format!("[haproxy]\nbinary = {path}\n")
+}
+
+impl Agent {
+    /// Waits until the load balancer has one process, which the pid file names, and returns it.
+    #[track_caller]
+    pub fn only_haproxy(&self, id: &str) -> i32 {
+        eventually(&format!("{id} to have one haproxy"), || {
+            let recorded = fs::read_to_string(self.directory(id).join("haproxy.pid")).unwrap_or_default();
+            match haproxy_pids(id)[..] {
+                [pid] if recorded.trim() == pid.to_string() => Ok(pid),
+                ref pids => Err(format!("{pids:?} run, and the pid file has {recorded:?}")),
+            }
+        })
+    }
+
+    pub fn haproxy_config(&self, id: &str) -> String {
+        fs::read_to_string(self.directory(id).join("haproxy.conf")).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn ask_haproxy(&self, id: &str, command: &str) -> String {
+        let mut socket = UnixStream::connect(self.directory(id).join("haproxy_stats.sock")).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(format!("{command}\n").as_bytes()).unwrap();
+        let mut reply = String::new();
+        socket.read_to_string(&mut reply).unwrap();
+        reply
+    }
+
+    /// One column of `show stat` for each server, by its name.
+    pub fn server_column(&self, id: &str, column: &str) -> BTreeMap<String, String> {
+        let csv = self.ask_haproxy(id, "show stat -1 4 -1");
+        let mut rows = csv.lines().filter(|line| !line.is_empty()).map(|line| line.split(',').collect::<Vec<_>>());
+        let place = rows.next().unwrap().iter().position(|name| *name == column).unwrap();
+        rows.map(|row| (row[1].to_owned(), row[place].to_owned())).collect()
+    }
+}
+
+/// Steady requests from `wrk`, paced so that they leave the machine to the agent.
+pub struct Load(Child);
+
+impl Load {
+    pub fn start(client: &Machine, url: &str, keeps_alive: bool) -> Self {
+        let script = format!("{SCRATCH}/pace-{keeps_alive}.lua");
+        fs::write(&script, "function delay() return math.random(0, 20) end\n").unwrap();
+        let mut command = client.command("wrk");
+        command.args([
+            "--threads",
+            "1",
+            "--connections",
+            "16",
+            "--duration",
+            "1h",
+            "--timeout",
+            "60",
+            "--script",
+            &script,
+        ]);
+        if !keeps_alive {
+            command.args(["--header", "Connection: close"]);
+        }
+        Self(command.arg(url).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// Ends the load, of which no request may have failed.
+    #[track_caller]
+    pub fn assert_no_failure(self) {
+        signal(self.0.id().cast_signed(), Signal::SIGINT);
+        let report = String::from_utf8(self.0.wait_with_output().unwrap().stdout).unwrap();
+        println!("{report}");
+        let requests =
+            report.split_once(" requests in ").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
+        assert!(requests > Some(0u64), "no request was answered");
+        assert!(!report.contains("Socket errors") && !report.contains("Non-2xx"), "requests failed");
+    }
+}

@@ -1,0 +1,71 @@
+//! The oldest supported haproxy and a newer one, where they differ from Debian 12's.
+
+use crate::changes::*;
+use crate::support::*;
+
+/// How each kind of member change is made, in a pool with cookies: add, reweight, remove, add again.
+fn ways_of_changing_members(host: &Host, ini: &str) -> [String; 4] {
+    let _members = start_members::<2>(host);
+    let agent = Agent::start(ini);
+    let mut web = Web { pool: "session_persistence: {type: HTTP_COOKIE}", ..Web::of(&[1]) };
+    web.apply(&agent);
+    [(Some(""), &["m1", "m2"][..]), (Some("weight: 0"), &["m1"]), (None, &["m1"]), (Some(""), &["m1", "m2"])].map(
+        |(fields, answering)| {
+            match fields {
+                Some(fields) => web.members.insert(2, fields),
+                None => web.members.remove(&2),
+            };
+            let method = web.apply(&agent);
+            assert_eq!(host.client.members_answering(VIP, 4), answering);
+            let cookie = format!("Cookie: SRV={}", server_name(2));
+            for _ in 0..2 {
+                let member = if fields.is_some() { "m2" } else { "m1" };
+                assert_eq!(host.client.try_get(VIP, "/", &[&cookie]).unwrap().member(), member);
+            }
+            method
+        },
+    )
+}
+
+#[test]
+fn haproxy_2_2_reloads_only_for_a_member_that_it_has_never_had() {
+    isolated(|host| {
+        assert_eq!(ways_of_changing_members(host, &haproxy_version("2.2")), ["reload", "live", "live", "live"]);
+    });
+}
+
+#[test]
+fn haproxy_3_0_adds_members_with_cookies_as_it_runs() {
+    isolated(|host| assert_eq!(ways_of_changing_members(host, &haproxy_version("3.0")), ["live"; 4]));
+}
+
+#[test]
+fn haproxy_2_2_keeps_dead_members_out() {
+    isolated(|host| dead_members_stay_out(host, &haproxy_version("2.2")));
+}
+
+#[test]
+fn haproxy_3_0_keeps_dead_members_out() {
+    isolated(|host| dead_members_stay_out(host, &haproxy_version("3.0")));
+}
+
+#[test]
+fn haproxy_2_2_keeps_sticky_clients() {
+    isolated(|host| sticky_clients_keep_their_members(host, &haproxy_version("2.2")));
+}
+
+#[test]
+fn haproxy_3_0_keeps_sticky_clients() {
+    isolated(|host| sticky_clients_keep_their_members(host, &haproxy_version("3.0")));
+}
+
+/// It closes idle connections when it is replaced, so keep-alive is left out.
+#[test]
+fn haproxy_2_2_fails_no_request_on_a_new_connection() {
+    isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("2.2"), 24, &[false]));
+}
+
+#[test]
+fn haproxy_3_0_fails_no_request() {
+    isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("3.0"), 24, &[true, false]));
+}
