@@ -28,7 +28,8 @@ impl fmt::Display for Command {
             Self::Add(target, server) => {
                 write!(f, "add server {target} {} weight {}", server.address, server.weight)?;
                 let escape = |word: &str| word.replace('\\', "\\\\").replace(' ', "\\ ").replace(';', "\\;");
-                server.options.iter().try_for_each(|word| write!(f, " {}", escape(word)))
+                let mut words = server.options.iter().map(String::as_str).chain(implied_check_options(server));
+                words.try_for_each(|word| write!(f, " {}", escape(word)))
             }
             Self::StartChecking(target) => write!(f, "enable health {target}"),
             Self::Weigh(target, weight) => write!(f, "set server {target} weight {weight}"),
@@ -37,6 +38,15 @@ impl fmt::Display for Command {
             Self::Delete(target) => write!(f, "del server {target}"),
         }
     }
+}
+
+/// A server in a file is checked with its own TLS and PROXY header, unless the check has an address or port. One that
+/// is added at run time is checked with neither unless told, and so would be found dead.
+fn implied_check_options<'a>(server: &Server) -> impl Iterator<Item = &'a str> {
+    let implies = server.has("check") && !server.has("addr") && !server.has("port");
+    let sends_proxy = server.options.iter().any(|word| word.starts_with("send-proxy"));
+    let options = [("check-ssl", server.has("ssl") && !server.has("check-ssl")), ("check-send-proxy", sends_proxy)];
+    options.into_iter().filter_map(move |(option, applies)| (implies && applies).then_some(option))
 }
 
 impl Command {

@@ -132,6 +132,33 @@ fn members_change_in_the_running_process_unless_it_refuses() {
 }
 
 #[test]
+fn a_member_that_is_added_live_is_checked_with_the_pools_tls_or_proxy_header() {
+    isolated(|host| {
+        let agent = Agent::start("");
+        host.servers.add_address("192.0.2.22/24");
+        let (sender, first_bytes) = std::sync::mpsc::channel();
+        let _member = Member::custom(&host.servers, "192.0.2.22:8000", move |mut stream| {
+            let mut byte = [0];
+            std::io::Read::read_exact(&mut stream, &mut byte)?;
+            sender.send(byte[0]).map_err(std::io::Error::other)
+        });
+        const TLS_HANDSHAKE: u8 = 0x16;
+        let mut earlier = None;
+        for (protocol, expected) in
+            [("protocol: PROXY, lb", b'P'), ("protocol: HTTP, tls_enabled: true, lb", TLS_HANDSHAKE)]
+        {
+            let pool = "healthmonitor: {type: HTTP, delay: 1, timeout: 1, max_retries: 1}";
+            let text = |members: &[u8]| Web { pool, ..Web::of(members) }.text().replace("protocol: HTTP, lb", protocol);
+            agent.apply("web", &text(&[1]));
+            assert_eq!(agent.apply("web", &text(&[1, 2]))["last_change"]["method"], "live");
+            let mut checks = std::iter::repeat_with(|| first_bytes.recv_timeout(PATIENCE).unwrap());
+            assert_eq!(checks.find(|byte| Some(*byte) != earlier), Some(expected));
+            earlier = Some(expected);
+        }
+    });
+}
+
+#[test]
 fn long_connections_outlast_changes_within_the_bounds_on_draining() {
     isolated(|host| {
         let _members = [host.tcp_member("m1", "192.0.2.21:8000"), host.tcp_member("m2", "192.0.2.22:8000")];

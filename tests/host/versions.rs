@@ -1,6 +1,9 @@
 //! The oldest supported haproxy and a newer one, where they differ from Debian 12's.
 
-use crate::changes::*;
+use crate::changes::{
+    VIP, Web, dead_members_stay_out, mixed_changes_fail_no_request, server_name, start_members,
+    sticky_clients_keep_their_members,
+};
 use crate::support::*;
 
 /// How each kind of member change is made, in a pool with cookies: add, reweight, remove, add again.
