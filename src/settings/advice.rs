@@ -89,7 +89,13 @@ pub fn warnings(assignments: &Assignments) -> Vec<String> {
         let Unhonoured { section, name, instead, .. } = option;
         (!is_harmless).then(|| format!("{}: [{section}] {name} is ignored: {instead}", assignment.place))
     });
-    ignored.chain(assignments.iter().filter_map(slip)).collect()
+    let commented = OPTIONS.iter().filter_map(|Spec { section, name, .. }| {
+        let Assignment { value, place, .. } = assignments.last(section, name)?;
+        let looks_commented = [" #", "\t#", " ;", "\t;"].iter().any(|mark| value.contains(mark));
+        looks_commented
+            .then(|| format!("{place}: [{section}] {name} goes on to the end of the line; a comment needs its own"))
+    });
+    ignored.chain(commented).chain(assignments.iter().filter_map(slip)).collect()
 }
 
 fn slip(assignment: &Assignment) -> Option<String> {

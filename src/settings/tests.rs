@@ -148,6 +148,13 @@ fn slips_and_unhonoured_options_are_named() {
 }
 
 #[test]
+fn a_comment_after_a_value_is_part_of_it_as_in_oslo_but_not_in_silence() {
+    let settings = Settings::parse("[DEFAULT]\ncontrol_exchange = a # why").unwrap();
+    assert_eq!(settings.messaging.control_exchange, "a # why");
+    assert!(settings.warnings[0].starts_with("test.conf:2: [DEFAULT] control_exchange goes on to the end of the line"));
+}
+
+#[test]
 fn other_services_options_pass_in_silence() {
     let text = "[DEFAULT]\nbind_host = a\nuse_syslog = False\nauth_url = a\nrpc_workers = 1\n\
                 device_driver = neutron_lbaas.drivers.haproxy.namespace_driver.HaproxyNSDriver\n\
