@@ -1,6 +1,7 @@
 //! The command line. Each subcommand has a file, and `daemon` is what the three modes share.
 
 mod daemon;
+mod doctor;
 mod drain;
 mod neutron;
 mod offline;
@@ -54,6 +55,8 @@ enum Command {
     Drain(drain::Args),
     /// Show what the running agent serves
     Status(status::Args),
+    /// Check this host, and give a remedy for each fault
+    Doctor(doctor::Args),
     /// Check standalone files, and name the place, cause and remedy of each fault
     Validate(validate::Args),
     /// Show what saving a standalone file would change, and whether it needs a reload
@@ -98,6 +101,7 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
         Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, &Origin::Octavia),
         Command::Drain(args) => drain::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Validate(args) => validate::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Render(args) => render::run(&args),

@@ -27,13 +27,17 @@ pub struct OfflineHost {
 impl OfflineHost {
     pub fn new(args: &HostArgs) -> Result<Self> {
         let settings = Settings::load(&Flags { config: args.config.clone(), ..Flags::default() }, Mode::Standalone)?;
+        Ok(Self::with_settings(settings))
+    }
+
+    pub fn with_settings(settings: Settings) -> Self {
         let binary = &settings.haproxy.binary;
         // Only root's PATH has /usr/sbin.
         let installed =
             Capabilities::detect(binary).or_else(|_| Capabilities::detect(&PathBuf::from("/usr/sbin").join(binary)));
         let capabilities =
             installed.unwrap_or_else(|_| Capabilities::for_version(ASSUMED_VERSION.0, ASSUMED_VERSION.1));
-        Ok(Self { settings, capabilities })
+        Self { settings, capabilities }
     }
 
     pub fn with_loader<T>(&self, act: impl FnOnce(&Loader) -> T) -> T {

@@ -24,12 +24,7 @@ pub fn run(args: &Args) -> Result<()> {
     let host = OfflineHost::new(&args.host)?;
     let model = host.with_loader(|loader| loader.load(&args.file))?;
     let haproxy = &host.settings.haproxy;
-    let renderer = Renderer::new(RenderOptions {
-        capabilities: host.capabilities,
-        override_dir: haproxy.template_dir.clone(),
-        threads: haproxy.threads,
-        connections_per_listener: haproxy.max_connections,
-    })?;
+    let renderer = Renderer::new(RenderOptions::from_settings(haproxy, host.capabilities))?;
     let site = Site {
         directory: haproxy.loadbalancer_state_path.join("v2").join(&*model.id),
         // Which uid of a range it gets depends on what else the host serves.

@@ -21,4 +21,5 @@ mod watch;
 pub use host::Host;
 pub use layout::vip_marks;
 pub use namespace::{Identity, Namespace};
+pub use ovs::Switch;
 pub use twin::announced_elsewhere;

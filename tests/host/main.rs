@@ -25,3 +25,6 @@ mod changes;
 mod isolation;
 mod supervision;
 mod versions;
+mod metrics;
+mod package;
+mod doctor;

@@ -38,12 +38,7 @@ impl ProxyHost {
             format!("cannot find {}: install haproxy, or set `binary` in [haproxy]", settings.binary.display())
         })?;
         let capabilities = Capabilities::detect(&binary)?;
-        let renderer = Renderer::new(RenderOptions {
-            capabilities,
-            override_dir: settings.template_dir.clone(),
-            threads: settings.threads,
-            connections_per_listener: settings.max_connections,
-        })?;
+        let renderer = Renderer::new(RenderOptions::from_settings(settings, capabilities))?;
         renderer.check_overrides(&binary)?;
         Ok(Arc::new(Self {
             settings: settings.clone(),

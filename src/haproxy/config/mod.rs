@@ -46,6 +46,17 @@ pub struct RenderOptions {
     pub connections_per_listener: u32,
 }
 
+impl RenderOptions {
+    pub fn from_settings(settings: &crate::settings::Haproxy, capabilities: Capabilities) -> RenderOptions {
+        RenderOptions {
+            capabilities,
+            override_dir: settings.template_dir.clone(),
+            threads: settings.threads,
+            connections_per_listener: settings.max_connections,
+        }
+    }
+}
+
 /// Where and as whom one load balancer's haproxy runs.
 #[derive(Clone, Debug)]
 pub struct Site {

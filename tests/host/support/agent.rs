@@ -260,14 +260,17 @@ impl Drop for Agent {
 pub fn haproxy_pids(id: &str) -> Vec<i32> {
     let inode = |path: String| fs::metadata(path).ok().map(|metadata| metadata.ino());
     let Some(namespace) = inode(format!("/run/netns/qlbaas-{id}")) else { return Vec::new() };
-    let mut pids: Vec<i32> = fs::read_dir("/proc")
-        .unwrap()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+    let mut pids: Vec<i32> = pids()
         .filter(|pid| inode(format!("/proc/{pid}/ns/net")) == Some(namespace))
         .filter(|pid| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("haproxy")))
         .collect();
     pids.sort_unstable();
     pids
+}
+
+/// Every process of the test.
+pub fn pids() -> impl Iterator<Item = i32> {
+    fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
 pub fn signal(pid: i32, signal: Signal) {

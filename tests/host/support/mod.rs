@@ -17,6 +17,7 @@
 mod agent;
 mod broker;
 mod client;
+mod container;
 mod documents;
 mod haproxy;
 mod host;
@@ -31,6 +32,7 @@ mod wait;
 pub use agent::*;
 pub use broker::*;
 pub use client::*;
+pub use container::*;
 pub use documents::*;
 pub use haproxy::*;
 pub use host::*;

@@ -1,0 +1,106 @@
+//! Checks of the kernel, the agent's privileges and limits, and the other processes.
+
+use std::fs;
+use std::path::Path;
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::Verdict;
+
+const OLDEST_KERNEL: (u32, u32) = (5, 3);
+const LEAST_FREE_BYTES: u64 = 16 << 20;
+/// Its namespace, netlink sockets and process handles, with room for a change.
+const DESCRIPTORS_PER_BALANCER: u64 = 8;
+const DESCRIPTORS_SPARE: u64 = 256;
+
+const NEEDED: CapabilitySet = CapabilitySet::KILL
+    .union(CapabilitySet::NET_ADMIN)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_ADMIN)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::SYS_PTRACE);
+
+pub fn privileges() -> Verdict {
+    let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    let missing: Vec<_> = NEEDED.difference(held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+    if missing.is_empty() {
+        Verdict::ok("every capability that the agent needs")
+    } else {
+        Verdict::failure(format!("missing {}", missing.join(", ")), "run as root; in a container, grant it these")
+    }
+}
+
+pub fn kernel() -> Verdict {
+    let release =
+        nix::sys::utsname::uname().map(|name| name.release().to_string_lossy().into_owned()).unwrap_or_default();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
+    if numbers.next().zip(numbers.next()) >= Some(OLDEST_KERNEL) {
+        Verdict::ok(format!("Linux {release}"))
+    } else {
+        let (major, minor) = OLDEST_KERNEL;
+        Verdict::failure(
+            format!("Linux {release} has no pidfd to watch haproxy by"),
+            format!("boot Linux {major}.{minor} or later"),
+        )
+    }
+}
+
+pub fn python_agent() -> Verdict {
+    let is_python_agent = |process: &Path| {
+        let program = fs::read_link(process.join("exe")).ok()?;
+        let command_line = fs::read(process.join("cmdline")).ok()?;
+        // The script follows the interpreter, unless the process has put its own name first.
+        let mut words = command_line.split(|byte| matches!(byte, 0 | b' ')).take(3);
+        let names_agent = words
+            .any(|word| word.ends_with(b"neutron-lbaasv2-agent") || word.ends_with(b"neutron-lbaasv2-agent.python"));
+        Some(names_agent && program.file_name()?.to_str()?.starts_with("python"))
+    };
+    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    match processes.find(|process| is_python_agent(&process.path()) == Some(true)) {
+        None => Verdict::ok("not running"),
+        Some(process) => Verdict::failure(
+            format!("neutron-lbaasv2-agent runs as process {}", process.file_name().display()),
+            "stop and disable it: two agents would take each other's messages. Its load balancers are adopted",
+        ),
+    }
+}
+
+pub fn state_directory(path: &Path) -> Verdict {
+    let (shown, remedy) = (path.display(), "or set [haproxy] loadbalancer_state_path");
+    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
+    match statvfs(existing) {
+        Err(cause) => Verdict::failure(format!("cannot examine {shown}: {cause}"), format!("repair it, {remedy}")),
+        Ok(_) if !existing.is_dir() => {
+            Verdict::failure(format!("{} is not a directory", existing.display()), format!("move it away, {remedy}"))
+        }
+        Ok(disk) if disk.flags().contains(FsFlags::ST_RDONLY) => {
+            Verdict::failure(format!("{shown} is read-only"), format!("mount it writable, {remedy}"))
+        }
+        Ok(disk) if disk.blocks_free().saturating_mul(disk.fragment_size()) < LEAST_FREE_BYTES => {
+            let cause = format!("{shown} has less than {} MiB free", LEAST_FREE_BYTES >> 20);
+            Verdict::failure(cause, format!("make room, {remedy}"))
+        }
+        Ok(_) => Verdict::ok(shown),
+    }
+}
+
+pub fn descriptors(max_connections: u32, balancers: usize) -> Verdict {
+    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let for_agent = DESCRIPTORS_PER_BALANCER * balancers as u64 + DESCRIPTORS_SPARE;
+    // A connection has a client's end and a member's.
+    let for_haproxy = 2 * u64::from(max_connections) + DESCRIPTORS_SPARE;
+    let remedy = format!("raise it to {} with LimitNOFILE or `ulimit -Hn`", for_agent.max(for_haproxy));
+    if limit < for_agent {
+        Verdict::failure(format!("the hard limit of {limit} is too low for the agent"), remedy)
+    } else if limit < for_haproxy {
+        let cause = format!("the hard limit of {limit} caps listeners below {max_connections} connections");
+        Verdict::warning(cause, format!("{remedy}, or lower [haproxy] max_connections"))
+    } else {
+        Verdict::ok(format!("the hard limit is {limit}"))
+    }
+}

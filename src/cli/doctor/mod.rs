@@ -1,0 +1,144 @@
+//! `doctor`: checks a host before or after installation, and changes nothing.
+
+mod control_plane;
+mod haproxy;
+mod machine;
+mod network;
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use super::offline::OfflineHost;
+use super::{counted, print};
+use crate::model::Printable;
+use crate::settings::{Flags, Mode, Settings};
+
+const NEUTRON_FILES: [&str; 2] = ["/etc/neutron/neutron.conf", "/etc/neutron/lbaas_agent.ini"];
+const OUR_FILE: &str = "/etc/lbaas-agent/agent.conf";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The mode to check the host for
+    mode: Mode,
+    /// In standalone mode, the directory of load balancer files, to check them and their bridges too
+    #[arg(value_name = "DIR")]
+    directory: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+enum Verdict {
+    Ok(String),
+    /// The agent works, but not in every respect.
+    Warning {
+        cause: String,
+        remedy: String,
+    },
+    Failure {
+        cause: String,
+        remedy: String,
+    },
+}
+
+impl Verdict {
+    fn ok(detail: impl Display) -> Self {
+        Self::Ok(detail.to_string())
+    }
+
+    /// The alternate form gives an error with its causes.
+    fn warning(cause: impl Display, remedy: impl Display) -> Self {
+        Self::Warning { cause: format!("{cause:#}"), remedy: remedy.to_string() }
+    }
+
+    fn failure(cause: impl Display, remedy: impl Display) -> Self {
+        Self::Failure { cause: format!("{cause:#}"), remedy: remedy.to_string() }
+    }
+}
+
+struct Finding(&'static str, Verdict);
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (word, detail, remedy) = match &self.1 {
+            Verdict::Ok(detail) => ("ok", detail, None),
+            Verdict::Warning { cause, remedy } => ("WARN", cause, Some(remedy)),
+            Verdict::Failure { cause, remedy } => ("FAIL", cause, Some(remedy)),
+        };
+        let mut margin = format!("{word:6}{}", self.0);
+        for line in detail.lines() {
+            writeln!(f, "{:20}{}", std::mem::take(&mut margin), Printable(line))?;
+        }
+        remedy.map_or(Ok(()), |remedy| writeln!(f, "{:20}remedy: {}", "", Printable(remedy)))
+    }
+}
+
+/// Prints each finding as it is made, since a later check may wait for a broker.
+#[derive(Default)]
+struct Report {
+    failures: usize,
+    warnings: usize,
+}
+
+impl Report {
+    fn add(&mut self, check: &'static str, verdict: Verdict) {
+        self.failures += usize::from(matches!(verdict, Verdict::Failure { .. }));
+        self.warnings += usize::from(matches!(verdict, Verdict::Warning { .. }));
+        // With nobody reading, the exit status must still be right.
+        let _ = print(Finding(check, verdict).to_string());
+    }
+}
+
+pub fn run(Args { mode, directory, mut flags }: Args) -> Result<()> {
+    ensure!(directory.is_none() || mode == Mode::Standalone, "only the standalone mode takes a directory");
+    if flags.config.is_empty() {
+        let of_neutron = NEUTRON_FILES.iter().filter(|_| mode == Mode::Neutron);
+        flags.config = of_neutron.chain([&OUR_FILE]).map(PathBuf::from).filter(|file| file.exists()).collect();
+    }
+    let mut report = Report::default();
+    let settings = check_settings(&mut report, &flags, mode);
+    report.add("privileges", machine::privileges());
+    report.add("kernel", machine::kernel());
+    report.add("namespaces", network::namespaces());
+    report.add("nft", network::nft());
+    report.add("python agent", machine::python_agent());
+    if let Some(settings) = settings {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(check_with(&mut report, settings, mode, directory.as_deref()));
+        // A name lookup that hangs is not worth waiting for.
+        runtime.shutdown_background();
+    }
+    ensure!(report.failures == 0, "{} failed", counted(report.failures, "check"));
+    print(format!("\nThis host is ready, with {}.\n", counted(report.warnings, "warning")))
+}
+
+fn check_settings(report: &mut Report, flags: &Flags, mode: Mode) -> Option<Settings> {
+    let settings = Settings::load(flags, mode);
+    let files: Vec<_> = flags.config.iter().map(|file| file.display().to_string()).collect();
+    let verdict = match &settings {
+        Err(cause) => Verdict::failure(cause, "correct this first: the checks that need the settings are left out"),
+        Ok(Settings { warnings, .. }) if !warnings.is_empty() => {
+            Verdict::warning(warnings.join("\n"), "correct or remove these lines")
+        }
+        Ok(_) if files.is_empty() => Verdict::ok("the defaults"),
+        Ok(_) => Verdict::ok(files.join(", ")),
+    };
+    report.add("settings", verdict);
+    settings.ok()
+}
+
+async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directory: Option<&Path>) {
+    let state = &settings.haproxy.loadbalancer_state_path;
+    let held = std::fs::read_dir(state.join("v2")).map_or(0, Iterator::count);
+    haproxy::check(report, &settings.haproxy);
+    report.add("state", machine::state_directory(state));
+    report.add("descriptors", machine::descriptors(settings.haproxy.max_connections, held));
+    report.add("neighbours", network::neighbours(held));
+    if mode != Mode::Standalone {
+        report.add("network", network::interface_driver(&settings.network).await);
+        control_plane::check(report, &settings, mode, held).await;
+    } else if let Some(directory) = directory {
+        network::check_files(report, &OfflineHost::with_settings(settings), directory).await;
+    }
+}

@@ -1,0 +1,191 @@
+//! The Debian package and its units, under a real systemd.
+
+use std::fs;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
+
+use crate::support::*;
+
+const UNIT: &str = "lbaas-agent-standalone";
+const VIP: &str = "192.0.2.10:80";
+const READ_PID: &str = "cat /var/lib/lbaas-agent/v2/web/haproxy.pid";
+const FILES: &str = "/etc/lbaas-agent/load-balancers";
+
+/// It needs nft and raw sockets, which the unit's hardening must leave possible.
+const DEMANDING: &str = "
+vip_address: 192.0.2.11
+vip_network: {bridge: br-lb, cidr: 192.0.2.0/24}
+listeners:
+  - {protocol: UDP, protocol_port: 53, default_pool: dns}
+pools:
+  - name: dns
+    protocol: UDP
+    lb_algorithm: ROUND_ROBIN
+    healthmonitor: {type: PING, delay: 1, timeout: 1, max_retries: 1, max_retries_down: 10}
+    members: [{address: 192.0.2.21, protocol_port: 53}]
+";
+
+/// One boot serves the whole life of the package.
+#[test]
+fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_request() {
+    isolated(|host| {
+        let _members = [
+            host.http_member("a", "192.0.2.21:8000"),
+            host.http_member("b", "192.0.2.22:8000"),
+            host.udp_member("dns", "192.0.2.21:53"),
+        ];
+        let system = Container::boot();
+        for (directory, revision) in [("root", 1), ("root/upgrade", 2)] {
+            let (project, output) = (env!("CARGO_MANIFEST_DIR"), system.root.join(directory));
+            let mut build = std::process::Command::new(format!("{project}/packaging/build-deb"));
+            build.arg(BINARY).arg(output).arg(revision.to_string()).env("DPKG_DEB_COMPRESSOR_TYPE", "none");
+            run(&mut build).ok().unwrap();
+        }
+        system.sh("echo python >/usr/bin/neutron-lbaasv2-agent");
+
+        system.sh(&documented("## Install"));
+        wait_for("web to be served", || system.sh("lbaas-agent status web --json").contains("ACTIVE"));
+        assert_eq!(host.client.members_answering(VIP, 4), ["a", "b"]);
+        check_installation(&system);
+        check_hardening_leaves_enough(&system, host);
+        check_scope(&system, host);
+
+        under_load(host, |let_traffic_flow| {
+            let before = system.sh(READ_PID);
+            for step in [
+                &format!("systemctl restart {UNIT}"),
+                &format!("systemctl kill --signal=KILL --kill-whom=main {UNIT}"),
+                "apt-get install --yes ./upgrade/lbaas-agent_*.deb",
+            ] {
+                let agent = system.property(UNIT, "MainPID");
+                system.sh(step);
+                wait_for(&format!("a new agent after `{step}`"), || {
+                    ![&agent, "0"].contains(&system.property(UNIT, "MainPID").as_str())
+                        && system.property(UNIT, "ActiveState") == "active"
+                });
+                let_traffic_flow();
+                assert_eq!(system.sh(READ_PID), before, "after `{step}`");
+            }
+
+            system.sh("apt-get remove --yes lbaas-agent");
+            assert_eq!(system.property(UNIT, "MainPID"), "0");
+            assert_eq!(system.sh("cat /usr/bin/neutron-lbaasv2-agent"), "python");
+        });
+
+        system.sh(&format!("apt-get install --yes ./upgrade/lbaas-agent_*.deb; systemctl start {UNIT}"));
+        check_watchdog_is_fed(&system);
+        system.sh(&documented("## Remove"));
+        assert_eq!(system.sh("ip netns; find /etc /usr /var/lib /var/log -xdev -name '*lbaas-agent*'"), "");
+        wait_for_eq("the scopes", || system.sh("systemctl list-units --no-legend 'lbaas-*.scope'"), "");
+    });
+}
+
+/// The first block of commands under a heading of the manual.
+fn documented(heading: &str) -> String {
+    let (_, section) = include_str!("../../docs/operations.md").split_once(&format!("\n{heading}\n")).unwrap();
+    section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0.to_owned()
+}
+
+fn check_installation(system: &Container) {
+    assert_eq!(system.sh("dpkg --verify lbaas-agent"), "");
+    assert_eq!(system.sh("systemd-analyze verify --man=no /lib/systemd/system/lbaas-agent-*.service 2>&1"), "");
+    assert!(system.sh("neutron-lbaasv2-agent --version").starts_with("lbaas-agent "));
+    assert!(system.sh("zcat /usr/share/man/man8/lbaas-agent.8.gz").contains("doctor"));
+    let completion =
+        system.sh("bash -c '. /usr/share/bash-completion/completions/lbaas-agent; complete -p lbaas-agent'");
+    assert!(completion.ends_with(" lbaas-agent"), "{completion}");
+    system.sh("logrotate --debug /etc/logrotate.d/lbaas-agent");
+
+    assert!(system.sh(&documented("## When something is wrong")).contains("inet 192.0.2.10/24"));
+    assert!(system.property(UNIT, "StatusText").contains("load balancer"));
+    wait_for("a line with fields in the journal", || {
+        system.sh("journalctl --output=cat LB_ID=web").contains("lb_id=web")
+    });
+}
+
+fn check_hardening_leaves_enough(system: &Container, host: &Host) {
+    fs::write(system.root.join("root/dns.yaml"), DEMANDING).unwrap();
+    system.sh(&format!("mv dns.yaml {FILES}; lbaas-agent resync"));
+    let flow = host.client.udp_flow("192.0.2.11:53");
+    assert_eq!(eventually("an answer over UDP", || flow.ask()), "dns");
+    assert_eq!(system.sh("journalctl --quiet --priority=warning LB_ID=dns"), "");
+}
+
+fn check_scope(system: &Container, host: &Host) {
+    let limits = "[haproxy]\\nmemory_limit = 256M\\ncpu_limit = 150\\ntask_limit = 32\\n";
+    system.sh(&format!("printf '{limits}' >>/etc/lbaas-agent/agent.conf; systemctl restart {UNIT}"));
+    let limits =
+        || ["MemoryMax", "CPUQuotaPerSecUSec", "TasksMax"].map(|name| system.property("lbaas-web.scope", name));
+    wait_for_eq("the limits", limits, ["268435456", "1.500000s", "32"]);
+
+    let wait_until_enclosed = |what, count| {
+        let script = "for pid in $(ip netns pids qlbaas-web); do
+            if grep -q /lbaas.slice/lbaas-web.scope$ /proc/$pid/cgroup; then echo inside; else echo outside; fi
+        done";
+        wait_for_eq(what, || system.try_sh(script).stdout, "inside\n".repeat(count));
+    };
+    // An open TCP connection keeps the old process draining.
+    let _member = host.tcp_member("hello", "192.0.2.21:9000");
+    let tcp =
+        "  - {protocol: TCP, protocol_port: 90, default_pool: raw, timeout_client_data: 0, timeout_member_data: 0}";
+    let pool = "  - {name: raw, protocol: TCP, lb_algorithm: ROUND_ROBIN, members: [{address: 192.0.2.21, protocol_port: 9000}]}";
+    let edit = |script: &str| system.sh(&format!("sed -i '{script}' {FILES}/web.yaml; lbaas-agent resync"));
+    edit(&format!("s/^listeners:/&\\n{tcp}/; s/^pools:/&\\n{pool}/"));
+    let mut held = host.client.connect("192.0.2.10:90").unwrap();
+    assert_eq!(held.read_line().unwrap(), "hello");
+    edit("s/ROUND_ROBIN/LEAST_CONNECTIONS/; $a tuning: {memory_mib: 128}");
+    wait_until_enclosed("the old and the new haproxy", 2);
+    wait_for_eq("the load balancer's own limit", limits, ["134217728", "1.500000s", "32"]);
+    drop(held);
+    wait_until_enclosed("the new haproxy", 1);
+
+    let killed = system.sh(READ_PID);
+    system.sh(&format!("kill -KILL {killed}"));
+    wait_for("another haproxy", || ![&killed, ""].contains(&system.try_sh(READ_PID).stdout.trim()));
+    wait_until_enclosed("the respawned haproxy", 1);
+    assert!(!system.sh("journalctl --output=cat LB_ID=web").contains("cannot put process"));
+}
+
+fn check_watchdog_is_fed(system: &Container) {
+    let directory = format!("/run/systemd/system/{UNIT}.service.d");
+    system.sh(&format!(
+        "mkdir {directory}; printf '[Service]\\nWatchdogSec=4\\n' >{directory}/quick.conf
+         systemctl daemon-reload; systemctl restart {UNIT}"
+    ));
+    let observe = || ["MainPID", "WatchdogTimestampMonotonic"].map(|name| system.property(UNIT, name));
+    let mut last = observe();
+    wait_for("one agent to feed the watchdog", || {
+        let earlier = std::mem::replace(&mut last, observe());
+        earlier[0] == last[0] && earlier[1] != last[1]
+    });
+    system.sh(&format!("rm -r {directory}; systemctl daemon-reload; systemctl restart {UNIT}"));
+}
+
+/// Runs `work` while requests flow, on new connections and on one that stays open. None may fail. `work` gets a
+/// function that waits for some more of them.
+fn under_load(host: &Host, work: impl FnOnce(&dyn Fn())) {
+    let (is_over, answered) = (AtomicBool::new(false), AtomicUsize::new(0));
+    thread::scope(|scope| {
+        let client = scope.spawn(|| {
+            let mut held = host.client.connect(VIP).unwrap();
+            while !is_over.load(Ordering::SeqCst) {
+                assert_eq!(host.client.get(VIP, "/").status, 200);
+                assert_eq!(held.get("/", &[]).unwrap().status, 200);
+                answered.fetch_add(1, Ordering::SeqCst);
+                // Paces the load, which must not starve what it tests.
+                thread::sleep(std::time::Duration::from_millis(2));
+            }
+        });
+        let let_traffic_flow = || {
+            let goal = answered.load(Ordering::SeqCst) + 20;
+            wait_for("more requests", || answered.load(Ordering::SeqCst) >= goal || client.is_finished());
+        };
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            let_traffic_flow();
+            work(&let_traffic_flow);
+            let_traffic_flow();
+        }));
+        is_over.store(true, Ordering::SeqCst);
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    });
+}
