@@ -202,6 +202,12 @@ impl Agent {
             // It is the Python agent's process, and has certificates that nothing here could stand in for.
             return failed(trouble);
         }
+        let has_changed =
+            self.note(&lb.id, |notes| notes.last_cast.is_some()) || lb.objects().any(|(_, status)| status.is_awaited());
+        if has_changed {
+            // The Python agent's haproxy may predate the change in a way that cannot be seen from outside.
+            self.engine.distrust_inherited(&lb.id).await;
+        }
         self.note_departures(last_good, &draft);
         match self.engine.apply(draft).await {
             Ok(view) => {
