@@ -88,6 +88,10 @@ fn each_fault_of_the_switch_the_broker_and_the_server_is_named() {
         let switch =
             format!("{url}\ninterface_driver = openvswitch\n[ovs]\novsdb_connection = unix:/run/openvswitch/db.sock");
         expect("", "neutron", &switch, "FAIL", "network", "/run/openvswitch/db.sock");
+        let open_vswitch = OpenVswitch::start();
+        expect("", "neutron", &switch, "FAIL", "network", "has no bridge br-int");
+        open_vswitch.add_bridge("br-int");
+        expect("", "neutron", &switch, "ok", "network", "br-int");
 
         let _broker = Broker::start(Broker::ACCOUNT);
         expect("", "neutron", url, "FAIL", "broker", "check the user, password and vhost");

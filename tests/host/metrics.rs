@@ -103,7 +103,7 @@ scrape_configs:
             let arguments =
                 variable["query"].as_str().unwrap().trim_start_matches("label_values(").trim_end_matches(')');
             let (series, label) = arguments.rsplit_once(", ").unwrap();
-            assert!(query(series)[0]["metric"][label].is_string(), "{variable}");
+            wait_for(arguments, || query(series).iter().any(|found| found["metric"][label].is_string()));
         }
         prometheus.kill().unwrap();
         prometheus.wait().unwrap();

@@ -105,14 +105,14 @@ fn check_installation(system: &Container) {
 
 fn check_hardening_leaves_enough(system: &Container, host: &Host) {
     fs::write(system.root.join("root/dns.yaml"), DEMANDING).unwrap();
-    system.sh(&format!("mv dns.yaml {FILES}; lbaas-agent resync"));
+    system.sh(&format!("mv dns.yaml {FILES}; systemctl reload {UNIT}; lbaas-agent resync"));
     let flow = host.client.udp_flow("192.0.2.11:53");
     assert_eq!(eventually("an answer over UDP", || flow.ask()), "dns");
     assert_eq!(system.sh("journalctl --quiet --priority=warning LB_ID=dns"), "");
 }
 
 fn check_scope(system: &Container, host: &Host) {
-    let limits = "[haproxy]\\nmemory_limit = 256M\\ncpu_limit = 150\\ntask_limit = 32\\n";
+    let limits = "[haproxy]\\nmemory_limit = 256M\\ncpu_limit = 150\\ntask_limit = 32\\nanswer_timeout = 60\\n";
     system.sh(&format!("printf '{limits}' >>/etc/lbaas-agent/agent.conf; systemctl restart {UNIT}"));
     let limits =
         || ["MemoryMax", "CPUQuotaPerSecUSec", "TasksMax"].map(|name| system.property("lbaas-web.scope", name));

@@ -122,11 +122,12 @@ fn linux_bridge(name: &str) -> Verdict {
 }
 
 async fn switch(settings: &Network, bridge: &str) -> Verdict {
-    match Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout).is_userspace(bridge).await {
-        Ok(_) => Verdict::ok(format!("Open vSwitch bridge {bridge}")),
-        Err(cause) => Verdict::failure(
-            cause,
-            format!("start Open vSwitch, check [ovs] ovsdb_connection, and see that `ovs-vsctl list-br` has {bridge}"),
+    match Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout).has_bridge(bridge).await {
+        Ok(true) => Verdict::ok(format!("Open vSwitch bridge {bridge}")),
+        Ok(false) => Verdict::failure(
+            format!("Open vSwitch has no bridge {bridge}"),
+            format!("start the L2 agent that makes it, or run `ovs-vsctl add-br {bridge}`"),
         ),
+        Err(cause) => Verdict::failure(cause, "start Open vSwitch, or set [ovs] ovsdb_connection"),
     }
 }

@@ -60,6 +60,11 @@ impl Switch {
         }))
     }
 
+    pub async fn has_bridge(&self, bridge: &str) -> Result<bool> {
+        let [found] = self.transact([select("Bridge", named(bridge), &["name"])]).await?;
+        Ok(found["rows"][0].is_object())
+    }
+
     pub async fn is_userspace(&self, bridge: &str) -> Result<bool> {
         let [found] = self.transact([select("Bridge", named(bridge), &["datapath_type"])]).await?;
         Ok(found["rows"][0]["datapath_type"] == "netdev")

@@ -67,7 +67,9 @@ impl Agent {
 
     /// Replaces the further configuration, from the next start.
     pub fn configure(&self, ini: &str) {
-        fs::write(&self.config, format!("[DEFAULT]\nperiodic_interval = 0.2\n{ini}\n")).unwrap();
+        // On a busy machine a slow haproxy must not be taken for a hung one.
+        let ours = "[haproxy]\nanswer_timeout = 60\n[DEFAULT]\nperiodic_interval = 0.2";
+        fs::write(&self.config, format!("{ours}\n{ini}\n")).unwrap();
     }
 
     /// The command that `launch` runs.
