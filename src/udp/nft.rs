@@ -6,16 +6,15 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
-use serde_json::{Value, json};
 
-/// Applies all of the commands, or none.
-pub fn run(commands: &[Value]) -> Result<()> {
+/// Applies all of the commands, each a JSON object, or none.
+pub fn run(commands: &[String]) -> Result<()> {
     if commands.is_empty() {
         return Ok(());
     }
     // Unlike a pipe, a file cannot fill up while nft is writing its complaints.
     let mut input = File::from(memfd_create("nft", MemfdFlags::CLOEXEC)?);
-    input.write_all(json!({ "nftables": commands }).to_string().as_bytes())?;
+    write!(input, r#"{{"nftables":[{}]}}"#, commands.join(","))?;
     input.rewind()?;
     let output = Command::new("nft")
         .args(["--json", "--file", "-"])

@@ -34,7 +34,7 @@ pub struct Balancing {
     pub pool: Id,
     pub algorithm: Algorithm,
     pub stickiness: Option<Stickiness>,
-    /// The members that may have flows, each with its share of new ones. A draining member and an idle backup have none.
+    /// The members that may have flows, each with its share of new ones. A draining member or idle backup has none.
     pub weights: BTreeMap<SocketAddr, u16>,
 }
 

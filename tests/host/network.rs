@@ -158,7 +158,8 @@ fn members_are_reached_on_their_own_network_and_replies_leave_by_the_vips_port()
         // As under Neutron's port security, a reply that takes the short way from the member port is lost.
         let neighbour = Machine::new("neighbour", "br-app", &["198.51.100.99/24"]);
         neighbour.sh("ip route add default via 198.51.100.1
-             nft 'add table ip t; add chain ip t c { type filter hook input priority 0; ether saddr fa:16:3e:00:00:02 drop; }'");
+             nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }'
+             nft add rule ip t c ether saddr fa:16:3e:00:00:02 drop");
 
         let agent = Agent::start("");
         let services = "

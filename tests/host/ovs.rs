@@ -8,9 +8,8 @@ use crate::support::*;
 fn switch() -> OpenVswitch {
     let switch = OpenVswitch::start();
     switch.add_bridge("br-int");
-    sh(
-        "ovs-vsctl add-port br-int uplink tag=7 -- set interface uplink type=internal; ip link set uplink master br-lb up",
-    );
+    sh("ovs-vsctl add-port br-int uplink tag=7 -- set interface uplink type=internal");
+    sh("ip link set uplink master br-lb up");
     switch
 }
 
@@ -41,8 +40,9 @@ fn life_cycle(host: &Host, ini: &str, kind: &str, inner_prefix: &str) {
 
     let describe = || {
         let script = format!(
-            "ovs-vsctl get port {port} tag -- get interface {port} type external_ids:iface-status external_ids:attached-mac
-             ip netns exec qlbaas-web cat /sys/class/net/{inner}/address /sys/class/net/{inner}/mtu /sys/class/net/{inner}/carrier
+            "ovs-vsctl get port {port} tag
+             ovs-vsctl get interface {port} type external_ids:iface-status external_ids:attached-mac
+             ip netns exec qlbaas-web sh -c 'cd /sys/class/net/{inner} && cat address mtu carrier'
              ip -n qlbaas-web -4 -brief address show {inner} | grep -o '192.*4'"
         );
         try_sh(&script).stdout.replace('"', "").replace('\n', " ")

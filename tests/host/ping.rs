@@ -8,7 +8,8 @@ fn a_member_is_out_for_as_long_as_it_ignores_echo_requests() {
         let _members = [host.http_member("a", "192.0.2.21:8000"), host.http_member("b", "[2001:db8::22]:8000")];
         let ignore_echoes = |ipv4: u8, ipv6: u8| {
             host.servers.sh(&format!(
-                "echo {ipv4} > /proc/sys/net/ipv4/icmp_echo_ignore_all; echo {ipv6} > /proc/sys/net/ipv6/icmp/echo_ignore_all"
+                "echo {ipv4} > /proc/sys/net/ipv4/icmp_echo_ignore_all
+                 echo {ipv6} > /proc/sys/net/ipv6/icmp/echo_ignore_all"
             ))
         };
         let answering = || host.client.members_answering("192.0.2.10:80", 4);

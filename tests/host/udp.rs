@@ -182,7 +182,8 @@ fn hashing_and_persistence_keep_clients_with_their_members() {
         assert!(rehashed.chars().zip(hashed.chars()).all(|(now, was)| now == was || now == 'e'), "{rehashed}");
 
         // Large pools are balanced by other rules. Here one member stands behind many ports.
-        host.servers.sh("nft 'add table ip t; add chain ip t c { type nat hook prerouting priority 0; udp dport 6000-6099 dnat to 192.0.2.21:5353; }'");
+        let chain = "type nat hook prerouting priority 0; udp dport 6000-6099 dnat to 192.0.2.21:5353;";
+        host.servers.sh(&format!("nft 'add table ip t; add chain ip t c {{ {chain} }}'"));
         let many: Vec<String> =
             (6000..6100).map(|port| with(A, "weight: 256").replace("5353", &port.to_string())).collect();
         for algorithm in ["lb_algorithm: SOURCE_IP_PORT", ROUND_ROBIN] {
@@ -292,7 +293,7 @@ fn the_namespace_is_not_a_router() {
     });
 }
 
-/// A check that fails here is refused at once, so a long timeout costs nothing and keeps a slow machine from failing one.
+/// A check that fails here is refused at once, so the long timeout that a slow machine needs costs nothing.
 fn monitored(monitor: &str) -> String {
     format!("{ROUND_ROBIN}, healthmonitor: {{delay: 1, timeout: 30, max_retries: 1, max_retries_down: 1, {monitor}}}")
 }
@@ -333,9 +334,8 @@ fn a_udp_pool_can_be_checked_over_tcp_and_http_and_silence_passes_only_from_a_li
         let apply = |monitor: &str| agent.apply("dns", &file("", &monitored(monitor), &[&members[0], &members[1]]));
 
         health[1].set_healthy(false);
-        apply(
-            "type: HTTP, http_method: HEAD, url_path: /status/204, expected_codes: 201-204, http_version: 1.1, domain_name: dns.example",
-        );
+        let request = "http_method: HEAD, url_path: /status/204, http_version: 1.1, domain_name: dns.example";
+        apply(&format!("type: HTTP, expected_codes: 201-204, {request}"));
         agent.wait_for_members_down("dns", &["b"]);
         wait_for_eq("the members of new flows", || client.answers(VIP, 2), "aa");
         let request = health[1].take_requests().remove(0);

@@ -59,7 +59,10 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn messages_survive_any_cut(texts in prop::collection::vec(r#"[{}\[\]"\\ aé\n]{0,8}"#, 0..5), cut in 1..40usize) {
+        fn messages_survive_any_cut(
+            texts in prop::collection::vec(r#"[{}\[\]"\\ aé\n]{0,8}"#, 0..5),
+            cut in 1..40usize,
+        ) {
             let sent: Vec<Value> = texts.iter().map(|text| json!({ "id": text, "result": [{ text: {} }] })).collect();
             let stream: String = sent.iter().map(|message| format!("{message}{}", "\n".repeat(cut % 2))).collect();
             let mut framer = Framer::default();

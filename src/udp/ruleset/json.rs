@@ -26,10 +26,19 @@ impl Family {
     }
 }
 
-pub fn command(verb: &str, kind: &str, mut object: Value) -> Value {
+pub fn command(verb: &str, kind: &str, mut object: Value) -> String {
     object["family"] = "inet".into();
     object["table"] = TABLE.into();
-    json!({ verb: { kind: object } })
+    json!({ verb: { kind: object } }).to_string()
+}
+
+pub fn table_command(verb: &str) -> String {
+    json!({ verb: { "table": { "family": "inet", "name": TABLE } } }).to_string()
+}
+
+/// `statements` is a JSON array.
+pub fn add_rule(chain: &str, statements: &str) -> String {
+    format!(r#"{{"add":{{"rule":{{"family":"inet","table":"{TABLE}","chain":"{chain}","expr":{statements}}}}}}}"#)
 }
 
 pub fn payload(protocol: &str, field: &str) -> Value {
@@ -61,7 +70,10 @@ pub fn jump(chain: &str) -> Value {
 }
 
 pub fn verdict_map(key: Value, entries: Vec<Value>) -> Value {
-    json!({ "vmap": { "key": key, "data": { "set": entries } } })
+    let mut map = json!({ "vmap": { "key": key } });
+    // The macro would copy them.
+    map["vmap"]["data"]["set"] = Value::Array(entries);
+    map
 }
 
 /// The same on every host and in every release.

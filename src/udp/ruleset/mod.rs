@@ -19,7 +19,9 @@ use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
 use self::draw::{Share, draw};
-use self::json::{Family, assign, command, ct, digest_name, goto, is, jump, meta, payload, verdict_map};
+use self::json::{
+    Family, add_rule, assign, command, ct, digest_name, goto, is, jump, meta, payload, table_command, verdict_map,
+};
 use super::inventory::Inventory;
 use super::service::{Balancing, Service, Services, Stickiness};
 use crate::model::Id;
@@ -49,7 +51,7 @@ struct Hook {
     hook: &'static str,
     priority: i32,
     policy: &'static str,
-    rules: Vec<Rule>,
+    rules: Vec<String>,
 }
 
 #[derive(Default)]
@@ -57,7 +59,8 @@ pub struct Ruleset {
     counters: BTreeSet<String>,
     /// The clients that stick to each member.
     sets: BTreeMap<String, Family>,
-    chains: BTreeMap<String, Vec<Rule>>,
+    /// Rules are kept as text, which takes far less memory than a tree.
+    chains: BTreeMap<String, Vec<String>>,
     hooks: Vec<Hook>,
 }
 
@@ -92,7 +95,14 @@ impl Ruleset {
         let no_redirect = |protocol, kind| vec![is(payload(protocol, "type"), kind), json!({ "drop": null })];
         let sent = vec![untracked_tcp(), no_redirect("icmp", "redirect"), no_redirect("icmpv6", "nd-redirect")];
         let masquerade = vec![is_translated(), json!({ "masquerade": { "flags": "fully-random" } })];
-        let hook = |name, kind, hook, priority, rules| Hook { name, kind, hook, priority, policy: "accept", rules };
+        let hook = |name, kind, hook, priority, rules| Hook {
+            name,
+            kind,
+            hook,
+            priority,
+            policy: "accept",
+            rules: written(rules),
+        };
         ruleset.hooks = vec![
             // haproxy's connections would only fill the table of flows.
             hook("received", "filter", "prerouting", -300, vec![untracked_tcp()]),
@@ -110,7 +120,8 @@ impl Ruleset {
     }
 
     fn chain(&mut self, role: &str, rules: Vec<Rule>) -> String {
-        let name = digest_name(role, &json!(rules).to_string());
+        let rules = written(rules);
+        let name = digest_name(role, &rules.concat());
         self.chains.insert(name.clone(), rules);
         name
     }
@@ -195,7 +206,7 @@ impl Ruleset {
         self.chain("passage", rules)
     }
 
-    fn all_chains(&self) -> impl Iterator<Item = (&str, &Vec<Rule>)> {
+    fn all_chains(&self) -> impl Iterator<Item = (&str, &Vec<String>)> {
         let hooks = self.hooks.iter().map(|hook| (hook.name, &hook.rules));
         self.chains.iter().map(|(name, rules)| (name.as_str(), rules)).chain(hooks)
     }
@@ -210,8 +221,8 @@ impl Ruleset {
 
     /// The transaction that puts these rules in force. Counters and sticky clients are kept, and so are inner chains if
     /// nobody else has touched the table.
-    pub fn additions(&self, present: &Inventory, is_intact: bool) -> Vec<Value> {
-        let mut commands = vec![json!({ "add": { "table": { "family": "inet", "name": TABLE } } })];
+    pub fn additions(&self, present: &Inventory, is_intact: bool) -> Vec<String> {
+        let mut commands = vec![table_command("add")];
         let counters = self.counters.difference(&present.counters);
         commands.extend(counters.map(|name| command("add", "counter", json!({ "name": name }))));
         for (name, family) in self.sets.iter().filter(|(name, _)| !present.sets.contains(*name)) {
@@ -231,13 +242,13 @@ impl Ruleset {
                 }
                 commands.push(command("flush", "chain", json!({ "name": name })));
             }
-            commands.extend(rules.iter().map(|rule| command("add", "rule", json!({ "chain": name, "expr": rule }))));
+            commands.extend(rules.iter().map(|rule| add_rule(name, rule)));
         }
         commands
     }
 
     /// Deletes what the additions have left unused.
-    pub fn removals(&self, present: &Inventory) -> Vec<Value> {
+    pub fn removals(&self, present: &Inventory) -> Vec<String> {
         let wanted: BTreeSet<&str> = self.all_chains().map(|(name, _)| name).collect();
         let chains = || present.chains.iter().filter(|name| !wanted.contains(name.as_str()));
         let sets = present.sets.iter().filter(|name| !self.sets.contains_key(*name));
@@ -250,8 +261,12 @@ impl Ruleset {
     }
 }
 
-pub fn deletion() -> Value {
-    json!({ "delete": { "table": { "family": "inet", "name": TABLE } } })
+pub fn deletion() -> String {
+    table_command("delete")
+}
+
+fn written(rules: Vec<Rule>) -> Vec<String> {
+    rules.into_iter().map(|rule| Value::Array(rule).to_string()).collect()
 }
 
 /// The networks of one family, without those inside others, which a set cannot hold.

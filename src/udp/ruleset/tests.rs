@@ -40,7 +40,7 @@ fn one_more_member_in_a_large_pool_takes_few_commands() {
 fn no_id_reaches_nftables() {
     let mut lb = udp_example();
     lb.listeners[0].id = id("tenant:text");
-    assert!(!json!(ruleset(&lb).additions(&Inventory::default(), false)).to_string().contains("tenant"));
+    assert!(!ruleset(&lb).additions(&Inventory::default(), false).concat().contains("tenant"));
 }
 
 #[test]
