@@ -91,7 +91,7 @@ mod tests {
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;
-    use crate::store::Ledger;
+    use crate::store::{Ledger, Record};
 
     #[test]
     fn state_is_private_and_replaces_what_a_crash_left() {
@@ -103,6 +103,18 @@ mod tests {
         assert_eq!(load(&path).unwrap(), Some(Ledger::default()));
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn released_formats_open_whole() {
+        fn survives<T: Versioned>(name: &str) {
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/state/format-1").join(name);
+            let mut stored: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+            stored.as_object_mut().unwrap().remove("format");
+            assert_eq!(serde_json::to_value(load::<T>(&path).unwrap()).unwrap(), stored);
+        }
+        survives::<Record>("record.json");
+        survives::<Ledger>("ledger.json");
     }
 
     #[test]
