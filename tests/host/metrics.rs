@@ -44,7 +44,7 @@ fn prometheus_reads_the_metrics_and_every_rule_and_panel_has_data() {
         // In the Neutron mode, with nothing at the broker's address.
         let neutron = Agent::new(
             "metrics_address = 127.0.0.1:9877\ninterface_driver = linuxbridge\nrpc_response_timeout = 0.2\n\
-             transport_url = rabbit://127.0.0.1:5672/",
+             transport_url = rabbit://127.0.0.1:5672/\n[agent]\nreport_interval = 0.5",
         );
         let mut command = Command::new(BINARY);
         command.arg("--config-file").arg(&neutron.config).arg("--state-dir").arg(&neutron.state);
