@@ -12,7 +12,7 @@ BEAT = 1.0
 QUIET = 3.0
 # A host that is silent for this long, while others are heard, is dead. Hosts stop trusting their orders sooner.
 SILENCE = 5.0
-# Allowed instead to a host that said it is restarting, and to each host after an outage, to reconnect.
+# Allowed instead to a host that said it is restarting, and to all of them after an outage, to reconnect.
 GRACE = 30.0
 
 
@@ -76,12 +76,13 @@ class Fleet:
         quiet = sum(now - host.heard_at >= QUIET for host in living)
         if self._deaf_at == now or quiet == len(living):
             self._outage_at = now
+        if now - self._outage_at < GRACE:
+            return
         # Many hosts at once suggests a broker node or a switch, which they may yet get round.
         is_widespread = quiet * 2 > len(living)
         for name, host in self._hosts.items():
-            is_excused = is_widespread or host.beat is None or host.beat.is_stopping or host.heard_at <= self._outage_at
-            silent_for = now - max(host.heard_at, self._outage_at)
-            if not host.is_dead and silent_for >= (GRACE if is_excused else SILENCE):
+            is_excused = is_widespread or host.beat is None or host.beat.is_stopping
+            if not host.is_dead and now - host.heard_at >= (GRACE if is_excused else SILENCE):
                 LOG.warning("Host %s is dead: silent for %.0f s", name, now - host.heard_at)
                 host.is_dead = True
 

@@ -8,7 +8,7 @@ class World:
         self.now = 0
         self.fleets = {name: Fleet(name, 0) for name in controllers}
         self.fleet = self.fleets[controllers[0]]
-        self.run(10, hosts)
+        self.run(GRACE + 10, hosts)
 
     def beat(self, host, **fields):
         usual = {"clock": self.now, "key": "key", "zone": f"zone-{host}", "is_draining": False, "is_stopping": False}
