@@ -174,7 +174,8 @@ class Network:
     def _move(self, port: Port, host: str) -> None:
         """Unlike a change of binding:host_id, this makes the old host's L2 agent take the port off its bridge."""
         path = f"ports/{port.id}/bindings"
-        bindings = self._bindings(port.id)
+        # Neutron's time is most of a failover's, so it is not asked what is known.
+        bindings = self._bindings(port.id) if port.may_be_half_moved else {str(port.host): "ACTIVE"}
         if host not in bindings:
             try:
                 self._client.request("POST", path, {"binding": {"host": host}})
