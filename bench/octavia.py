@@ -66,7 +66,7 @@ def measure(count: int) -> None:
     cloud.move_to(cloud.a, *lbs)
     show(f"the death of a host with {count} of them to each one's first answer", time_failover(cloud, lbs))
     cloud.a.boot()
-    wait_for("a to drop what has moved", lambda: not cloud.a.run("ls", "/run/lbaas/lbaas/v2"))
+    wait_for("a to drop what has moved", lambda: not cloud.a.run("ls", cloud.a.records))
     cloud.move_to(cloud.a, lbs[0])
     show("the death of a host with one of them to its first answer", time_failover(cloud, lbs[:1]))
 

@@ -105,6 +105,7 @@ class Host:
     def __init__(self, name: str) -> None:
         self.name = name
         self.agent = f"lbaas-agent-{name}"
+        self.records = f"/run/{name}/lbaas/v2"
         self.enter = ("nsenter", "--target", str(pid_of(f"host-{name}")), "--net", "--mount", "--uts")
 
     def run(self, *command: str) -> str:

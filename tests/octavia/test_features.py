@@ -53,7 +53,7 @@ def assert_nothing_is_left(cloud, lb, ports):
     for kind in ("listeners", "pools"):
         assert cloud.demo.get(f"lbaas/{kind}?loadbalancer_id={lb['id']}") == []
     for host in (cloud.a, cloud.b):
-        assert lb["id"] not in host.run("ls", "/run/lbaas/lbaas/v2")
+        assert lb["id"] not in host.run("ls", host.records)
         assert lb["id"] not in host.balancers()
         for port in ports:
             assert not host.has_plugged(port["id"])
@@ -185,7 +185,7 @@ def test_zone_flavor_qos_own_groups_and_a_users_port_with_two_vips(cloud):
         qos["id"],
         [group["id"]],
     )
-    configuration = cloud.b.run("cat", f"/run/lbaas/lbaas/v2/{lb['id']}/haproxy.conf")
+    configuration = cloud.b.run("cat", f"{cloud.b.records}/{lb['id']}/haproxy.conf")
     assert "nbthread 2" in configuration and "maxconn 123" in configuration
 
     # Its zone has no other host.

@@ -36,7 +36,7 @@ def wait_until_served_by_b(cloud, lb):
 
 
 def assert_a_drops_it_and_takes_nothing_back(cloud, lb, log_before):
-    wait_for("a to drop it", lambda: lb["id"] not in cloud.a.run("ls", "/run/lbaas/lbaas/v2"))
+    wait_for("a to drop it", lambda: lb["id"] not in cloud.a.run("ls", cloud.a.records))
     assert lb["id"] not in cloud.a.balancers()
     assert not any(cloud.a.has_plugged(port["id"]) for port in cloud.ports(lb))
     since = log_of(cloud.a.agent).removeprefix(log_before)
