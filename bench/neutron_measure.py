@@ -111,8 +111,8 @@ class Bench:
         return cast, active - cast, active - cast - waiting
 
     def wait_for_quiet(self, mark: int) -> None:
-        """Until the agent has synced, and made only routine calls for three seconds."""
-        lab.wait("sync", lambda: self.tap.calls(mark, "get_ready_devices"))
+        """Until the agent has fetched every model, and then made only routine calls for three seconds."""
+        lab.wait("sync", lambda: len(self.tap.calls(mark, "get_loadbalancer")) >= self.count, every=0.5)
 
         def last() -> float:
             return max((self.tap.reply(call) or call).time for call in self.tap.calls(mark) if not is_routine(call))

@@ -46,6 +46,9 @@ class Agent(lab.Agent):
         command = [self.program, *arguments, "--state-dir", lab.STATE]
         return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
+    def doctor(self):
+        return self.cli("doctor", "neutron", *(f"--config-file={lab.RUN}/{name}" for name in self.files)).stdout
+
     def resync(self):
         """Returns once every load balancer has had a pass."""
         done = self.cli("resync")

@@ -25,9 +25,12 @@ class Ownership(cloud.Case):
         lb = self.web_balancer()
         process = lb.pids()
 
+        self.assertRegex(self.agent.doctor(), r"(?m)^ok +server")
+
         # A changed `host`.
         self.agent.restart("host = other")
         self.agent.wait_for_warning(lb, "lost its binding")
+        self.assertRegex(self.agent.doctor(), r"(?m)^FAIL +server")
         self.agent.restart()
         lab.wait("end of the warning", lambda: self.agent.status(lb)["warning"] is None)
         self.agent.resync()
