@@ -1,5 +1,6 @@
 """TERMINATED_HTTPS from the local certificate store."""
 
+import json
 import subprocess
 
 import cloud
@@ -44,14 +45,22 @@ class Tls(cloud.Case):
         self.agent.resync()
         self.assertEqual(cloud.stored("listener", listener), ["ACTIVE", "ONLINE"])
 
+        # The agent also forgets that it has bound the port, so that one long wait shows two deadlines.
+        self.agent.stop()
+        lab.run("rm", f"{lab.STATE}/neutron.json")
         # Nothing listens on this port of the lab.
-        self.agent.restart(
-            "[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/"
-        )
+        self.agent.start("[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/")
         self.agent.resync()
         self.assertIn(f"listener {listener} keeps the certificates that it has", self.agent.read_log())
         self.assertEqual(cloud.stored("listener", listener), ["ACTIVE", "ONLINE"])
         lb.change(lb.members, lb.member_id, weight=2)
         self.assertEqual(cloud.stored("member", lb.member_id), ["ACTIVE", "ONLINE"])
         self.assert_offers(lb, RENEWED, "www.example")
+
+        # A new listener cannot do without the store, and must not leave its load balancer locked.
+        waiting = lb.listener(444, "TERMINATED_HTTPS", default_tls_container_ref=RENEWED)
+        self.assertEqual((cloud.stored("listener", waiting)[0], lb.status()), ("ERROR", "ACTIVE"))
+        lab.wait("a late binding", lambda: lb.id in json.loads(lab.run("cat", f"{lab.STATE}/neutron.json"))["bound"])
+        self.agent.restart()
+        lab.wait("recovery", lambda: cloud.stored("listener", waiting) == ["ACTIVE", "ONLINE"])
         self.delete(lb)
