@@ -48,7 +48,7 @@ class Tls(cloud.Case):
         # The agent also forgets that it has bound the port, so that one long wait shows two deadlines.
         self.agent.stop()
         lab.run("rm", f"{lab.STATE}/neutron.json")
-        # Nothing listens on this port of the lab.
+        # With no password for Keystone, Barbican is unavailable.
         self.agent.start("[certificates]\ncert_manager_type = barbican\n[service_auth]\nauth_url = http://127.0.0.1:1/")
         self.agent.resync()
         self.assertIn(f"listener {listener} keeps the certificates that it has", self.agent.read_log())
