@@ -11,11 +11,11 @@ use tracing::{debug, error, info, warn};
 
 use super::proxy::{Proxy, Rejected};
 use super::{ApplyError, Plan, Shared, View};
-use crate::model::{self, Draft, Effective, Id, LoadBalancer, MemberHealth, Method, Plug, Refusal};
 use crate::health::Probes;
+use crate::model::{self, Draft, Effective, Id, LoadBalancer, MemberHealth, Method, Plug, Refusal};
 use crate::net::Namespace;
-use crate::udp::Forwarder;
 use crate::store::{self, Change, Ledger, Record};
+use crate::udp::Forwarder;
 
 const RECORD: &str = "record.json";
 const LEDGER: &str = "ledger.json";

@@ -25,7 +25,7 @@ use tracing::Instrument;
 use self::balancer::Strictness;
 use self::keeper::Keeper;
 use self::proxy::ProxyHost;
-pub use self::source::{ApplyError, Request, Source};
+pub use self::source::{ApplyError, Source};
 pub use self::view::{Plan, View};
 use crate::model::{Draft, Id, LoadBalancer};
 use crate::net;
@@ -96,11 +96,11 @@ impl Engine {
     pub fn request(&self, id: &Id, request_id: Option<&str>) {
         let Some(source) = self.source().cloned() else { return };
         let durations = self.0.metrics.pass_duration.clone();
-        self.0.queue.request(id, request_id, move |id, request| {
+        self.0.queue.request(id, request_id, move |id| {
             let (source, durations) = (source.clone(), durations.clone());
             async move {
                 let began = std::time::Instant::now();
-                let result = source.pass(&id, &request).await;
+                let result = source.pass(&id).await;
                 durations.observe(began.elapsed().as_secs_f64());
                 result
             }

@@ -12,7 +12,6 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, debug, error};
 
-use super::Request;
 use crate::backoff::Backoff;
 use crate::model::Id;
 
@@ -35,7 +34,7 @@ struct Slot {
 impl Queue {
     pub fn request<P, F>(self: &Arc<Self>, id: &Id, request_id: Option<&str>, pass: P)
     where
-        P: Fn(Id, Request) -> F + Send + 'static,
+        P: Fn(Id) -> F + Send + 'static,
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let mut slots = self.slots.lock();
@@ -61,18 +60,16 @@ impl Queue {
         drop(self.depth.subscribe().wait_for(|depth| *depth == 0).await);
     }
 
-    async fn work<F>(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: impl Fn(Id, Request) -> F)
+    async fn work<F>(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: impl Fn(Id) -> F)
     where
         F: Future<Output = Result<()>>,
     {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
-        let mut failing: Option<(Instant, String)> = None;
+        let mut failing: Option<String> = None;
         loop {
             let span = super::span(&id, self.begin(&id).as_deref());
-            let request =
-                Request { failing_for: failing.as_ref().map(|(since, _)| since.elapsed()).unwrap_or_default() };
             // A bug in one pass must not leave this id without a task for ever.
-            let outcome = AssertUnwindSafe(pass(id.clone(), request)).catch_unwind().instrument(span.clone()).await;
+            let outcome = AssertUnwindSafe(pass(id.clone())).catch_unwind().instrument(span.clone()).await;
             match outcome.unwrap_or_else(|_| Err(anyhow!("the pass panicked, which is a bug"))) {
                 Ok(()) => {
                     failing = None;
@@ -80,13 +77,12 @@ impl Queue {
                 }
                 Err(cause) => {
                     let cause = format!("{cause:#}");
-                    let (_, last_cause) = failing.get_or_insert_with(|| (Instant::now(), String::new()));
-                    if *last_cause == cause {
-                        debug!(parent: &span, "{cause}; trying again");
+                    if failing.as_ref() == Some(&cause) {
+                        span.in_scope(|| debug!("{cause}; trying again"));
                     } else {
                         span.in_scope(|| error!("{cause}; trying again"));
-                        *last_cause = cause;
                     }
+                    failing = Some(cause);
                 }
             }
             if !self.end(&id, failing.is_some()) {
@@ -132,15 +128,15 @@ mod tests {
     use super::*;
     use crate::model::example::id;
 
-    type Log = Arc<Mutex<Vec<(Instant, Request)>>>;
+    type Log = Arc<Mutex<Vec<Instant>>>;
 
     /// Requests a pass that takes a second, and fails until it has run `failures` times.
     fn request(queue: &Arc<Queue>, name: &str, log: &Log, failures: usize) {
         let log = log.clone();
-        queue.request(&id(name), None, move |_, request| {
+        queue.request(&id(name), None, move |_| {
             let log = log.clone();
             async move {
-                log.lock().push((Instant::now(), request));
+                log.lock().push(Instant::now());
                 sleep(Duration::from_secs(1)).await;
                 anyhow::ensure!(log.lock().len() > failures, "not yet");
                 Ok(())
@@ -159,7 +155,7 @@ mod tests {
         request(&queue, "other", &other, 0);
         assert_eq!(queue.depth(), 2);
         queue.settled().await;
-        assert_eq!((busy.lock().len(), other.lock()[0].0), (2, asked));
+        assert_eq!((busy.lock().len(), other.lock()[0]), (2, asked));
         assert!(queue.slots.lock().is_empty());
     }
 
@@ -172,7 +168,6 @@ mod tests {
         request(&queue, "lb", &log, 2);
         sleep(Duration::from_secs(600)).await;
         let log = log.lock();
-        assert_eq!((log.len(), log[1].0), (3, asked));
-        assert!(log[0].1.failing_for.is_zero() && log[2].1.failing_for >= Duration::from_secs(1));
+        assert_eq!((log.len(), log[1]), (3, asked));
     }
 }

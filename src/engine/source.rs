@@ -1,7 +1,6 @@
 //! What the engine asks of a source, and what it tells it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
@@ -13,7 +12,7 @@ use crate::model::Id;
 pub trait Source: Send + Sync + 'static {
     /// Learns what the load balancer should be, calls `Engine::apply` or `Engine::remove`, and reports the result.
     /// One runs at a time for each id. An error is logged, and the pass is tried again after a back-off.
-    fn pass<'a>(&'a self, id: &'a Id, request: &'a Request) -> BoxFuture<'a, Result<()>>;
+    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>>;
 
     /// Lists the load balancers anew and requests a pass for each.
     fn resync(&self) -> BoxFuture<'_, Result<()>>;
@@ -34,12 +33,6 @@ pub trait Source: Send + Sync + 'static {
     fn stopping(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Request {
-    /// How long the passes for this id have failed without a break; zero if the last one succeeded.
-    pub failing_for: Duration,
 }
 
 /// In both cases the last good model, if there is one, still serves.

@@ -16,7 +16,7 @@ use super::directory::{Directory, Look, Reading};
 use super::load::{Loader, only_file};
 use super::problem::{Problem, Refused};
 use super::watch::Followed;
-use crate::engine::{ApplyError, Engine, Request, Source};
+use crate::engine::{ApplyError, Engine, Source};
 use crate::model::{Id, LoadBalancer, Printable};
 use crate::settings::Settings;
 
@@ -193,7 +193,7 @@ impl Follower {
 }
 
 impl Source for Arc<Follower> {
-    fn pass<'a>(&'a self, id: &'a Id, _: &'a Request) -> BoxFuture<'a, Result<()>> {
+    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             let release = self.releases.lock().remove(id);
             if let Some(done) = release {

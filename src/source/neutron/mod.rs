@@ -36,7 +36,7 @@ use self::cast::{Cast, Change};
 use self::memory::{Journal, Notes};
 use self::server::Server;
 pub use self::server::ask_server;
-use crate::engine::{Engine, Request, Source, View};
+use crate::engine::{Engine, Source, View};
 use crate::model::{Id, Plug};
 use crate::settings::Settings;
 use crate::{certs, oslo, settings};
@@ -177,7 +177,7 @@ impl Agent {
 }
 
 impl Source for Agent {
-    fn pass<'a>(&'a self, id: &'a Id, _request: &'a Request) -> BoxFuture<'a, Result<()>> {
+    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
         Agent::pass(self, id).boxed()
     }
 

@@ -27,7 +27,7 @@ use tracing::{debug, warn};
 use self::holdings::{Applied, Holdings, Order};
 use self::sealing::HostKey;
 use self::wire::{Secrets, Snapshot};
-use crate::engine::{ApplyError, Engine, Request, Source, View};
+use crate::engine::{ApplyError, Engine, Source, View};
 use crate::model::{Id, Plug, Printable};
 use crate::settings::Settings;
 use crate::{oslo, store};
@@ -199,7 +199,7 @@ impl Octavia {
 }
 
 impl Source for Octavia {
-    fn pass<'a>(&'a self, id: &'a Id, _: &'a Request) -> BoxFuture<'a, Result<()>> {
+    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
         self.carry_out(id).boxed()
     }
 
