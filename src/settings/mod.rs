@@ -14,7 +14,7 @@ use anyhow::Result;
 
 pub use self::options::*;
 use self::resolve::Assignments;
-pub use self::values::{CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress, Secret};
+pub use self::values::{CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress};
 
 /// Where a standalone agent keeps its state unless told otherwise.
 pub const STANDALONE_STATE_DIR: &str = "/var/lib/lbaas-agent";
