@@ -172,7 +172,10 @@ def storm_and_churn(binary: Path) -> Row:
 
 
 def print_table(columns: Iterable[Row]) -> None:
-    results = list(columns)
+    results = []
+    for column in columns:
+        print(*column.values(), sep=", ", file=sys.stderr)
+        results.append(column)
     for line, title in enumerate(results[0]):
         print(f"| {title} | {' | '.join(column[title] for column in results)} |")
         if line == 0:

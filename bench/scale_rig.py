@@ -14,7 +14,7 @@ from typing import Self
 
 SCRATCH = Path("/run/bench")
 HOST = "10.9.0.1"
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 60
 
 # The first process stays a shell, which reaps the daemons.
 INIT = f"""
@@ -120,13 +120,13 @@ class Agent:
         return self.process.pid
 
     def start(self) -> None:
-        address = f"lbaas-bench-{time.monotonic_ns()}"
+        address = f"{SCRATCH}/notify-{time.monotonic_ns()}"
         self.ready = threading.Event()
         notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        notices.bind(f"\0{address}")
+        notices.bind(address)
         self.process = subprocess.Popen(
             ["prlimit", "--nofile=1024:", self.binary, "standalone", self.files, "--state-dir", self.state],
-            env={**os.environ, "NOTIFY_SOCKET": f"@{address}"},
+            env={**os.environ, "NOTIFY_SOCKET": address},
             stderr=subprocess.PIPE,
             text=True,
         )
