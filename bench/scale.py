@@ -76,6 +76,12 @@ def respawn(agent: Agent, n: int) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
+def percent_of_a_core(agent: Agent) -> float:
+    before = cpu_seconds(agent.pid)
+    time.sleep(IDLE_SECONDS)
+    return 100 * (cpu_seconds(agent.pid) - before) / IDLE_SECONDS
+
+
 def fleet(binary: Path, count: int) -> Row:
     bare = bare_start(binary, count)
     with Agent(binary) as agent:
@@ -87,9 +93,7 @@ def fleet(binary: Path, count: int) -> Row:
         assert all(ask(n) == "8000" for n in sample), "a load balancer does not answer"
         agent.wait_until_quiet()
 
-        before = cpu_seconds(agent.pid)
-        time.sleep(IDLE_SECONDS)
-        idle = 100 * (cpu_seconds(agent.pid) - before) / IDLE_SECONDS
+        settling = percent_of_a_core(agent)
         memory = pss_mib(agent.pid)
         each = statistics.median(pss_mib(agent.haproxy(n)) for n in sample)
         changes = member_change(agent, count // 2)
@@ -100,6 +104,9 @@ def fleet(binary: Path, count: int) -> Row:
         agent.stop()
         restart = seconds_for(agent.start, agent.wait_until_ready)
         assert pids == [agent.haproxy(n) for n in range(count)], "the restart replaced a haproxy"
+        # An agent that adopts has no address to announce, so this is the steady state.
+        agent.wait_until_quiet()
+        idle = percent_of_a_core(agent)
     return {
         "Load balancers": f"{count:,}",
         "Cold start until all listen": f"{cold:.2f} s",
@@ -110,6 +117,7 @@ def fleet(binary: Path, count: int) -> Row:
         "Restart until all are adopted and checked": f"{restart:.2f} s",
         "Agent's memory (PSS)": f"{memory:.1f} MiB",
         "Each haproxy's memory (PSS)": f"{each:.1f} MiB",
+        "Agent's share of a core in the 20 s after the cold start": f"{settling:.2f}%",
         "Agent's share of a core, idle": f"{idle:.2f}%",
     }
 
