@@ -67,19 +67,19 @@ impl Balancer {
         let record: Record = or_default(store::load(&directory.join(RECORD)));
         let is_ours = directory.exists();
         let namespace = is_ours.then(|| or_default(shared.net.open(id).map(Some))).flatten();
-        let dead = |member: &Id| (member.clone(), MemberHealth { down: true, ..Default::default() });
         let ring: Arc<dyn Fn() + Send + Sync> = Arc::new(move || wake.notify_one());
+        let probes = Probes::new(ring.clone(), record.probed_down.clone());
         Self {
             id: id.clone(),
             phase: Phase::Held,
-            members: record.probed_down.iter().map(dead).collect(),
+            members: probes.health(),
             record,
             record_is_saved: true,
             ledger: or_default(store::load(&directory.join(LEDGER))),
             namespace,
             proxy: Proxy::adopt(shared.proxies.clone(), id.clone(), directory.clone(), ring.clone()),
             forwarder: Forwarder::default(),
-            probes: Probes::new(ring.clone()),
+            probes,
             ring,
             change_error: None,
             upkeep_error: None,
@@ -308,7 +308,7 @@ impl Balancer {
 
     async fn tear_down(&mut self, shared: &Shared) -> Result<()> {
         // Their sockets would keep the namespace alive.
-        self.probes = Probes::new(self.ring.clone());
+        self.probes = Probes::new(self.ring.clone(), self.record.probed_down.clone());
         self.forwarder = Forwarder::default();
         self.namespace = None;
         let stopped = self.proxy.destroy().await;

@@ -23,6 +23,8 @@ type OnChange = Arc<dyn Fn() + Send + Sync>;
 pub struct Probes {
     on_change: OnChange,
     by_member: BTreeMap<Id, Probe>,
+    /// The members that an earlier agent found dead. They stand in for the probes until the first `converge`.
+    remembered_down: Vec<Id>,
 }
 
 struct Probe {
@@ -42,12 +44,13 @@ struct Target {
 
 impl Probes {
     /// `on_change` is called whenever a member goes down or comes back.
-    pub fn new(on_change: OnChange) -> Self {
-        Self { on_change, by_member: BTreeMap::new() }
+    pub fn new(on_change: OnChange, remembered_down: Vec<Id>) -> Self {
+        Self { on_change, by_member: BTreeMap::new(), remembered_down }
     }
 
     /// Starts and stops probes to match the model. A member that has no probe yet starts from what is `known` of it.
     pub fn converge(&mut self, namespace: &Namespace, lb: &LoadBalancer, known: &BTreeMap<Id, MemberHealth>) {
+        self.remembered_down = Vec::new();
         let mut running = std::mem::take(&mut self.by_member);
         for pool in lb.serving_pools().filter(|pool| pool.is_probed_by_agent()) {
             let Some(monitor) = pool.monitor.clone().map(Arc::new) else { continue };
@@ -73,7 +76,9 @@ impl Probes {
     }
 
     pub fn health(&self) -> BTreeMap<Id, MemberHealth> {
-        self.by_member.iter().map(|(member, probe)| (member.clone(), probe.health())).collect()
+        let dead = MemberHealth { down: true, ..MemberHealth::default() };
+        let remembered = self.remembered_down.iter().map(|member| (member.clone(), dead.clone()));
+        remembered.chain(self.by_member.iter().map(|(member, probe)| (member.clone(), probe.health()))).collect()
     }
 
     fn start(&self, namespace: &Namespace, target: Target, health: MemberHealth) -> Probe {
@@ -122,5 +127,18 @@ async fn watch(namespace: Namespace, target: Target, verdict: Arc<Mutex<Verdict>
             Err(error) if could_check_before => tracing::warn!("cannot check {endpoint}: {error:#}"),
             Err(_) => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::example::id;
+
+    /// `status` can ask before a restarted agent's first pass, and what it finds is what the probes start from.
+    #[test]
+    fn members_that_an_earlier_agent_found_dead_are_down_before_any_probe_runs() {
+        let health = Probes::new(Arc::new(|| {}), vec![id("a")]).health();
+        assert_eq!(health, [(id("a"), MemberHealth { down: true, ..MemberHealth::default() })].into());
     }
 }
