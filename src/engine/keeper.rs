@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use super::balancer::Balancer;
+use super::timetable::POLL_SLOTS;
 use super::{Engine, Shared, View};
 use crate::model::Id;
 
@@ -32,11 +33,11 @@ impl Keeper {
 
     async fn watch(self: Arc<Self>, shared: Arc<Shared>) {
         let id = self.view().id.clone();
-        // A random phase spreads a thousand polls over the interval.
-        let mut due = Instant::now() + shared.periodic_interval.mul_f64(fastrand::f64());
+        let slot = fastrand::u32(..POLL_SLOTS);
+        let mut due = shared.polls.next(slot, Instant::now());
         loop {
             if timeout_at(due, self.wake.notified()).await.is_err() {
-                due = Instant::now().max(due + shared.periodic_interval);
+                due = shared.polls.next(slot, Instant::now());
             }
             let mut balancer = self.balancer.lock().await;
             if balancer.is_removed() {

@@ -10,12 +10,12 @@ mod metrics;
 mod proxy;
 mod queue;
 mod source;
+mod timetable;
 mod view;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -26,6 +26,7 @@ use self::balancer::Strictness;
 use self::keeper::Keeper;
 use self::proxy::ProxyHost;
 pub use self::source::{ApplyError, Source};
+use self::timetable::Timetable;
 pub use self::view::{Plan, View};
 use crate::model::{Draft, Id, LoadBalancer};
 use crate::net;
@@ -40,7 +41,7 @@ struct Shared {
     state: StateDirectory,
     net: net::Host,
     proxies: Arc<ProxyHost>,
-    periodic_interval: Duration,
+    polls: Timetable,
     builds: Semaphore,
     keepers: Mutex<BTreeMap<Id, Arc<Keeper>>>,
     queue: Arc<queue::Queue>,
@@ -55,7 +56,7 @@ impl Engine {
             state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?,
             net: net::Host::new(&settings.network, settings.mode != Mode::Standalone)?,
             proxies: ProxyHost::new(&settings.haproxy)?,
-            periodic_interval: settings.agent.periodic_interval,
+            polls: Timetable::new(settings.agent.periodic_interval),
             builds: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),
             queue: Arc::default(),
