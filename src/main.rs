@@ -4,6 +4,7 @@ mod admin;
 mod backoff;
 mod certs;
 mod cli;
+mod digest;
 mod engine;
 mod haproxy;
 mod health;

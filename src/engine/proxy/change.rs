@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
-use ring::digest::{SHA256, digest};
 use tracing::{debug, warn};
 
 use super::draining::Draining;
 use super::{Outcome, Proxy, Serving};
+use crate::digest::{hex, sha256};
 use crate::haproxy::config::Rendered;
 use crate::haproxy::layout::Layout;
 use crate::haproxy::live::{self, Command, Plan};
@@ -125,8 +125,7 @@ impl Proxy {
     /// The Python agent's file never equals ours, so its process stays for as long as ours would have stayed the same.
     fn decide_on_inherited(&self, serving: &Serving, running: &str, config: &str, down: &BTreeSet<Id>) -> Verdict {
         let process = serving.process.name();
-        let fingerprint = digest(&SHA256, config.as_bytes());
-        let terms = fingerprint.as_ref().iter().fold(format!("{process} "), |terms, byte| format!("{terms}{byte:02x}"));
+        let terms = format!("{process} {}", hex(&sha256(config.as_bytes())));
         match self.files.inheritance(&process) {
             Some(accepted) if accepted == terms && down.is_empty() => Verdict::Unchanged,
             None if Layout::parse(running).resembles(&Layout::parse(config).withholding(down)) => {

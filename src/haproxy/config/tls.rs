@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ring::digest::{SHA256, digest};
-
 use super::ciphers::Offer;
 use super::{names, quote};
+use crate::digest::{hex, sha256};
 use crate::model::{Identity, Keyword, Reencryption, Termination, TlsOptions, TlsVersion, Trust};
 
 /// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
@@ -25,9 +24,7 @@ impl<'a> TlsFiles<'a> {
     }
 
     fn add(&mut self, extension: &str, content: &str) -> String {
-        let hash = digest(&SHA256, content.as_bytes());
-        let stem: String = hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect();
-        let name = format!("{stem}.{extension}");
+        let name = format!("{}.{extension}", hex(&sha256(content.as_bytes())[..16]));
         self.contents.insert(name.clone(), content.into());
         name
     }

@@ -7,9 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::convert::{Surroundings, convert};
-use super::digest::{hex, sha256};
 use super::document::{self, MAX_BYTES, Syntax};
 use super::problem::{Problem, Refused};
+use crate::digest::{hex, sha256};
 use crate::model::{Fault, Id, LoadBalancer};
 
 const MAX_PROBLEMS: usize = 20;

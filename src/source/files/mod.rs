@@ -5,7 +5,6 @@
 
 mod claims;
 mod convert;
-mod digest;
 mod directory;
 mod document;
 mod follower;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::wire::{Report, Secrets, Snapshot, Totals};
+use crate::digest::{hex, sha256};
 use crate::engine::View;
 use crate::model::{Counters, Id};
 use crate::store::{Durability, Versioned};
@@ -108,8 +109,7 @@ impl Applied {
                 .collect(),
             refusals: refusals.map(|refusal| (refusal.object.id.clone(), refusal.reason.clone())).collect(),
         };
-        let hash = ring::digest::digest(&ring::digest::SHA256, &serde_json::to_vec(&report).unwrap_or_default());
-        report.mark = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        report.mark = hex(&sha256(&serde_json::to_vec(&report).unwrap_or_default())[..8]);
         report
     }
 }

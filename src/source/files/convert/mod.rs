@@ -10,10 +10,10 @@ mod tls;
 
 use std::collections::HashMap;
 
-use super::digest::{hex, sha256};
 use super::document::{Node, Route, quoted};
 use super::format;
 use super::problem::Problem;
+use crate::digest::{hex, sha256};
 use crate::model::{Fault, Id, Kind, Label, LoadBalancer, ObjectRef, Tuning, faults};
 
 /// What the meaning of a file depends on beyond its own text.

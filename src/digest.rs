@@ -1,4 +1,4 @@
-//! Digests, for ids that stay the same and for telling versions of a file apart.
+//! Digests, for names that stay the same and for telling versions apart.
 
 pub fn sha256(bytes: &[u8]) -> Vec<u8> {
     ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec()
