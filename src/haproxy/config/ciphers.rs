@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::model::{Keyword, TlsOptions, TlsVersion};
 
 /// The ciphers for TLS 1.2 and older that OpenSSL 1.1.1 and 3 can use with an RSA or an ECDSA certificate.
+/// A hardened build may lack some. If that leaves a list with none, it is haproxy that refuses it.
 pub const CIPHERS: &str = "\
     AES128-CCM AES128-CCM8 AES128-GCM-SHA256 AES128-SHA AES128-SHA256 AES256-CCM AES256-CCM8 AES256-GCM-SHA384 \
     AES256-SHA AES256-SHA256 ARIA128-GCM-SHA256 ARIA256-GCM-SHA384 CAMELLIA128-SHA CAMELLIA128-SHA256 \

@@ -12,12 +12,13 @@ use crate::model::example::{self, id, member, port_number};
 use crate::model::*;
 
 fn haproxies() -> [PathBuf; 3] {
-    let fetched = |version| {
-        let path = Path::new("/var/cache/lbaas-agent-tests").join(format!("haproxy-{version}"));
-        assert!(path.exists(), "{} is missing; run scripts/fetch-haproxies", path.display());
-        path
-    };
-    [fetched("2.2"), "haproxy".into(), fetched("3.0")]
+    [fetched("haproxy-2.2"), "haproxy".into(), fetched("haproxy-3.0")]
+}
+
+fn fetched(program: &str) -> PathBuf {
+    let path = Path::new("/var/cache/lbaas-agent-tests").join(program);
+    assert!(path.exists(), "{} is missing; run scripts/fetch-haproxies", path.display());
+    path
 }
 
 fn options(capabilities: Capabilities) -> RenderOptions {

@@ -85,10 +85,19 @@ fn tls_options_that_cannot_work_are_refused_by_name() {
             (_, found) => panic!("{versions:?} {ciphers}: {found:?}"),
         }
     }
+}
 
-    let known = String::from_utf8(pki.openssl("ciphers ALL:@SECLEVEL=0")).unwrap();
-    for cipher in ciphers::CIPHERS.split(' ') {
-        assert!(known.trim().split(':').any(|name| name == cipher), "OpenSSL has no {cipher}");
+/// The host's own OpenSSL is no reference: a hardened one leaves ciphers out.
+#[test]
+fn every_listed_cipher_is_known_to_openssl_1_1_and_3() {
+    for openssl in ["openssl-bullseye", "openssl-trixie"] {
+        let output =
+            std::process::Command::new(fetched(openssl)).args(["ciphers", "ALL:@SECLEVEL=0"]).output().unwrap();
+        assert!(output.status.success(), "{openssl}: {}", String::from_utf8_lossy(&output.stderr));
+        let known = String::from_utf8(output.stdout).unwrap();
+        for cipher in ciphers::CIPHERS.split(' ') {
+            assert!(known.trim().split(':').any(|name| name == cipher), "{openssl} has no {cipher}");
+        }
     }
 }
 
