@@ -47,6 +47,8 @@ pub struct Balancer {
     ledger: Ledger,
     /// `None` until it is built, and nothing is tended until then.
     namespace: Option<Namespace>,
+    /// False from when the network is given a new model until that model is recorded or the old one put back.
+    network_follows_record: bool,
     proxy: Proxy,
     forwarder: Forwarder,
     probes: Probes,
@@ -77,6 +79,7 @@ impl Balancer {
             record_is_saved: true,
             ledger: or_default(store::load(&directory.join(LEDGER))),
             namespace,
+            network_follows_record: false,
             proxy: Proxy::adopt(shared.proxies.clone(), id.clone(), directory.clone(), ring.clone()),
             forwarder: Forwarder::default(),
             probes,
@@ -165,6 +168,7 @@ impl Balancer {
         shared.state.claim(&self.id)?;
         self.note_switch_ports(&lb).await?;
 
+        self.network_follows_record = false;
         let network = shared.net.converge(&lb).await?;
         let namespace = self.namespace.insert(network.namespace).clone();
         let down = self.probe(&namespace, &lb);
@@ -197,6 +201,7 @@ impl Balancer {
             record.tentative_ports.retain(|tentative| lb.ports().all(|port| port != tentative));
             record.model = Some(Arc::new(lb));
         }
+        self.network_follows_record = true;
         Ok(())
     }
 
@@ -253,9 +258,13 @@ impl Balancer {
     }
 
     async fn repair_network(&mut self, shared: &Shared, lb: &LoadBalancer) -> Result<()> {
+        if self.network_follows_record && shared.net.is_intact(&self.id) {
+            return Ok(());
+        }
         if shared.source.get().is_some_and(|source| source.may_repair_network(&self.id)) {
-            let network = shared.net.converge(lb).await?;
-            self.namespace = Some(network.namespace);
+            // Boxed, like all rare work under `tend`, so that an idle poll carries none of its state.
+            let network = Box::pin(shared.net.converge(lb)).await?;
+            (self.namespace, self.network_follows_record) = (Some(network.namespace), true);
             if !network.steps.is_empty() {
                 warn!("repaired the network: {}", network.steps.join("; "));
                 shared.metrics.repairs.inc();

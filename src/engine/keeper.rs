@@ -32,7 +32,7 @@ impl Keeper {
     }
 
     async fn watch(self: Arc<Self>, shared: Arc<Shared>) {
-        let id = self.view().id.clone();
+        let span = super::span(&self.view().id, None);
         let slot = fastrand::u32(..POLL_SLOTS);
         let mut due = shared.polls.next(slot, Instant::now());
         loop {
@@ -44,7 +44,7 @@ impl Keeper {
                 return;
             }
             // Boxed, so that a sleeping task does not hold the memory of a working one.
-            Box::pin(balancer.tend(&shared).instrument(super::span(&id, None))).await;
+            Box::pin(balancer.tend(&shared).instrument(span.clone())).await;
             self.publish(&shared, &balancer);
         }
     }

@@ -134,7 +134,9 @@ impl Session {
                 _ => {}
             }
         }
-        Ok(String::from_utf8_lossy(reply.trim_ascii()).into_owned())
+        let reply = reply.trim_ascii();
+        // The strict check is many times quicker than the lossy one.
+        Ok(str::from_utf8(reply).map_or_else(|_| String::from_utf8_lossy(reply).into_owned(), str::to_owned))
     }
 }
 

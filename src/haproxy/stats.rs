@@ -1,5 +1,7 @@
 //! The reply to `show stat`.
 
+use parking_lot::Mutex;
+
 use crate::model::{Counters, Id};
 
 pub const OF_LISTENERS: &str = "show stat -1 1 -1";
@@ -50,8 +52,7 @@ impl Stats {
     /// Columns are found by name, because each version adds some.
     pub fn parse(csv: &str) -> Self {
         let mut lines = csv.lines();
-        let header: Vec<_> = lines.next().unwrap_or_default().split(',').collect();
-        let places = COLUMNS.map(|name| header.iter().position(|column| *column == name));
+        let places = places_in(lines.next().unwrap_or_default());
         let needed = places.iter().flatten().max().map_or(0, |last| last + 1);
         let mut stats = Self::default();
         let mut row = Vec::with_capacity(needed);
@@ -92,6 +93,18 @@ impl Stats {
         }
         stats
     }
+}
+
+type Places = [Option<usize>; COLUMNS.len()];
+
+/// The header has over a hundred names and is the same for every process of one version, so the last is remembered.
+fn places_in(header: &str) -> Places {
+    static LAST: Mutex<(String, Places)> = Mutex::new((String::new(), [None; _]));
+    let mut last = LAST.lock();
+    if last.0 != header {
+        *last = (header.to_owned(), COLUMNS.map(|name| header.split(',').position(|column| column == name)));
+    }
+    last.1
 }
 
 /// A member chooses the text of a failed check, which haproxy quotes if it holds a comma.

@@ -60,16 +60,29 @@ impl Host {
         held.map_or_else(|| Namespace::open(&namespace_name(id)), |namespace| Ok(Some(namespace)))
     }
 
-    /// Builds what is missing and repairs what differs. This is cheap when neither the model nor the host has changed.
+    /// Builds what is missing and repairs what differs. It asks the kernel nothing unless the layout or the host has
+    /// changed.
     pub async fn converge(&self, lb: &LoadBalancer) -> Result<Converged> {
         let mut steps = Vec::new();
         let tenant = self.tenant(&lb.id, &mut steps).await?;
         let layout = Layout::of(lb);
-        if !self.is_untouched(&tenant, &layout) {
-            // Boxed, so that the usual idle check carries none of its state.
-            Box::pin(self.repair(&tenant, Arc::new(layout), &mut steps)).await?;
+        let is_same = tenant.settled.lock().as_deref() == Some(&layout);
+        if !(is_same && self.is_untouched(&tenant, &layout)) {
+            self.repair(&tenant, Arc::new(layout), &mut steps).await?;
         }
         Ok(Converged { namespace: tenant.namespace.clone(), steps })
+    }
+
+    /// Whether the network is still as the last `converge` left it.
+    pub fn is_intact(&self, id: &Id) -> bool {
+        let Some(tenant) = self.tenants.lock().get(id).cloned() else { return false };
+        let Some(layout) = tenant.settled.lock().clone() else { return false };
+        let is_intact = tenant.namespace.is_published() && self.is_untouched(&tenant, &layout);
+        if !is_intact {
+            // The news has been used up, so the next `converge` must not rely on hearing it.
+            self.unsettle(&tenant);
+        }
+        is_intact
     }
 
     /// What `converge` would do.
@@ -129,8 +142,7 @@ impl Host {
 
     fn is_untouched(&self, tenant: &Tenant, layout: &Layout) -> bool {
         let (links, switch) = (self.links.quiet(), self.switch.quiet());
-        tenant.settled.lock().as_deref() == Some(layout)
-            && !tenant.watch.heard_something()
+        !tenant.watch.heard_something()
             && layout.devices.iter().all(|device| {
                 links.contains(&device.outer) && (!device.is_on_switch() || switch.contains(&device.outer))
             })

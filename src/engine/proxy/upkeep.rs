@@ -28,7 +28,7 @@ impl Proxy {
         if !lb.needs_haproxy() {
             return Ok(Tended::default());
         }
-        let Some(serving) = &self.current else { return self.respawn(lb, namespace, down).await };
+        let Some(serving) = &self.current else { return Box::pin(self.respawn(lb, namespace, down)).await };
         if self.crashes.trouble().is_some() && serving.process.age() >= STABLE {
             self.crashes = Crashes::default();
         }
@@ -40,7 +40,7 @@ impl Proxy {
 
         let mut repaired = self.files.lacks_a_key();
         if repaired || verdicts_changed || self.doubt.is_some() || self.files.config().is_none() {
-            if let Some(reason) = self.converge(lb, namespace, down).await?.reason {
+            if let Some(reason) = Box::pin(self.converge(lb, namespace, down)).await?.reason {
                 warn!("reloaded haproxy: {reason}");
                 repaired = true;
             }
@@ -49,7 +49,7 @@ impl Proxy {
             repaired = true;
         }
         if has_retired && self.host.capabilities.dynamic_servers() {
-            let deleted = async { self.delete_retired(&mut self.session().await?).await }.await;
+            let deleted = Box::pin(async { self.delete_retired(&mut self.session().await?).await }).await;
             deleted.unwrap_or_else(|cause| debug!("{cause}"));
         }
         self.relay_access_log(lb)?;
@@ -92,7 +92,7 @@ impl Proxy {
             warn!("ending haproxy {}, which is not in {} any more", serving.process.pid(), namespace.name());
             self.kill_all().await?;
         } else if !serving.is_surveyed && serving.silences == 0 {
-            self.survey().await;
+            Box::pin(self.survey()).await;
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Proxy {
         if self.current.is_some() && self.draining.is_empty() {
             self.socket().ask(command).await
         } else {
-            self.session().await?.ask(command).await
+            Box::pin(self.session()).await?.ask(command).await
         }
     }
 
@@ -214,7 +214,7 @@ impl Proxy {
         let draining = self.draining.iter().map(|draining| &draining.process);
         let strays = draining.filter(|process| !is_in_scope(process, &scope));
         for process in std::iter::once(&serving.process).chain(strays).collect::<Vec<_>>() {
-            systemd.enclose(&scope, &description, process, limits).await?;
+            Box::pin(systemd.enclose(&scope, &description, process, limits)).await?;
         }
         serving.limits = Some(limits);
         Ok(())
