@@ -76,6 +76,25 @@ class LifeCycle(cloud.Case):
         lab.sql("delete from lbaas_l7policies")
         self.delete(lb)
 
+    def test_what_only_haproxy_rejects_spoils_only_the_object_that_changed(self):
+        templates = f"{lab.RUN}/templates"
+        os.makedirs(templates, exist_ok=True)
+        with open(f"{templates}/backend.j2", "w") as file:
+            file.write("{% if pool.algorithm == 'LEAST_CONNECTIONS' %}\n    nonsense\n{% endif %}\n")
+        self.agent.restart(f"[haproxy]\ntemplate_dir = {templates}")
+        lb = self.web_balancer()
+        lb.change("pools", lb.pool_id, lb_algorithm="LEAST_CONNECTIONS")
+        self.assertEqual(cloud.stored("pool", lb.pool_id)[0], "ERROR")
+        self.assertIn("'nonsense'", self.agent.status(lb)["refusals"][0]["reason"])
+
+        other = lb.listener(81, default_pool_id=lb.pool())
+        lb.member(lb.pool_id, self.addresses["two"])
+        self.assertEqual((lb.status(), cloud.stored("listener", other)[0]), ("ACTIVE", "ACTIVE"))
+        self.assert_answers(lb, "one", "two")
+        lb.change("pools", lb.pool_id, lb_algorithm="ROUND_ROBIN")
+        self.assertEqual(cloud.stored("pool", lb.pool_id), ["ACTIVE", "ONLINE"])
+        self.delete(lb)
+
     def test_ipv6_with_host_routes_and_source_persistence(self):
         routes = [{"destination": "2001:db8:9::/64", "nexthop": "2001:db8::fe"}]
         subnet = lab.network("six", "2001:db8::/64", host_routes=routes)

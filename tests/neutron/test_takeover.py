@@ -24,10 +24,14 @@ class Takeover(cloud.Case):
         # The Python agent replaces every haproxy when it starts, and takes no change until it has.
         lab.wait("the Python agent's haproxy", lambda: ours.pids() and not set(ours.pids()) & set(before))
         theirs = self.web_balancer(session_persistence={"type": "HTTP_COOKIE"})
+        edited = self.web_balancer()
         ours.member(ours.pool_id, self.addresses["two"])
         self.wait_for_answers(ours, "one", "two")
         self.assert_sticks_to_one(ours)
         self.stop_python_agent()
+        # A change between the two agents, of a kind that listeners and members do not show.
+        lab.update("/lbaas/pools", edited.pool_id, lb_algorithm="LEAST_CONNECTIONS")
+        unedited = set(edited.pids())
 
         def identity(lb):
             lab.wait("end of replaced processes", lambda: len(lb.pids()) == 1)
@@ -41,9 +45,11 @@ class Takeover(cloud.Case):
         for lb in ours, theirs:
             self.assertIsNone(self.agent.status(lb)["error"])
         self.assert_answers(ours, "one", "two")
+        edited.settle()
+        lab.wait("a reload for the change", lambda: edited.pids() and not set(edited.pids()) & unedited)
 
         theirs.member(theirs.pool_id, self.addresses["two"])
         self.wait_for_answers(theirs, "one", "two")
         self.assert_sticks_to_one(theirs)
-        self.delete(ours)
-        self.delete(theirs)
+        for lb in ours, theirs, edited:
+            self.delete(lb)
