@@ -9,7 +9,7 @@ TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --prese
 OPTIONS :=
 
 .PHONY: build release demo lint test test-packages interop interop-neutron interop-octavia tempest deb \
-	bench bench-scale bench-neutron bench-octavia
+	lab-environments bench bench-scale bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
 
@@ -36,6 +36,10 @@ test: lint
 	$(AS_ROOT) scripts/fetch-systemd-root
 	cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest
 	cargo nextest run --locked $(TEST_RUNNER) $(OPTIONS)
+
+lab-environments: test-packages
+	$(AS_ROOT) tests/neutron/lab/neutron-lab install-python
+	$(AS_ROOT) tests/octavia/lab/octavia-lab install-python
 
 interop: interop-neutron interop-octavia
 
