@@ -22,7 +22,7 @@ from .fleet import BEAT, Fleet, Heartbeat
 from .hosts import Hosts
 from .network import Network
 from .reconciler import RESEND, Reconciler
-from .statuses import Report, Update
+from .statuses import Report, Update, in_batches
 
 LOG = logging.getLogger(__name__)
 
@@ -107,8 +107,8 @@ class Agent:
         client.cast({}, method, **arguments)
 
     def _write(self, update: Update) -> None:
-        if update:
-            self._octavia.update_loadbalancer_status(update)
+        for batch in in_batches(update):
+            self._octavia.update_loadbalancer_status(batch)
 
     def _send_beacon(self) -> None:
         arguments = {"name": self.name, "sent_at": time.monotonic(), "is_leading": self.is_leading}

@@ -8,6 +8,12 @@ from .tree import ACTIVE, DELETED, ERROR, PENDING_DELETE, Node, changed
 
 Update = dict[str, list[Json]]
 
+# As Octavia writes them. The load balancer comes last, so it stays locked until the rest is done.
+WRITE_ORDER = ("members", "healthmonitors", "pools", "l7rules", "l7policies", "listeners", "loadbalancers")
+ROWS_PER_WRITE = 100
+# Octavia loads the whole load balancer for each deletion, which has taken a second on a busy controller.
+ROWS_PER_DELETION = 10
+
 
 @dataclass(frozen=True)
 class Report:
@@ -78,3 +84,18 @@ def failed(tree: Node) -> Update:
 def stranded(tree: Node) -> Update:
     """For a load balancer whose host is dead, when no other can take it."""
     return _update([(tree, tree.provisioning, ERROR)])
+
+
+def in_batches(update: Update) -> Iterator[Update]:
+    """octavia-lib gives a write up after 30 s. Repeating one that is still under way would free its quota twice."""
+    batch: Update = {}
+    size = 0
+    for kind in WRITE_ORDER:
+        for row in update.get(kind, []):
+            batch.setdefault(kind, []).append(row)
+            size += ROWS_PER_DELETION if row.get("provisioning_status") == DELETED else 1
+            if size >= ROWS_PER_WRITE:
+                yield batch
+                batch, size = {}, 0
+    if batch:
+        yield batch

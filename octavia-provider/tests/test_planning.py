@@ -21,6 +21,16 @@ def test_only_what_differs_is_written():
     assert update == {"members": [{"id": "one", "operating_status": "ONLINE"}]}
 
 
+def test_a_large_update_is_written_in_short_batches_with_the_load_balancer_last():
+    policy = node("l7policies", "policy", node("l7rules", "rule"))
+    web = pool("web", node("healthmonitors", "check"), *(member(f"m{n}") for n in range(20)))
+    update = statuses.deleted(balancer(listener("http", policy), web, status=DELETE))
+    batches = [list(provisioning(batch)) for batch in statuses.in_batches(update)]
+    assert [len(batch) for batch in batches] == [10, 10, 6]
+    assert batches[-1] == ["check", "web", "rule", "policy", "http", "lb"]
+    assert list(statuses.in_batches({})) == []
+
+
 def test_a_deletion_takes_the_children_and_a_refusal_spares_the_parents():
     doomed = pool("old", member("one"), node("healthmonitors", "check"), status=DELETE)
     tree = balancer(doomed, pool("web", member("bad", status="PENDING_CREATE"), status=UPDATE), status=UPDATE)
