@@ -68,6 +68,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
 
+    offer_barbican()
     found = map(name_of, flatten(unittest.defaultTestLoader.discover(PACKAGE, top_level_dir=top_level())))
     names = [name for name in found if re.search(options.pattern, name)]
     known, classes = outcomes(options.results), collections.defaultdict(list)
@@ -85,6 +86,13 @@ def main():
     counts = collections.Counter(outcome for outcome, _ in results)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
     return 0 if counts["passed"] and counts.keys() <= {"passed", "skipped"} else 1
+
+
+def offer_barbican():
+    """The TERMINATED_HTTPS tests ask for an option that only barbican-tempest-plugin registers."""
+    from oslo_config import cfg
+
+    cfg.CONF.register_opt(cfg.BoolOpt("barbican", default=True), group="service_available")
 
 
 def top_level():
