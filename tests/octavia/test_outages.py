@@ -3,9 +3,10 @@
 import os
 import signal
 import time
+import uuid
 
 import pytest
-from cloud import PATIENCE, kill, log_of, pid_of, service, wait_for
+from cloud import PATIENCE, User, kill, log_of, pid_of, service, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -146,3 +147,26 @@ def test_a_drained_host_is_emptied_and_given_nothing_until_it_is_put_back(cloud,
     cloud.a.command("drain", "--cancel")
     cloud.move_to(cloud.a, new)
     cloud.delete(new)
+
+
+def test_what_a_dead_api_or_controller_left_in_neutron_is_swept_and_nothing_else(cloud, lb, monkeypatch):
+    def port(user, subnet, owner, id):
+        return user.create("ports", "port", network_id=subnet["network_id"], device_owner=owner, device_id=f"lb-{id}")
+
+    def everything():
+        return {each["id"] for kind in ("ports", "security-groups") for each in cloud.admin.get(kind)}
+
+    for name in ("standby", "driver-agent"):
+        service("stop", name)
+    provider, uncommitted, half_deleted = User("service"), uuid.uuid4(), uuid.uuid4()
+    before = everything()
+    port(cloud.admin, cloud.front, "compute:haproxy_ns", uncommitted)
+    port(provider, cloud.back, "compute:haproxy_ns_member", half_deleted)
+    provider.create("security-groups", "security_group", name=f"haproxy-ns-{half_deleted}")
+    lookalike = cloud.demo.create("security-groups", "security_group", name=f"haproxy-ns-{half_deleted}")
+    defaults = {group["id"] for group in cloud.admin.get("security-groups?name=default")}
+
+    monkeypatch.setenv("LAB_AUDIT_INTERVAL", "2")
+    service("start", "driver-agent")
+    wait_for("the leaks to go", lambda: everything() == before | defaults | {lookalike["id"]})
+    cloud.wait_until_serving(lb)
