@@ -9,7 +9,7 @@ TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --prese
 OPTIONS :=
 
 .PHONY: build release demo lint test test-packages interop interop-neutron interop-octavia tempest deb \
-	lab-environments bench bench-scale bench-neutron bench-octavia
+	lab-environments bench bench-scale bench-tuning bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
 
@@ -55,7 +55,7 @@ tempest: build test-packages
 deb: release
 	packaging/build-deb $(RELEASE)
 
-bench: bench-scale bench-neutron bench-octavia
+bench: bench-scale bench-tuning bench-neutron bench-octavia
 
-bench-scale bench-neutron bench-octavia: bench-%: release test-packages
+bench-scale bench-tuning bench-neutron bench-octavia: bench-%: release test-packages
 	$(AS_ROOT) bench/$*.py $(RELEASE) $(OPTIONS)

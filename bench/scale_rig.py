@@ -1,4 +1,4 @@
-"""A private host, a standalone agent on it, and the means to read them, for `scale.py`."""
+"""A private host, a standalone agent on it, and the means to read them."""
 
 import json
 import os
@@ -119,13 +119,13 @@ class Agent:
     def pid(self) -> int:
         return self.process.pid
 
-    def start(self) -> None:
+    def start(self, *options: str | Path) -> None:
         address = f"{SCRATCH}/notify-{time.monotonic_ns()}"
         self.ready = threading.Event()
         notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         notices.bind(address)
         self.process = subprocess.Popen(
-            ["prlimit", "--nofile=1024:", self.binary, "standalone", self.files, "--state-dir", self.state],
+            ["prlimit", "--nofile=1024:", self.binary, "standalone", self.files, "--state-dir", self.state, *options],
             env={**os.environ, "NOTIFY_SOCKET": address},
             stderr=subprocess.PIPE,
             text=True,
@@ -139,7 +139,7 @@ class Agent:
                 with self.logged:
                     self.changes += 1
                     self.logged.notify()
-            elif " ERROR " in line:
+            elif " ERROR " in line or line.startswith("error"):
                 print(line, end="", file=sys.stderr)
 
     def _follow_notices(self, notices: socket.socket) -> None:
