@@ -66,7 +66,7 @@ def command(agent: Agent, line: str) -> str:
 def fill_table(agent: Agent, clients: int) -> None:
     table = command(agent, "show table").split()[2].rstrip(",")
     for n in range(clients):
-        command(agent, f"set table {table} key 172.16.{n // 256}.{n % 256} data.server_id 1")
+        command(agent, f"set table {table} key 2001:db8::{n:x} data.server_id 1")
     assert f"used:{clients}" in command(agent, "show table"), "the table did not take every client"
 
 

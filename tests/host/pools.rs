@@ -189,3 +189,25 @@ fn backups_share_the_traffic_only_while_every_other_member_is_down() {
         wait_for_eq("those answering", answering, ["a"]);
     });
 }
+
+#[test]
+fn connections_to_members_are_reused_while_many_clients_are_connected() {
+    isolated(|host| {
+        let _web = host.http_member("a", A);
+        let agent = Agent::start("");
+        let file = balancer(json!({
+            "tuning": {"max_connections": 400},
+            "listeners": [listener("HTTP", 80, "web", json!({}))],
+            "pools": [pool("web", "HTTP", &[A], json!({}))],
+        }));
+        agent.apply("lb", &file);
+
+        // These hold 30% of haproxy's descriptors. By itself it gives up reuse at 20%.
+        let _crowd: Vec<_> = (0..250).map(|_| host.client.connect(&vip(80)).unwrap()).collect();
+        let mut client = host.client.connect(&vip(80)).unwrap();
+        let peers: BTreeSet<_> =
+            (0..20).map(|_| client.get("/", &[]).unwrap().head.header("x-peer").unwrap().to_owned()).collect();
+        // haproxy may purge an idle connection at any time.
+        assert!(peers.len() < 10, "20 requests came over {} connections", peers.len());
+    });
+}
