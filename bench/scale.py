@@ -107,12 +107,14 @@ def fleet(binary: Path, count: int) -> Row:
         # An agent that adopts has no address to announce, so this is the steady state.
         agent.wait_until_quiet()
         idle = percent_of_a_core(agent)
+        steady_changes = member_change(agent, count // 2)
     return {
         "Load balancers": f"{count:,}",
         "Cold start until all listen": f"{cold:.2f} s",
         "As many bare haproxies": f"{bare:.2f} s",
         "Ratio": f"{cold / bare:.2f}",
-        "Member change, median (worst)": spread(changes),
+        "Member change after the cold start, median (worst)": spread(changes),
+        "Member change after the restart, median (worst)": spread(steady_changes),
         "Killed haproxy until it serves, median (worst)": spread(respawns),
         "Restart until all are adopted and checked": f"{restart:.2f} s",
         "Agent's memory (PSS)": f"{memory:.1f} MiB",
