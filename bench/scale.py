@@ -17,6 +17,8 @@ from scale_rig import SCRATCH, Agent, ask, balancer, cpu_seconds, enter_private_
 
 # Two periodic intervals, so that each load balancer is polled twice.
 IDLE_SECONDS = 20
+# Enough to last several seconds, so that one slow moment of the machine does not move the median.
+FLEET_ROUNDS = 201
 
 Row = dict[str, str]
 
@@ -96,7 +98,7 @@ def fleet(binary: Path, count: int) -> Row:
         settling = percent_of_a_core(agent)
         memory = pss_mib(agent.pid)
         each = statistics.median(pss_mib(agent.haproxy(n)) for n in sample)
-        changes = member_change(agent, count // 2)
+        changes = member_change(agent, count // 2, FLEET_ROUNDS)
         respawns = [respawn(agent, n) for n in range(5)]
         agent.wait_until_quiet()
 
@@ -107,7 +109,7 @@ def fleet(binary: Path, count: int) -> Row:
         # An agent that adopts has no address to announce, so this is the steady state.
         agent.wait_until_quiet()
         idle = percent_of_a_core(agent)
-        steady_changes = member_change(agent, count // 2)
+        steady_changes = member_change(agent, count // 2, FLEET_ROUNDS)
     return {
         "Load balancers": f"{count:,}",
         "Cold start until all listen": f"{cold:.2f} s",

@@ -49,7 +49,7 @@ class Variant:
 VARIANTS = [
     Variant("The defaults"),
     Variant("2 threads", tuning={"threads": 2}),
-    Variant("20,000 connections", tuning={"max_connections": 20_000}),
+    Variant("8,000 connections", tuning={"max_connections": 8_000}),
     Variant("8 KiB buffers", global_setting="tune.bufsize 8192"),
     Variant("32 KiB buffers", global_setting="tune.bufsize 32768"),
     Variant("10,000 sticky clients", sticky_clients=10_000),
