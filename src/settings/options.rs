@@ -130,7 +130,7 @@ options! {
         [haproxy] template_dir: Option<PathBuf> = "", optional(absolute_path);
         /// Threads of a load balancer that does not ask for a number.
         [haproxy] threads: u16 = "1", number(1..=64);
-        /// Connections that a listener with no limit adds to its load balancer's. Each 1,000 take 120 KiB at start.
+        /// Connections that a listener with no limit adds to its load balancer's. Each 1,000 take about 0.1 MiB idle.
         [haproxy] max_connections: u32 = "2000", number(1..=10_000_000);
         /// How many replaced processes of one load balancer may be finishing their connections.
         [haproxy] max_draining_processes: usize = "8", number(1..=1000);
