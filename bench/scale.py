@@ -201,8 +201,6 @@ def main() -> None:
     parser.add_argument("--counts", type=int, nargs="+", default=[10, 100, 1000])
     parser.add_argument("--fleet-only", action="store_true", help="leave out the large, storm and churn parts")
     arguments = parser.parse_args()
-    if os.geteuid() != 0:
-        sys.exit("the benchmark needs root, to make namespaces")
     enter_private_host()
     print_table(fleet(arguments.binary, count) for count in arguments.counts)
     if not arguments.fleet_only:

@@ -40,12 +40,19 @@ frontend members
 
 def enter_private_host() -> None:
     """Runs this program again in namespaces of its own, with a bridge and two members that answer with their port."""
+    if os.geteuid() != 0:
+        sys.exit("the benchmark needs root, to make namespaces")
     if "BENCH_IS_ISOLATED" not in os.environ:
         os.environ["BENCH_IS_ISOLATED"] = "1"
         unshare = ["unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"]
         os.execvp("unshare", [*unshare, "sh", "-ec", INIT, "init", sys.executable, *sys.argv])
-    (SCRATCH / "members.conf").write_text(MEMBERS)
-    subprocess.run(["haproxy", "-D", "-f", SCRATCH / "members.conf"], check=True)
+    start_members("members", MEMBERS)
+
+
+def start_members(name: str, config: str) -> None:
+    file = SCRATCH / f"{name}.conf"
+    file.write_text(config)
+    subprocess.run(["haproxy", "-D", "-f", file], check=True)
 
 
 def vip(n: int) -> str:
@@ -85,9 +92,13 @@ def wait_until(condition: Callable[[], bool]) -> None:
         time.sleep(0.05)
 
 
+def memory_mib(pid: int, file: str, field: str) -> float:
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
 def pss_mib(pid: int) -> float:
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    return memory_mib(pid, "smaps_rollup", "Pss")
 
 
 def cpu_seconds(pid: int) -> float:

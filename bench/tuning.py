@@ -3,16 +3,14 @@
 
 import argparse
 import json
-import os
 import re
 import socket
 import statistics
 import subprocess
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scale_rig import HOST, SCRATCH, Agent, balancer, enter_private_host, pss_mib, vip
+from scale_rig import HOST, SCRATCH, Agent, balancer, enter_private_host, memory_mib, pss_mib, start_members, vip
 
 CONNECTIONS = 500
 LARGE_BYTES = 200_000
@@ -80,10 +78,6 @@ def answers_a_second(path: str) -> float:
     return statistics.median(one_run() for _ in range(3))
 
 
-def peak_rss_mib(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
 def measure(binary: Path, variant: Variant) -> list[str]:
     templates = SCRATCH / "templates"
     templates.mkdir(exist_ok=True)
@@ -101,7 +95,7 @@ def measure(binary: Path, variant: Variant) -> list[str]:
         return [
             variant.title,
             f"{idle:.1f} MiB",
-            f"{peak_rss_mib(agent.haproxy(0)):.0f} MiB",
+            f"{memory_mib(agent.haproxy(0), 'status', 'VmHWM'):.0f} MiB",
             f"{small:,.0f}",
             f"{large * LARGE_BYTES / 1e6:,.0f} MB/s",
         ]
@@ -111,12 +105,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=lambda text: Path(text).resolve())
     binary = parser.parse_args().binary
-    if os.geteuid() != 0:
-        sys.exit("the benchmark needs root, to make namespaces")
     enter_private_host()
     (SCRATCH / "large").write_bytes(b"x" * LARGE_BYTES)
-    (SCRATCH / "member.conf").write_text(MEMBER)
-    subprocess.run(["haproxy", "-D", "-f", SCRATCH / "member.conf"], check=True)
+    start_members("sized", MEMBER)
     print("| haproxy with | Idle (PSS) | Peak (RSS) | Small answers a second | Large answers |")
     print("|---|---|---|---|---|")
     for variant in VARIANTS:
