@@ -150,7 +150,7 @@ class Agent:
                 with self.logged:
                     self.changes += 1
                     self.logged.notify()
-            elif " ERROR " in line or line.startswith("error"):
+            elif " ERROR " in line or line.startswith("lbaas-agent: "):
                 print(line, end="", file=sys.stderr)
 
     def _follow_notices(self, notices: socket.socket) -> None:
