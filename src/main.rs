@@ -16,6 +16,7 @@ mod settings;
 mod source;
 mod store;
 mod supervise;
+mod task;
 mod udp;
 
 fn main() -> std::process::ExitCode {

@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Answer, Plan, Request, at_socket};
+use super::protocol::{Answer, Request, at_socket};
 use super::status::LoadBalancerStatus;
-use crate::model::{Id, LoadBalancer};
+use crate::engine::Plan;
+use crate::model::{Id, Model};
 
 /// Longer than the agent itself waits for anything.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -65,7 +66,7 @@ impl Client {
         self.ask(&Request::Release { target: target.to_owned() })
     }
 
-    pub fn plan(&self, model: LoadBalancer) -> Result<Plan> {
+    pub fn plan(&self, model: Model) -> Result<Plan> {
         self.ask(&Request::Plan { model: Box::new(model) })
     }
 

@@ -41,7 +41,7 @@ pub async fn start(settings: &Settings, mode: Mode, engine: &Engine) -> Result<(
     let routes = Router::new()
         .route("/metrics", get(move || scrape(registry.clone())))
         .route("/healthz", get(move || async move { health(uses_broker) }));
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    crate::task::spawn_vital(async { drop(axum::serve(listener, routes).await) });
     Ok(())
 }
 
@@ -147,7 +147,7 @@ struct Served<'a> {
 
 impl<'a> Served<'a> {
     fn of(view: &'a View) -> Option<Self> {
-        Some(Self { view, model: view.model.as_deref()?, statuses: view.statuses() })
+        Some(Self { view, model: view.load_balancer()?, statuses: view.statuses() })
     }
 
     fn labels<const N: usize>(&self, own: [(&'static str, String); N]) -> Labels {
@@ -155,7 +155,7 @@ impl<'a> Served<'a> {
     }
 
     fn identity(&self) -> Labels {
-        let vip = self.model.vips().next().map(|vip| vip.to_string()).unwrap_or_default();
+        let vip = self.model.vip_addresses().next().map(|vip| vip.to_string()).unwrap_or_default();
         self.labels([("name", self.model.name.to_string()), ("vip", vip)])
     }
 

@@ -7,5 +7,4 @@ mod server;
 pub mod status;
 
 pub use client::Client;
-pub use protocol::Plan;
 pub use server::ControlSocket;

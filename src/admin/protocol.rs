@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{LoadBalancer, Method};
+use crate::model::Model;
 
 pub const SOCKET: &str = "control.sock";
 
@@ -18,17 +18,10 @@ pub enum Request {
     Status { target: Option<String> },
     Resync { target: Option<String> },
     Release { target: String },
-    Plan { model: Box<LoadBalancer> },
+    Plan { model: Box<Model> },
 }
 
 pub type Answer<T> = Result<T, String>;
-
-#[derive(Serialize, Deserialize)]
-pub struct Plan {
-    pub steps: Vec<String>,
-    pub method: Method,
-    pub reason: Option<String>,
-}
 
 /// Runs `act` on a short name for the socket, since a socket's address holds only 107 bytes.
 pub fn at_socket<T>(state_directory: &Path, act: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {

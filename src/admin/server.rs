@@ -14,10 +14,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
-use super::protocol::{Answer, Plan, Request, SOCKET, at_socket};
+use super::protocol::{Answer, Request, SOCKET, at_socket};
 use super::status::LoadBalancerStatus;
-use crate::engine::{Engine, Source, View};
-use crate::model::{Id, LoadBalancer, Printable};
+use crate::engine::{Engine, Plan, Source, View};
+use crate::model::{Id, Model, Printable};
 use crate::settings::{Mode, Settings};
 use crate::source::files;
 use crate::store;
@@ -132,14 +132,13 @@ impl Handler {
 
     async fn release(&self, target: &str) -> Result<Id> {
         let id = find(&self.engine.views(), target)?;
-        self.source()?.release(&id).await?;
+        self.engine.release(self.source()?, &id).await?;
         Ok(id)
     }
 
-    async fn plan(&self, model: LoadBalancer) -> Result<Plan> {
+    async fn plan(&self, model: Model) -> Result<Plan> {
         ensure!(self.mode == Mode::Standalone, "this agent does not serve files; plan is for the standalone mode");
-        let plan = files::plan(&self.engine, model, self.ovs_use_veth).await?;
-        Ok(Plan { steps: plan.steps, method: plan.method, reason: plan.reason })
+        files::plan(&self.engine, model, self.ovs_use_veth).await
     }
 
     fn source(&self) -> Result<&Arc<dyn Source>> {
@@ -157,7 +156,7 @@ fn find(views: &[Arc<View>], target: &str) -> Result<Id> {
     const SHOWN: usize = 10;
     let tests: [&dyn Fn(&View) -> bool; 3] = [
         &|view| *view.id == *target,
-        &|view| view.model.as_ref().is_some_and(|model| model.name.as_str() == target),
+        &|view| view.load_balancer().is_some_and(|lb| lb.name.as_str() == target),
         &|view| view.id.starts_with(target),
     ];
     let shown = Printable(target);

@@ -100,9 +100,9 @@ impl LoadBalancerStatus {
     }
 
     pub fn of(view: &View) -> Self {
-        let model = view.model.as_deref();
+        let model = view.load_balancer();
         let describer = Describer { view, statuses: if view.is_built { view.statuses() } else { Statuses::new() } };
-        let mut vips = model.into_iter().flat_map(model::LoadBalancer::vips);
+        let mut vips = model.into_iter().flat_map(model::LoadBalancer::vip_addresses);
         let refusal = |refusal: &model::Refusal| RefusalStatus {
             kind: refusal.object.kind,
             id: refusal.object.id.clone(),
@@ -120,8 +120,8 @@ impl LoadBalancerStatus {
             },
             operating_status: describer.status(Kind::LoadBalancer, &view.id),
             error: view.error().map(str::to_owned),
-            warning: view.warning.clone(),
-            file_sha256: view.revision.clone(),
+            warning: view.remarks.warning.clone(),
+            file_sha256: view.remarks.revision.clone(),
             refusals: view.refusals.iter().map(refusal).collect(),
             last_change: view.last_change.clone().map(|change| ChangeStatus {
                 at: timestamp(change.at),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{AgentArgs, print};
-use crate::admin::Plan;
+use crate::engine::Plan;
 use crate::model::{Method, Printable};
 use crate::source::files::Loader;
 
@@ -20,9 +20,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     // The agent applies its own settings and knows what its haproxy can do.
     let model = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() }.load(&args.file)?;
-    let id = model.id.clone();
+    let id = model.load_balancer.id.clone();
     let Plan { steps, method, reason } = args.agent.find()?.plan(model)?;
-    let verdict = match method {
+    let effect = match method {
         Method::Unchanged => "no change",
         Method::Live => "a live change, with no reload",
         Method::Reload => "a reload",
@@ -31,5 +31,5 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let reason = reason.map(|reason| format!(" ({})", Printable(&reason))).unwrap_or_default();
     let steps: String = steps.iter().map(|step| format!("  {}\n", Printable(step))).collect();
-    print(format!("{id}: {verdict}{reason}\n{steps}"))
+    print(format!("{id}: {effect}{reason}\n{steps}"))
 }

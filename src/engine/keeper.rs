@@ -11,10 +11,11 @@ use super::balancer::Balancer;
 use super::timetable::POLL_SLOTS;
 use super::{Engine, Shared, View};
 use crate::model::Id;
+use crate::task::spawn_vital;
 
 pub struct Keeper {
     pub balancer: tokio::sync::Mutex<Balancer>,
-    /// Rung when a process exits, a respawn is due, a probe changes its verdict, or the load balancer is removed.
+    /// Notified when a process exits, a respawn is due, a probed member goes down or comes back, or the load balancer is removed.
     pub wake: Arc<Notify>,
     view: Mutex<Arc<View>>,
 }
@@ -22,13 +23,14 @@ pub struct Keeper {
 impl Keeper {
     pub fn adopt(shared: &Shared, id: &Id) -> Arc<Self> {
         let wake = Arc::<Notify>::default();
-        let balancer = Balancer::adopt(shared, id, wake.clone());
+        let notified = wake.clone();
+        let balancer = Balancer::adopt(shared, id, Arc::new(move || notified.notify_one()));
         let view = Mutex::new(Arc::new(balancer.view()));
         Arc::new(Self { balancer: balancer.into(), wake, view })
     }
 
     pub fn spawn(self: &Arc<Self>, engine: &Engine) {
-        tokio::spawn(self.clone().watch(engine.0.clone()));
+        spawn_vital(self.clone().watch(engine.0.clone()));
     }
 
     async fn watch(self: Arc<Self>, shared: Arc<Shared>) {
@@ -54,23 +56,9 @@ impl Keeper {
     }
 
     pub fn publish(&self, shared: &Shared, balancer: &Balancer) -> Arc<View> {
-        let fresh = balancer.view();
-        let view = {
-            let mut shown = self.view.lock();
-            *shown = Arc::new(View {
-                source_error: shown.source_error.clone(),
-                revision: shown.revision.clone(),
-                warning: shown.warning.clone(),
-                ..fresh
-            });
-            shown.clone()
-        };
+        let view = Arc::new(balancer.view());
+        *self.view.lock() = view.clone();
         shared.source.get().inspect(|source| source.observed(&view));
         view
-    }
-
-    /// Edits the fields of the view that belong to the source.
-    pub fn annotate(&self, edit: impl FnOnce(&mut View)) {
-        edit(Arc::make_mut(&mut self.view.lock()));
     }
 }

@@ -7,30 +7,34 @@
 mod balancer;
 mod keeper;
 mod metrics;
-mod proxy;
 mod queue;
 mod source;
+#[cfg(test)]
+mod tests;
 mod timetable;
 mod view;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use anyhow::Result;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
-use self::balancer::Strictness;
+use self::balancer::Balancer;
 use self::keeper::Keeper;
-use self::proxy::ProxyHost;
-pub use self::source::{ApplyError, Source};
+pub use self::source::{ApplyError, Report, Source, Want};
 use self::timetable::Timetable;
 pub use self::view::{Plan, View};
-use crate::model::{Draft, Id, LoadBalancer};
+use crate::haproxy::Installation;
+use crate::model::{Fault, Id, LoadBalancer, Model};
 use crate::net;
-use crate::settings::{Mode, Settings};
+use crate::settings::Settings;
 use crate::store::StateDirectory;
 
 /// A cheap handle.
@@ -40,7 +44,7 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     state: StateDirectory,
     net: net::Host,
-    proxies: Arc<ProxyHost>,
+    haproxy: Arc<Installation>,
     polls: Timetable,
     builds: Semaphore,
     keepers: Mutex<BTreeMap<Id, Arc<Keeper>>>,
@@ -54,8 +58,8 @@ impl Engine {
     pub async fn open(settings: &Settings) -> Result<Self> {
         let engine = Self(Arc::new(Shared {
             state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?,
-            net: net::Host::new(&settings.network, settings.mode != Mode::Standalone)?,
-            proxies: ProxyHost::new(&settings.haproxy)?,
+            net: net::Host::new(&settings.network)?,
+            haproxy: Installation::new(&settings.haproxy)?,
             polls: Timetable::new(settings.agent.periodic_interval),
             builds: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),
@@ -95,17 +99,24 @@ impl Engine {
     /// Asks for a pass. Requests for one id merge, one during a pass causes another, and one during a back-off ends
     /// it. `request_id` goes into the log. Call `start` first.
     pub fn request(&self, id: &Id, request_id: Option<&str>) {
-        let Some(source) = self.source().cloned() else { return };
-        let durations = self.0.metrics.pass_duration.clone();
-        self.0.queue.request(id, request_id, move |id| {
-            let (source, durations) = (source.clone(), durations.clone());
-            async move {
-                let began = std::time::Instant::now();
-                let result = source.pass(&id).await;
-                durations.observe(began.elapsed().as_secs_f64());
-                result
-            }
-        });
+        if let Some(source) = self.source() {
+            self.0.queue.request(id, request_id, self.passes_of(source));
+        }
+    }
+
+    /// Asks the source to remove this host's copy, between two of its passes.
+    pub async fn release(&self, source: &Arc<dyn Source>, id: &Id) -> Result<()> {
+        let release = source.clone().release(Pass { engine: self.clone(), id: id.clone() });
+        self.0.queue.run_between_passes(id, release, self.passes_of(source)).await
+    }
+
+    fn passes_of(&self, source: &Arc<dyn Source>) -> impl Fn(Id) -> BoxFuture<'static, Result<()>> + use<> {
+        let (engine, source) = (self.clone(), source.clone());
+        move |id| {
+            let (began, durations) = (Instant::now(), engine.0.metrics.pass_duration.clone());
+            let pass = source.clone().pass(Pass { engine: engine.clone(), id });
+            pass.inspect(move |_| durations.observe(began.elapsed().as_secs_f64())).boxed()
+        }
     }
 
     /// How many load balancers have a pass waiting or running, not counting retries.
@@ -118,88 +129,9 @@ impl Engine {
         self.0.queue.settled().await;
     }
 
-    /// Serves what is good in the draft; the view lists what was refused. It has taken effect when this returns.
-    pub async fn apply(&self, draft: Draft) -> Result<Arc<View>, ApplyError> {
-        self.apply_with(draft, Strictness::EachObject).await
-    }
-
-    /// Serves the model as it is, or refuses all of it.
-    pub async fn apply_whole(&self, model: LoadBalancer) -> Result<Arc<View>, ApplyError> {
-        self.apply_with(model.into(), Strictness::Whole).await
-    }
-
-    /// Serves the last good model, if there is one. For when the source cannot supply a newer one.
-    pub async fn apply_last_good(&self, id: &Id) -> Result<Option<Arc<View>>, ApplyError> {
-        let Some(view) = self.view(id) else { return Ok(None) };
-        let Some(model) = &view.model else { return Ok(None) };
-        let draft = Draft { load_balancer: LoadBalancer::clone(model), refusals: view.refusals.clone() };
-        self.apply_with(draft, Strictness::Whole).await.map(Some)
-    }
-
-    async fn apply_with(&self, draft: Draft, strictness: Strictness) -> Result<Arc<View>, ApplyError> {
-        let id = draft.load_balancer.id.clone();
-        loop {
-            let keeper = self.keeper(&id);
-            let mut balancer = keeper.balancer.lock().await;
-            if !balancer.is_removed() {
-                let result = Box::pin(balancer.apply(&self.0, draft, strictness)).await;
-                let view = keeper.publish(&self.0, &balancer);
-                return result.map(|()| view);
-            }
-        }
-    }
-
-    /// Removes every trace of the load balancer, from any half-finished state. An id that this host does not hold
-    /// is left alone.
-    pub async fn remove(&self, id: &Id) -> Result<()> {
-        let Some(keeper) = self.held(id) else { return Ok(()) };
-        let mut balancer = keeper.balancer.lock().await;
-        if !balancer.is_removed() {
-            let result = Box::pin(balancer.remove(&self.0)).await;
-            result.inspect_err(|_| drop(keeper.publish(&self.0, &balancer)))?;
-            self.0.keepers.lock().remove(id);
-            keeper.wake.notify_one();
-        }
-        Ok(())
-    }
-
-    /// Takes the load balancer off the network, and keeps its record and totals for when it is applied again.
-    pub async fn suspend(&self, id: &Id) -> Result<()> {
-        let Some(keeper) = self.held(id) else { return Ok(()) };
-        let mut balancer = keeper.balancer.lock().await;
-        let result = Box::pin(balancer.suspend(&self.0)).await;
-        keeper.publish(&self.0, &balancer);
-        result
-    }
-
-    /// Says that the next model holds a change. If the Python agent's haproxy still serves this load balancer, it is
-    /// then reloaded even though its listeners and members match.
-    pub async fn distrust_inherited(&self, id: &Id) {
-        if let Some(keeper) = self.held(id) {
-            keeper.balancer.lock().await.distrust_inherited();
-        }
-    }
-
-    /// Shows which version of its input the source's last finished pass worked from.
-    pub fn set_revision(&self, id: &Id, revision: Option<String>) {
-        self.held(id).inspect(|keeper| keeper.annotate(|view| view.revision = revision));
-    }
-
     /// What this host's haproxy cannot do.
-    pub fn unsupported(&self, model: &LoadBalancer) -> Vec<crate::model::Fault> {
-        self.0.proxies.unsupported(model)
-    }
-
-    /// Shows, or clears, something that an operator should know although the load balancer serves.
-    pub fn set_warning(&self, id: &Id, warning: Option<String>) {
-        self.held(id).inspect(|keeper| keeper.annotate(|view| view.warning = warning));
-    }
-
-    /// Shows, or clears, the source's own reason why this load balancer is not as it should be, such as a broken
-    /// file. The id is listed from then on, until `remove`.
-    pub fn set_error(&self, id: &Id, error: Option<String>) {
-        let keeper = if error.is_some() { Some(self.keeper(id)) } else { self.held(id) };
-        keeper.inspect(|keeper| keeper.annotate(|view| view.source_error = error));
+    pub fn unsupported(&self, lb: &LoadBalancer) -> Vec<Fault> {
+        self.0.haproxy.unsupported(lb)
     }
 
     /// Announces the load balancer's addresses again, for when its port has only now been wired.
@@ -210,10 +142,11 @@ impl Engine {
     }
 
     /// What applying the model would do.
-    pub async fn plan(&self, model: &LoadBalancer) -> Result<Plan> {
-        match self.held(&model.id) {
+    pub async fn plan(&self, model: &Model) -> Result<Plan> {
+        let id = &model.load_balancer.id;
+        match self.held(id) {
             Some(keeper) => keeper.balancer.lock().await.plan(&self.0, model).await,
-            None => balancer::Balancer::adopt(&self.0, &model.id, Arc::default()).plan(&self.0, model).await,
+            None => Balancer::adopt(&self.0, id, Arc::new(|| {})).plan(&self.0, model).await,
         }
     }
 
@@ -259,6 +192,37 @@ impl Engine {
             keeper
         };
         keepers.entry(id.clone()).or_insert_with(adopt).clone()
+    }
+}
+
+/// One turn at one load balancer. Only the queue makes these, and nothing else can change what the engine serves.
+pub struct Pass {
+    engine: Engine,
+    id: Id,
+}
+
+impl Pass {
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    /// Has taken effect when it returns.
+    pub async fn report(self, report: Report) -> Result<(), ApplyError> {
+        let Self { engine, id } = self;
+        let is_worth_holding =
+            matches!(report.want, Want::Serve(_) | Want::ServeWhole(_)) || report.remarks.error.is_some();
+        let Some(keeper) = engine.held(&id).or_else(|| is_worth_holding.then(|| engine.keeper(&id))) else {
+            return Ok(());
+        };
+        let mut balancer = keeper.balancer.lock().await;
+        let result = Box::pin(balancer.carry_out(&engine.0, report)).await;
+        if balancer.is_removed() {
+            engine.0.keepers.lock().remove(&id);
+            keeper.wake.notify_one();
+        } else {
+            keeper.publish(&engine.0, &balancer);
+        }
+        result
     }
 }
 

@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, debug, error};
 
 use crate::backoff::Backoff;
 use crate::model::Id;
+use crate::task::spawn_vital;
 
 #[derive(Default)]
 pub struct Queue {
@@ -28,26 +30,65 @@ struct Slot {
     request_id: Option<String>,
     /// Whether it is counted in the depth: true from a request to the end of the pass that serves it.
     is_outstanding: bool,
+    errands: Vec<BoxFuture<'static, ()>>,
     wake: Arc<Notify>,
 }
 
+#[derive(Default)]
+struct Turn {
+    is_requested: bool,
+    request_id: Option<String>,
+    errands: Vec<BoxFuture<'static, ()>>,
+}
+
+/// Passes read what tenants wrote, so a panic in one may come back after any restart. It must spoil only its own id.
+async fn guarded(pass: impl Future<Output = Result<()>>) -> Result<()> {
+    AssertUnwindSafe(pass).catch_unwind().await.unwrap_or_else(|_| Err(anyhow!("the pass panicked, which is a bug")))
+}
+
 impl Queue {
-    pub fn request<P, F>(self: &Arc<Self>, id: &Id, request_id: Option<&str>, pass: P)
+    pub fn request<F>(self: &Arc<Self>, id: &Id, request_id: Option<&str>, pass: impl Fn(Id) -> F + Send + 'static)
     where
-        P: Fn(Id) -> F + Send + 'static,
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        self.edit_slot(id, pass, |slot| {
+            slot.is_requested = true;
+            slot.request_id = request_id.map(str::to_owned).or(slot.request_id.take());
+            if !std::mem::replace(&mut slot.is_outstanding, true) {
+                self.depth.send_modify(|depth| *depth += 1);
+            }
+        });
+    }
+
+    /// Runs `errand` once, while no pass runs for the id. `pass` serves any request that comes meanwhile.
+    pub async fn run_between_passes<F>(
+        self: &Arc<Self>,
+        id: &Id,
+        errand: BoxFuture<'static, Result<()>>,
+        pass: impl Fn(Id) -> F + Send + 'static,
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let (done, result) = oneshot::channel();
+        // The caller may have stopped waiting.
+        self.edit_slot(id, pass, |slot| {
+            slot.errands.push(guarded(errand).map(|result| drop(done.send(result))).boxed())
+        });
+        result.await?
+    }
+
+    fn edit_slot<F>(self: &Arc<Self>, id: &Id, pass: impl Fn(Id) -> F + Send + 'static, edit: impl FnOnce(&mut Slot))
+    where
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let mut slots = self.slots.lock();
         let slot = slots.entry(id.clone()).or_insert_with(|| {
             let slot = Slot::default();
-            tokio::spawn(self.clone().work(id.clone(), slot.wake.clone(), pass));
+            spawn_vital(self.clone().work(id.clone(), slot.wake.clone(), pass));
             slot
         });
-        slot.is_requested = true;
-        slot.request_id = request_id.map(str::to_owned).or(slot.request_id.take());
-        if !std::mem::replace(&mut slot.is_outstanding, true) {
-            self.depth.send_modify(|depth| *depth += 1);
-        }
+        edit(slot);
         slot.wake.notify_one();
     }
 
@@ -67,10 +108,13 @@ impl Queue {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
         let mut failing: Option<String> = None;
         loop {
-            let span = super::span(&id, self.begin(&id).as_deref());
-            // A bug in one pass must not leave this id without a task for ever.
-            let outcome = AssertUnwindSafe(pass(id.clone())).catch_unwind().instrument(span.clone()).await;
-            match outcome.unwrap_or_else(|_| Err(anyhow!("the pass panicked, which is a bug"))) {
+            let Turn { is_requested, request_id, errands } = self.begin(&id);
+            let span = super::span(&id, request_id.as_deref());
+            for errand in errands {
+                errand.instrument(span.clone()).await;
+            }
+            let is_due = is_requested || failing.is_some();
+            match if is_due { guarded(pass(id.clone())).instrument(span.clone()).await } else { Ok(()) } {
                 Ok(()) => {
                     failing = None;
                     backoff.reset();
@@ -90,20 +134,20 @@ impl Queue {
             }
             if failing.is_some() {
                 let due = Instant::now() + backoff.next_delay();
-                while !self.is_requested(&id) && timeout_at(due, wake.notified()).await.is_ok() {}
+                while !self.has_work(&id) && timeout_at(due, wake.notified()).await.is_ok() {}
             }
         }
     }
 
-    fn begin(&self, id: &Id) -> Option<String> {
+    fn begin(&self, id: &Id) -> Turn {
         let mut slots = self.slots.lock();
-        let slot = slots.get_mut(id)?;
-        slot.is_requested = false;
-        slot.request_id.clone()
+        let Some(slot) = slots.get_mut(id) else { return Turn::default() };
+        let (is_requested, errands) = (std::mem::take(&mut slot.is_requested), std::mem::take(&mut slot.errands));
+        Turn { is_requested, request_id: slot.request_id.clone(), errands }
     }
 
-    fn is_requested(&self, id: &Id) -> bool {
-        self.slots.lock().get(id).is_some_and(|slot| slot.is_requested)
+    fn has_work(&self, id: &Id) -> bool {
+        self.slots.lock().get(id).is_some_and(|slot| slot.is_requested || !slot.errands.is_empty())
     }
 
     /// Says whether another pass is due, and gives up the slot if none is.
@@ -113,7 +157,7 @@ impl Queue {
         if !slot.is_requested && std::mem::take(&mut slot.is_outstanding) {
             self.depth.send_modify(|depth| *depth -= 1);
         }
-        let goes_on = slot.is_requested || failed;
+        let goes_on = slot.is_requested || failed || !slot.errands.is_empty();
         if !goes_on {
             slots.remove(id);
         }
@@ -157,6 +201,19 @@ mod tests {
         queue.settled().await;
         assert_eq!((busy.lock().len(), other.lock()[0]), (2, asked));
         assert!(queue.slots.lock().is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_errand_waits_for_the_pass_and_causes_no_other() {
+        let (queue, log) = (Arc::<Queue>::default(), Log::default());
+        request(&queue, "lb", &log, 0);
+        sleep(Duration::from_millis(1)).await;
+        let errand = async { anyhow::bail!("it stays") }.boxed();
+        let result = queue.run_between_passes(&id("lb"), errand, |_| async { Ok(()) }).await;
+        assert_eq!(result.unwrap_err().to_string(), "it stays");
+        assert_eq!(log.lock()[0].elapsed(), Duration::from_secs(1));
+        sleep(Duration::from_secs(600)).await;
+        assert!(log.lock().len() == 1 && queue.slots.lock().is_empty());
     }
 
     #[tokio::test(start_paused = true)]

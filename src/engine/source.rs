@@ -1,26 +1,27 @@
-//! What the engine asks of a source, and what it tells it.
+//! What the engine asks of a source, and the report that a source gives it.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 
-use super::View;
-use crate::model::Id;
+use super::Pass;
+use super::view::{Remarks, View};
+use crate::model::{Draft, Id, Model};
 
 /// Says which load balancers this host should have, supplies their models and takes their status back.
 pub trait Source: Send + Sync + 'static {
-    /// Learns what the load balancer should be, calls `Engine::apply` or `Engine::remove`, and reports the result.
-    /// One runs at a time for each id. An error is logged, and the pass is tried again after a back-off.
-    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>>;
+    /// Learns what the load balancer should be, gives `pass` its report, and passes the result on. One runs at a time
+    /// for each id. An error is logged, and the pass is tried again after a back-off.
+    fn pass(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>>;
+
+    /// A pass that removes this host's copy at an operator's word, or says why it must stay. It is tried once.
+    fn release(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>>;
 
     /// Lists the load balancers anew and requests a pass for each.
     fn resync(&self) -> BoxFuture<'_, Result<()>>;
 
-    /// Removes this host's copy at an operator's word, or says why it must stay.
-    fn release<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>>;
-
-    /// Called after each change and each poll, whether or not anything differs. It must not block.
+    /// Called after each report and each poll, whether or not anything differs. It must not block.
     fn observed(&self, _view: &Arc<View>) {}
 
     /// Whether the engine may put back a port or an address that has gone. It must not when another host may have
@@ -32,6 +33,45 @@ pub trait Source: Send + Sync + 'static {
     /// The source's last word before the agent exits on a signal. It must be brief.
     fn stopping(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
+    }
+}
+
+/// All that one pass found.
+pub struct Report {
+    pub want: Want,
+    /// They replace those of the last report.
+    pub remarks: Remarks,
+    /// The source has seen a change, which a process that another kind of agent started cannot be assumed to serve.
+    pub has_changed_at_source: bool,
+}
+
+pub enum Want {
+    /// What is good in the draft. The view then lists what was refused.
+    Serve(Draft),
+    /// The model as it is, or none of it.
+    ServeWhole(Model),
+    /// The last good model, if there is one.
+    LastGood,
+    AsItIs,
+    /// Off the network, keeping the record and totals for when it is served again.
+    Suspend,
+    /// Every trace, from any half-finished state.
+    Remove,
+}
+
+impl Report {
+    pub fn of(want: Want) -> Self {
+        Self { want, remarks: Remarks::default(), has_changed_at_source: false }
+    }
+
+    pub fn with_error(mut self, error: String) -> Self {
+        self.remarks.error = Some(error);
+        self
+    }
+
+    pub fn with_warning(mut self, warning: Option<String>) -> Self {
+        self.remarks.warning = warning;
+        self
     }
 }
 

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::{self, Counters, Id, LoadBalancer, MemberHealth, Method, Refusal, Statuses};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{self, Counters, Id, LoadBalancer, MemberHealth, Method, Model, Port, Refusal, Statuses};
 use crate::store::Change;
 
 #[derive(Clone, Debug)]
 pub struct View {
     pub id: Id,
     /// The last good model. `None` before the first, and for what the Python agent left.
-    pub model: Option<Arc<LoadBalancer>>,
+    pub model: Option<Arc<Model>>,
     /// The objects of the source's last draft that are not served as written.
     pub refusals: Vec<Refusal>,
     /// Whether its namespace exists. After a reboot it does not, until the source applies a model.
@@ -18,12 +20,9 @@ pub struct View {
     pub haproxy_serves: bool,
     /// Why the last change failed, or why haproxy does not run.
     pub host_error: Option<String>,
-    /// What the source gave to `Engine::set_error`.
-    pub source_error: Option<String>,
-    /// What the source gave to `Engine::set_revision`.
-    pub revision: Option<String>,
-    /// What the source gave to `Engine::set_warning`.
-    pub warning: Option<String>,
+    pub remarks: Remarks,
+    /// Ports as earlier models had them, which stay until the connections that may use them have ended.
+    pub leftover_ports: Vec<Port>,
     pub members: BTreeMap<Id, MemberHealth>,
     /// Totals by listener. They never fall.
     pub listeners: BTreeMap<Id, Counters>,
@@ -32,19 +31,34 @@ pub struct View {
     pub last_change: Option<Change>,
 }
 
+/// What the source has to say about a load balancer.
+#[derive(Clone, Debug, Default)]
+pub struct Remarks {
+    /// Why it is not as it should be, such as a broken file. This lists the id even if nothing was ever built.
+    pub error: Option<String>,
+    /// Something that an operator should know although it serves.
+    pub warning: Option<String>,
+    /// Which version of its input the source worked from.
+    pub revision: Option<String>,
+}
+
 impl View {
+    pub fn load_balancer(&self) -> Option<&LoadBalancer> {
+        self.model.as_deref().map(|model| &model.load_balancer)
+    }
+
     pub fn error(&self) -> Option<&str> {
-        self.source_error.as_deref().or(self.host_error.as_deref())
+        self.remarks.error.as_deref().or(self.host_error.as_deref())
     }
 
     /// The operating status of each object of the model.
     pub fn statuses(&self) -> Statuses {
-        self.model.as_ref().map(|lb| model::roll_up(lb, &self.members, self.haproxy_serves)).unwrap_or_default()
+        self.load_balancer().map(|lb| model::roll_up(lb, &self.members, self.haproxy_serves)).unwrap_or_default()
     }
 }
 
 /// What a change would do.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// The differences between the models, then the steps on the network.
     pub steps: Vec<String>,

@@ -61,14 +61,14 @@ impl Command {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct LiveUpdate {
     pub commands: Vec<Command>,
     /// What is retired once they have run.
     pub retired: Retired,
 }
 
 /// The commands that turn a process running `old` into one running `new`, or the reason why it takes a reload.
-pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabilities) -> Result<Plan, String> {
+pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabilities) -> Result<LiveUpdate, String> {
     if old.sections != new.sections {
         return Err(difference(&old.sections, &new.sections));
     }
@@ -104,7 +104,7 @@ pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabi
         retired.insert(target.clone(), Server { disabled: true, ..server.clone() });
     }
     gains.append(&mut losses);
-    Ok(Plan { commands: gains, retired })
+    Ok(LiveUpdate { commands: gains, retired })
 }
 
 fn can_add(server: &Server, capabilities: &Capabilities) -> Result<(), String> {

@@ -1,9 +1,12 @@
-//! Everything that knows haproxy's languages.
+//! Everything about haproxy. `proxy` is the life cycle of its processes, and the rest are its languages.
 
 pub mod capabilities;
-pub mod carry;
+mod carry;
 pub mod config;
-pub mod layout;
-pub mod live;
-pub mod runtime;
-pub mod stats;
+mod layout;
+mod live;
+mod proxy;
+mod runtime;
+mod stats;
+
+pub use proxy::{Goal, Installation, Proxy, Rejected};

@@ -14,14 +14,14 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, UdpSocket};
 use tokio::time::timeout;
 
-use super::verdict::Outcome::{self, Failed, Passed};
+use super::tally::CheckResult::{self, Failed, Passed};
 use crate::model::{Check, HttpCheck, HttpVersion, Monitor};
 use crate::net::{Namespace, sysctl};
 
 const LONGEST_STATUS_LINE: usize = 512;
 
 /// An error means that the check could not be made, and says nothing of the member.
-pub async fn run(namespace: &Namespace, endpoint: SocketAddr, monitor: &Monitor) -> Result<Outcome> {
+pub async fn run(namespace: &Namespace, endpoint: SocketAddr, monitor: &Monitor) -> Result<CheckResult> {
     let patience = Duration::from_secs(monitor.timeout.into());
     let family = if endpoint.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let datagrams = |socket: OwnedFd| UdpSocket::from_std(socket.into());
@@ -86,7 +86,7 @@ fn open_for_udp(family: AddressFamily) -> Result<OwnedFd> {
     Ok(socket)
 }
 
-async fn ping(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<Outcome> {
+async fn ping(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<CheckResult> {
     let echo_request = if endpoint.is_ipv4() { 8 } else { 128 };
     socket.connect(endpoint).await?;
     let request = [[echo_request, 0, 0, 0, 0, 0, 0, 1], fastrand::u64(..).to_ne_bytes()].concat();
@@ -99,7 +99,7 @@ async fn ping(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<Outcome> {
     Ok(Passed("echo reply".into()))
 }
 
-async fn udp(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<Outcome> {
+async fn udp(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<CheckResult> {
     socket.connect(endpoint).await?;
     socket.send(b"X").await?;
     socket.recv(&mut [0]).await?;
@@ -114,7 +114,7 @@ fn has_unsent_bytes(socket: &UdpSocket) -> nix::Result<bool> {
     Ok(bytes > 0)
 }
 
-async fn http(socket: TcpSocket, endpoint: SocketAddr, check: &HttpCheck) -> io::Result<Outcome> {
+async fn http(socket: TcpSocket, endpoint: SocketAddr, check: &HttpCheck) -> io::Result<CheckResult> {
     let mut stream = socket.connect(endpoint).await?;
     stream.write_all(http_request(endpoint, check).as_bytes()).await?;
     let mut line = Vec::new();
@@ -135,7 +135,7 @@ fn http_request(endpoint: SocketAddr, check: &HttpCheck) -> String {
 }
 
 /// Nothing of the member's own text is kept.
-fn judge_status_line(line: &[u8], check: &HttpCheck) -> Outcome {
+fn judge_status_line(line: &[u8], check: &HttpCheck) -> CheckResult {
     let line = String::from_utf8_lossy(line);
     let code = line.strip_prefix("HTTP/").and_then(|rest| rest.split_ascii_whitespace().nth(1)?.parse::<u16>().ok());
     let is_expected = |code| check.expected_codes.ranges().iter().any(|&(first, last)| (first..=last).contains(&code));

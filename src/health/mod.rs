@@ -1,7 +1,7 @@
 //! The probes that haproxy cannot make: PING, and every check of a UDP pool.
 
 mod check;
-mod verdict;
+mod tally;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -9,19 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::task::AbortHandle;
 use tokio::time::MissedTickBehavior;
 use tracing::Instrument;
 
-use self::verdict::Verdict;
+use self::tally::Tally;
 use crate::model::{Id, LoadBalancer, MemberHealth, Monitor};
 use crate::net::{Identity, Namespace};
-
-type OnChange = Arc<dyn Fn() + Send + Sync>;
+use crate::task::{Task, Wake};
 
 /// The probes of one load balancer, a task for each member. Dropping it stops them.
 pub struct Probes {
-    on_change: OnChange,
+    on_change: Wake,
     by_member: BTreeMap<Id, Probe>,
     /// The members that an earlier agent found dead. They stand in for the probes until the first `converge`.
     remembered_down: Vec<Id>,
@@ -29,8 +27,8 @@ pub struct Probes {
 
 struct Probe {
     target: Target,
-    verdict: Arc<Mutex<Verdict>>,
-    task: AbortHandle,
+    tally: Arc<Mutex<Tally>>,
+    _task: Task,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -44,7 +42,7 @@ struct Target {
 
 impl Probes {
     /// `on_change` is called whenever a member goes down or comes back.
-    pub fn new(on_change: OnChange, remembered_down: Vec<Id>) -> Self {
+    pub fn new(on_change: Wake, remembered_down: Vec<Id>) -> Self {
         Self { on_change, by_member: BTreeMap::new(), remembered_down }
     }
 
@@ -82,26 +80,20 @@ impl Probes {
     }
 
     fn start(&self, namespace: &Namespace, target: Target, health: MemberHealth) -> Probe {
-        let verdict = Arc::new(Mutex::new(Verdict::new(health)));
-        let work = watch(namespace.clone(), target.clone(), Arc::clone(&verdict), Arc::clone(&self.on_change));
+        let tally = Arc::new(Mutex::new(Tally::new(health)));
+        let work = watch(namespace.clone(), target.clone(), Arc::clone(&tally), Arc::clone(&self.on_change));
         let span = tracing::info_span!(parent: None, "probe", lb_id = %target.load_balancer);
-        Probe { target, verdict, task: tokio::spawn(work.instrument(span)).abort_handle() }
+        Probe { target, tally, _task: Task::spawn(work.instrument(span)) }
     }
 }
 
 impl Probe {
     fn health(&self) -> MemberHealth {
-        self.verdict.lock().health()
+        self.tally.lock().health()
     }
 }
 
-impl Drop for Probe {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-async fn watch(namespace: Namespace, target: Target, verdict: Arc<Mutex<Verdict>>, on_change: OnChange) {
+async fn watch(namespace: Namespace, target: Target, tally: Arc<Mutex<Tally>>, on_change: Wake) {
     let Target { member, endpoint, monitor, .. } = target;
     let delay = Duration::from_secs(monitor.delay.max(1).into());
     // The checks of a large pool should not all fall on the same instant.
@@ -115,9 +107,9 @@ async fn watch(namespace: Namespace, target: Target, verdict: Arc<Mutex<Verdict>
         let could_check_before = std::mem::replace(&mut could_check, outcome.is_ok());
         match outcome {
             Ok(outcome) => {
-                let has_changed = verdict.lock().record(outcome, &monitor);
+                let has_changed = tally.lock().record(outcome, &monitor);
                 if has_changed {
-                    let MemberHealth { down, last_check, .. } = verdict.lock().health();
+                    let MemberHealth { down, last_check, .. } = tally.lock().health();
                     let (state, why) = (if down { "down" } else { "up" }, last_check.unwrap_or_default());
                     tracing::info!("member {member} is {state}: {why}");
                     on_change();

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::*;
 
-pub fn describe_change(old: Option<&LoadBalancer>, new: &LoadBalancer) -> Vec<String> {
-    let Some(old) = old else {
-        return new.vips().take(1).map(|vip| format!("create the load balancer at {vip}")).collect();
+pub fn describe_change(old: Option<&Model>, Model { load_balancer: new, instance }: &Model) -> Vec<String> {
+    let Some(Model { load_balancer: old, instance: old_instance }) = old else {
+        return new.vip_addresses().take(1).map(|vip| format!("create the load balancer at {vip}")).collect();
     };
     let mut words = Vec::new();
     switched(&mut words, "the load balancer", old.admin_state_up, new.admin_state_up);
-    let networks = old.vip_port != new.vip_port || old.member_ports != new.member_ports;
+    let networks = old.vips != new.vips || old_instance != instance;
     for (differs, what) in [
         (old.name != new.name, "rename the load balancer"),
         (networks, "change the networks"),
@@ -111,8 +111,8 @@ mod tests {
 
     #[test]
     fn a_change_is_told_object_by_object() {
-        let (old, mut new) = (example::web(), example::web());
-        assert!(describe_change(Some(&old), &new).is_empty());
+        let (old, mut new) = (example::model(example::web()), example::web());
+        assert!(describe_change(Some(&old), &example::model(new.clone())).is_empty());
         new.listeners[0].admin_state_up = false;
         new.pools[0].members = vec![Member { weight: 5, ..example::member(1) }, example::member(3)];
         let expected = [
@@ -121,6 +121,6 @@ mod tests {
             "add member 192.0.2.23:8000",
             "remove member 192.0.2.22:8000",
         ];
-        assert_eq!(describe_change(Some(&old), &new), expected);
+        assert_eq!(describe_change(Some(&old), &example::model(new.clone())), expected);
     }
 }

@@ -12,14 +12,8 @@ use super::*;
 /// fields are then replaced, and changes to its children still apply. It may also be missing altogether.
 #[derive(Clone, Debug)]
 pub struct Draft {
-    pub load_balancer: LoadBalancer,
+    pub model: Model,
     pub refusals: Vec<Refusal>,
-}
-
-impl From<LoadBalancer> for Draft {
-    fn from(load_balancer: LoadBalancer) -> Self {
-        Self { load_balancer, refusals: Vec::new() }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,43 +33,43 @@ impl Refusal {
 /// A model without faults, and what was refused on the way to it.
 #[derive(Clone, Debug)]
 pub struct Effective {
-    pub load_balancer: LoadBalancer,
+    pub model: Model,
     pub refusals: Vec<Refusal>,
 }
 
 /// Fails only when the load balancer's own fields are bad and it has no good version.
-/// `unsupported` adds the faults that depend on this host.
+/// `unsupported` adds the faults that depend on this host. An object that is refused twice is left out.
 pub fn effective(
     draft: Draft,
-    last_good: Option<&LoadBalancer>,
+    last_good: Option<&Model>,
     unsupported: impl Fn(&LoadBalancer) -> Vec<Fault>,
 ) -> Result<Effective, Refusal> {
-    let Draft { load_balancer: mut lb, refusals: mut pending } = draft;
+    let Draft { mut model, refusals: mut pending } = draft;
     let mut refusals: Vec<Refusal> = Vec::new();
     let mut refused = BTreeSet::new();
     // Each round stands an object in for the first time or removes it, so the loop ends.
     loop {
         for mut refusal in pending {
             let is_first = refused.insert(refusal.object.clone());
-            let stood_in = is_first && last_good.and_then(|old| stand_in(&mut lb, old, &refusal.object)).is_some();
+            let stood_in = is_first && last_good.and_then(|old| stand_in(&mut model, old, &refusal.object)).is_some();
             if !stood_in {
                 if refusal.object.kind == Kind::LoadBalancer {
                     return Err(refusal);
                 }
-                leave_out(&mut lb, &mut refusal);
+                leave_out(&mut model.load_balancer, &mut refusal);
             }
             if is_first {
                 refusals.push(refusal);
             }
         }
-        forget_pools(&mut lb, &refused);
+        forget_pools(&mut model.load_balancer, &refused);
 
-        let mut found = faults(&lb);
+        let mut found = model.faults();
         if found.is_empty() {
-            found = unsupported(&lb);
+            found = unsupported(&model.load_balancer);
         }
         if found.is_empty() {
-            return Ok(Effective { load_balancer: lb, refusals });
+            return Ok(Effective { model, refusals });
         }
         let mut objects = BTreeSet::new();
         found.retain(|fault| objects.insert(fault.object.clone()));
@@ -83,39 +77,13 @@ pub fn effective(
     }
 }
 
-/// The listeners, pools, monitors, policies and rules of `new` whose own fields are not those of `old`.
-/// Members hold no text, so haproxy has nothing to object to in one.
-pub fn changed_objects(old: Option<&LoadBalancer>, new: &LoadBalancer) -> Vec<ObjectRef> {
-    let mut objects = Vec::new();
-    for listener in &new.listeners {
-        objects.push(Kind::Listener.of(&listener.id));
-        for policy in &listener.policies {
-            objects.push(Kind::Policy.of(&policy.id));
-            objects.extend(policy.rules.iter().map(|rule| Kind::Rule.of(&rule.id)));
-        }
-    }
-    for pool in &new.pools {
-        objects.push(Kind::Pool.of(&pool.id));
-        objects.extend(pool.monitor.iter().map(|monitor| Kind::Monitor.of(&monitor.id)));
-    }
-    let mut reverted = new.clone();
-    objects.retain(|object| {
-        let is_new = old.and_then(|old| stand_in(&mut reverted, old, object)).is_none();
-        let differs = reverted != *new;
-        if differs {
-            reverted = new.clone();
-        }
-        is_new || differs
-    });
-    objects
-}
-
 /// Puts the object's old fields in place, keeping its new children. `None` if it has no old version or no parent.
-fn stand_in(lb: &mut LoadBalancer, old: &LoadBalancer, object: &ObjectRef) -> Option<()> {
+fn stand_in(model: &mut Model, last_good: &Model, object: &ObjectRef) -> Option<()> {
     use std::mem::take;
-    let id = &object.id;
+    let (id, lb, old) = (&object.id, &mut model.load_balancer, &last_good.load_balancer);
     match object.kind {
         Kind::LoadBalancer => {
+            model.instance = last_good.instance.clone();
             *lb = LoadBalancer { listeners: take(&mut lb.listeners), pools: take(&mut lb.pools), ..old.clone() };
         }
         Kind::Listener => {
@@ -207,7 +175,7 @@ fn remove_layer7(listener: &mut Listener, object: &ObjectRef) -> Option<bool> {
 
 /// Drops references to pools that were left out, and those of stand-ins to pools that have since been deleted.
 /// A policy then rejects what it matches, which must not fall through to another pool.
-fn forget_pools(lb: &mut LoadBalancer, refused: &BTreeSet<ObjectRef>) {
+pub(super) fn forget_pools(lb: &mut LoadBalancer, refused: &BTreeSet<ObjectRef>) {
     let present: BTreeSet<&Id> = lb.pools.iter().map(|pool| &pool.id).collect();
     let is_gone = |pool: &Id, referrer: ObjectRef| {
         !present.contains(pool) && (refused.contains(&Kind::Pool.of(pool)) || refused.contains(&referrer))
@@ -229,7 +197,8 @@ mod tests {
 
     fn settle(lb: LoadBalancer, refusals: &[(Kind, &str)], last_good: Option<&LoadBalancer>) -> Effective {
         let refusals = refusals.iter().map(|(kind, name)| Refusal::new(kind.of(&id(name)), "bad")).collect();
-        effective(Draft { load_balancer: lb, refusals }, last_good, |_| Vec::new()).unwrap()
+        let last_good = last_good.cloned().map(example::model);
+        effective(Draft { model: example::model(lb), refusals }, last_good.as_ref(), |_| Vec::new()).unwrap()
     }
 
     fn with_rule(key: Option<&str>) -> LoadBalancer {
@@ -253,9 +222,9 @@ mod tests {
     fn a_bad_member_keeps_its_last_good_version_or_is_left_out() {
         let mut lb = example::web();
         lb.pools[0].members[0].weight = 999;
-        assert_eq!(settle(lb.clone(), &[], Some(&example::web())).load_balancer, example::web());
+        assert_eq!(settle(lb.clone(), &[], Some(&example::web())).model.load_balancer, example::web());
         let fresh = settle(lb, &[], None);
-        assert_eq!(fresh.load_balancer.pools[0].members, [example::member(2)]);
+        assert_eq!(fresh.model.load_balancer.pools[0].members, [example::member(2)]);
         assert_eq!(fresh.refusals, [Refusal::new(Kind::Member.of(&id("m1")), "weight: must be from 0 to 256")]);
     }
 
@@ -264,23 +233,23 @@ mod tests {
         let mut lb = example::web();
         lb.pools[0].algorithm = Algorithm::SourceIp;
         lb.pools[0].members.push(example::member(3));
-        let pool = settle(lb, &[(Kind::Pool, "web")], Some(&example::web())).load_balancer.pools.remove(0);
+        let pool = settle(lb, &[(Kind::Pool, "web")], Some(&example::web())).model.load_balancer.pools.remove(0);
         assert_eq!((pool.algorithm, pool.members.len()), (Algorithm::RoundRobin, 3));
     }
 
     #[test]
     fn a_pool_that_is_left_out_takes_its_references_and_no_more() {
         let result = settle(with_rule(Some("X")), &[(Kind::Pool, "web")], None);
-        let listener = &result.load_balancer.listeners[0];
+        let listener = &result.model.load_balancer.listeners[0];
         assert_eq!((&listener.default_pool, &listener.policies[0].action), (&None, &Action::Reject));
         assert_eq!((listener.admin_state_up, result.refusals.len()), (true, 1));
     }
 
     #[test]
     fn a_bad_rule_closes_its_listener_unless_a_good_version_stands_in() {
-        assert!(!settle(with_rule(None), &[], None).load_balancer.listeners[0].admin_state_up);
+        assert!(!settle(with_rule(None), &[], None).model.load_balancer.listeners[0].admin_state_up);
         let good = with_rule(Some("X"));
-        assert_eq!(settle(with_rule(None), &[], Some(&good)).load_balancer, good);
+        assert_eq!(settle(with_rule(None), &[], Some(&good)).model.load_balancer, good);
     }
 
     #[test]
@@ -288,22 +257,16 @@ mod tests {
         let mut old = example::web();
         old.pools[0].members[0].weight = 999;
         let result = settle(old.clone(), &[], Some(&old));
-        assert_eq!((result.load_balancer.pools[0].members.len(), result.refusals.len()), (1, 1));
-    }
-
-    #[test]
-    fn only_objects_whose_own_fields_differ_count_as_changed() {
-        let mut lb = with_rule(Some("Y"));
-        lb.pools[0].members.pop();
-        lb.pools[0].monitor = Some(example::tcp_monitor());
-        let expected = [Kind::Rule.of(&id("rule")), Kind::Monitor.of(&id("monitor"))];
-        assert_eq!(changed_objects(Some(&with_rule(Some("X"))), &lb), expected);
+        assert_eq!((result.model.load_balancer.pools[0].members.len(), result.refusals.len()), (1, 1));
     }
 
     #[test]
     fn a_bad_network_with_no_good_version_refuses_the_whole() {
-        let mut lb = example::web();
-        lb.vip_port.mtu = Some(1);
-        assert_eq!(effective(lb.into(), None, |_| Vec::new()).unwrap_err().object.kind, Kind::LoadBalancer);
+        let mut model = example::model(example::web());
+        model.instance.vip_port.mtu = Some(1);
+        assert_eq!(
+            effective(Draft { model, refusals: Vec::new() }, None, |_| Vec::new()).unwrap_err().object.kind,
+            Kind::LoadBalancer
+        );
     }
 }

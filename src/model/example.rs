@@ -23,18 +23,27 @@ pub fn tcp_monitor() -> Monitor {
 
 /// Load balancer `lb` at 192.0.2.10, with listener `http` on port 80 and pool `web` of members `m1` and `m2`.
 pub fn web() -> LoadBalancer {
-    let port = Port {
-        id: id("0123456789abcdef"),
-        plug: Plug::LinuxBridge { bridge: Some("br-lb".parse().unwrap()) },
-        mac: "fa:16:3e:00:00:01".parse().unwrap(),
-        mtu: None,
-        addresses: vec![Address { cidr: "192.0.2.10/24".parse().unwrap(), gateway: None, host_routes: Vec::new() }],
-    };
     let listener = Listener::new(id("http"), ListenerProtocol::Http, port_number(80));
     let pool = Pool::new(id("web"), PoolProtocol::Http, Algorithm::RoundRobin);
     LoadBalancer {
         listeners: vec![Listener { default_pool: Some(id("web")), ..listener }],
         pools: vec![Pool { members: vec![member(1), member(2)], ..pool }],
-        ..LoadBalancer::new(id("lb"), port)
+        ..LoadBalancer::new(id("lb"), vec![address("192.0.2.10/24")])
     }
+}
+
+pub fn address(cidr: &str) -> Address {
+    Address { cidr: cidr.parse().unwrap(), gateway: None, host_routes: Vec::new() }
+}
+
+/// The load balancer alone on `br-lb`.
+pub fn model(load_balancer: LoadBalancer) -> Model {
+    let port = Port {
+        id: id("0123456789abcdef"),
+        plug: Plug::LinuxBridge { bridge: Some("br-lb".parse().unwrap()) },
+        mac: "fa:16:3e:00:00:01".parse().unwrap(),
+        mtu: None,
+        addresses: Vec::new(),
+    };
+    Model { load_balancer, instance: Instance::alone(port, Vec::new()) }
 }

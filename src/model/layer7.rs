@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::fault::Judge;
 use super::{Id, Label, Line, Token, keywords};
 
 /// Matches when all its enabled rules do. With no enabled rule it matches nothing.
@@ -42,7 +43,7 @@ keywords!(Comparison {
     Regex = "REGEX",
 });
 
-/// `faults` holds the combinations of type, comparison, key and value that are allowed.
+/// `check` holds the combinations of type, comparison, key and value that are allowed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub id: Id,
@@ -52,4 +53,37 @@ pub struct Rule {
     pub key: Option<Token>,
     pub value: Line,
     pub invert: bool,
+}
+
+impl RuleType {
+    pub fn takes_key(self) -> bool {
+        matches!(self, Self::Header | Self::Cookie | Self::SslDnField)
+    }
+}
+
+impl Rule {
+    pub(super) fn check(&self, judge: &mut Judge) {
+        use RuleType::*;
+        let kind = self.kind;
+        let takes_key = kind.takes_key();
+        judge.require(self.key.is_some() || !takes_key, "key", format_args!("a {kind} rule needs a key"));
+        judge.require(self.key.is_none() || takes_key, "key", format_args!("a {kind} rule takes no key"));
+        let is_equality = self.comparison == Comparison::EqualTo;
+        match kind {
+            SslConnHasCert => {
+                judge.require(
+                    self.value.eq_ignore_ascii_case("true"),
+                    "value",
+                    "must be True; use invert for the opposite",
+                );
+                judge.require(is_equality, "compare_type", "must be EQUAL_TO");
+            }
+            SslVerifyResult => {
+                let is_number = self.value.bytes().all(|byte| byte.is_ascii_digit()) && self.value.len() <= 9;
+                judge.require(is_number, "value", "must be OpenSSL's result as a number; 0 is success");
+                judge.require(is_equality, "compare_type", "must be EQUAL_TO");
+            }
+            _ => {}
+        }
+    }
 }

@@ -6,6 +6,7 @@ use std::num::NonZeroU16;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
+use super::fault::{Judge, LONGEST_MILLISECONDS};
 use super::{Action, Id, Identity, Label, Policy, TlsOptions, Trust, keywords};
 
 keywords!(ListenerProtocol {
@@ -121,5 +122,29 @@ impl Listener {
             Action::RedirectToPool(pool) => Some(pool),
             _ => None,
         }))
+    }
+
+    pub(super) fn check(&self, judge: &mut Judge) {
+        use InsertHeader::{ForwardedFor, ForwardedPort, ForwardedProto};
+        let protocol = self.protocol;
+        let terminates = protocol == ListenerProtocol::TerminatedHttps;
+        let field = "default_tls_container_ref";
+        judge.require(self.tls.is_some() || !terminates, field, "a TERMINATED_HTTPS listener needs a certificate");
+        judge.require(self.tls.is_none() || terminates, field, "only a TERMINATED_HTTPS listener takes a certificate");
+        for header in &self.insert_headers {
+            let is_plain = matches!(header, ForwardedFor | ForwardedPort | ForwardedProto);
+            let allowed = if is_plain { protocol.is_http() } else { terminates };
+            judge.require(allowed, "insert_headers", format_args!("a {protocol} listener cannot insert {header}"));
+        }
+        let Timeouts { client_data, member_connect, member_data, tcp_inspect } = self.timeouts;
+        for (field, milliseconds) in [
+            ("timeout_client_data", client_data),
+            ("timeout_member_connect", member_connect),
+            ("timeout_member_data", member_data),
+            ("timeout_tcp_inspect", tcp_inspect),
+        ] {
+            let fits = milliseconds <= LONGEST_MILLISECONDS;
+            judge.require(fits, field, format_args!("must be at most {LONGEST_MILLISECONDS} ms, about 24 days"));
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! The validated load balancer tree, in Octavia's terms. Tenant text becomes a safe type here or is refused. No I/O.
 //!
-//! The tree is stored as JSON, so a new field needs `#[serde(default)]` and no field may be renamed.
+//! The tree is stored as JSON. A new field needs `#[serde(default)]`, and any other change a migration in `store`.
 
 mod certificate;
+mod culprits;
 mod describe;
 mod effective;
 #[cfg(test)]
 pub mod example;
-mod faults;
+mod fault;
+mod instance;
 mod layer7;
 mod listener;
 mod network;
@@ -15,15 +17,18 @@ mod object;
 mod pool;
 mod status;
 mod text;
+mod validate;
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 pub use certificate::*;
+pub use culprits::culprits;
 pub use describe::describe_change;
-pub use effective::{Draft, Effective, Refusal, changed_objects, effective};
-pub use faults::{Fault, faults};
+pub use effective::{Draft, Effective, Refusal, effective};
+pub use fault::Fault;
+pub use instance::*;
 pub use layer7::*;
 pub use listener::*;
 pub use network::*;
@@ -31,16 +36,32 @@ pub use object::{Kind, ObjectRef};
 pub use pool::*;
 pub use status::*;
 pub use text::*;
+pub use validate::faults;
 
+/// All that a source gives the engine about one load balancer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Model {
+    pub load_balancer: LoadBalancer,
+    pub instance: Instance,
+}
+
+impl Model {
+    /// The instance's ports, the VIP port first, with the VIPs among its addresses.
+    pub fn ports_with_vips(&self) -> Vec<Port> {
+        let mut ports: Vec<Port> = self.instance.ports().cloned().collect();
+        ports[0].addresses.extend(self.load_balancer.vips.iter().cloned());
+        ports
+    }
+}
+
+/// What is the same on every host that serves it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoadBalancer {
     pub id: Id,
     pub name: Label,
     pub admin_state_up: bool,
-    /// Holds every VIP; the first address is the primary one.
-    pub vip_port: Port,
-    /// Ports on members' networks. They carry no listener.
-    pub member_ports: Vec<Port>,
+    /// The first is the primary one.
+    pub vips: Vec<Address>,
     pub listeners: Vec<Listener>,
     pub pools: Vec<Pool>,
     pub tuning: Tuning,
@@ -57,13 +78,12 @@ pub struct Tuning {
 
 impl LoadBalancer {
     /// An enabled load balancer with no listeners.
-    pub fn new(id: Id, vip_port: Port) -> Self {
+    pub fn new(id: Id, vips: Vec<Address>) -> Self {
         Self {
             id,
             name: Label::default(),
             admin_state_up: true,
-            vip_port,
-            member_ports: Vec::new(),
+            vips,
             listeners: Vec::new(),
             pools: Vec::new(),
             tuning: Tuning::default(),
@@ -71,13 +91,12 @@ impl LoadBalancer {
         }
     }
 
-    pub fn vips(&self) -> impl Iterator<Item = IpAddr> + '_ {
-        self.vip_port.addresses.iter().map(|address| address.cidr.ip())
+    pub fn vip_addresses(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        self.vips.iter().map(|vip| vip.cidr.ip())
     }
 
-    /// The VIP port, then the member ports.
-    pub fn ports(&self) -> impl Iterator<Item = &Port> {
-        std::iter::once(&self.vip_port).chain(&self.member_ports)
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.pools.iter().flat_map(|pool| &pool.members)
     }
 
     pub fn pool(&self, id: &Id) -> Option<&Pool> {
@@ -93,6 +112,10 @@ impl LoadBalancer {
     pub fn serving_pools(&self) -> impl Iterator<Item = &Pool> {
         let used: std::collections::BTreeSet<&Id> = self.open_listeners().flat_map(Listener::pool_ids).collect();
         self.pools.iter().filter(move |pool| pool.admin_state_up && used.contains(&pool.id))
+    }
+
+    pub fn has_udp_listener(&self) -> bool {
+        self.listeners.iter().any(|listener| listener.protocol == ListenerProtocol::Udp)
     }
 
     /// False when every listener is closed or forwarded by the kernel.

@@ -1,4 +1,4 @@
-//! Ports and their addresses.
+//! Addresses and routes.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -6,26 +6,8 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceName, Id, Invalid};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Port {
-    /// Its first 11 characters name the devices, so they are unique on a host and hold no `:`.
-    pub id: Id,
-    pub plug: Plug,
-    pub mac: Mac,
-    pub mtu: Option<u32>,
-    pub addresses: Vec<Address>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Plug {
-    /// A veth pair. Without a bridge, Neutron's L2 agent attaches the outer end.
-    LinuxBridge { bridge: Option<DeviceName> },
-    /// An internal port, or a veth pair. Without a VLAN the tag is left to Neutron's L2 agent.
-    OpenVswitch { bridge: DeviceName, vlan: Option<u16>, veth: bool },
-}
+use super::Invalid;
+use super::fault::Judge;
 
 /// An address of ours, with the routes of its subnet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +30,24 @@ impl Address {
         let default = |route: &&Route| route.destination.prefix() == 0;
         self.gateway.or_else(|| self.host_routes.iter().find(default).map(|route| route.nexthop))
     }
+
+    pub(super) fn check(&self, judge: &mut Judge, field: &'static str) {
+        let ip = self.cidr.ip();
+        judge.require(is_unicast(ip) && !ip.is_loopback(), field, format_args!("{ip} cannot be a host's address"));
+        for hop in self.gateway.iter().chain(self.host_routes.iter().map(|route| &route.nexthop)) {
+            let usable = hop.is_ipv4() == ip.is_ipv4() && is_unicast(*hop) && *hop != ip;
+            judge.require(usable, field, format_args!("{hop} cannot be a gateway for {ip}"));
+        }
+        for Route { destination, nexthop } in &self.host_routes {
+            let same_family = destination.is_ipv4() == nexthop.is_ipv4();
+            judge.require(same_family, field, format_args!("{nexthop} cannot lead to {destination}"));
+        }
+    }
+}
+
+pub(super) fn is_unicast(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    !(address.is_unspecified() || address.is_multicast() || address == IpAddr::from([255; 4]))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

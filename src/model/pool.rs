@@ -5,7 +5,9 @@ use std::num::NonZeroU16;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HostName, Id, Identity, Invalid, Label, TlsOptions, Token, Trust, UrlPath, keywords};
+use super::fault::{Judge, LONGEST_MILLISECONDS};
+use super::network::is_unicast;
+use super::{HostName, Id, Identity, Invalid, Label, LoadBalancer, TlsOptions, Token, Trust, UrlPath, keywords};
 
 keywords!(PoolProtocol {
     Http = "HTTP",
@@ -168,6 +170,27 @@ impl Pool {
     pub fn is_probed_by_agent(&self) -> bool {
         self.enabled_monitor().is_some_and(|monitor| self.protocol == PoolProtocol::Udp || monitor.check == Check::Ping)
     }
+
+    pub(super) fn check(&self, judge: &mut Judge) {
+        let is_udp = self.protocol == PoolProtocol::Udp;
+        let reason = "LEAST_CONNECTIONS cannot balance UDP: nftables cannot compare members' flows; use ROUND_ROBIN";
+        judge.require(!is_udp || self.algorithm != Algorithm::LeastConnections, "lb_algorithm", reason);
+        judge.require(!is_udp || self.tls.is_none(), "tls_enabled", "a UDP pool cannot use TLS");
+        let field = "session_persistence";
+        match &self.persistence {
+            None => {}
+            Some(Persistence::SourceIp { timeout, granularity }) => {
+                let reason = "persistence_timeout and persistence_granularity are for UDP pools only";
+                judge.require(is_udp || (timeout.is_none() && granularity.is_none()), field, reason);
+                judge.require(*timeout != Some(0), field, "persistence_timeout must be at least 1");
+                let is_netmask = granularity.is_none_or(|mask| ipnetwork::ip_mask_to_prefix(mask).is_ok());
+                judge.require(is_netmask, field, "persistence_granularity must be a netmask such as 255.255.255.0");
+            }
+            Some(Persistence::HttpCookie | Persistence::AppCookie(_)) => {
+                judge.require(!is_udp, field, "UDP has no cookies; use SOURCE_IP");
+            }
+        }
+    }
 }
 
 impl Member {
@@ -192,6 +215,42 @@ impl Member {
 
     pub fn monitor_endpoint(&self) -> SocketAddr {
         SocketAddr::new(self.monitor_address.unwrap_or(self.address), self.monitor_port.unwrap_or(self.port).get())
+    }
+
+    pub(super) fn check(&self, judge: &mut Judge, pool: &Pool, lb: &LoadBalancer) {
+        judge.require(self.weight <= 256, "weight", "must be from 0 to 256");
+        // haproxy reads an unspecified address as "the address that the client asked for", which would loop.
+        for (field, address) in [("address", Some(self.address)), ("monitor_address", self.monitor_address)] {
+            judge.require(address.is_none_or(is_unicast), field, "must be the address of one host");
+        }
+        if pool.protocol == PoolProtocol::Udp {
+            judge.require(!self.address.is_loopback(), "address", "the kernel does not forward UDP to loopback");
+            let reachable = lb.vip_addresses().any(|vip| vip.is_ipv4() == self.address.is_ipv4());
+            let reason = "the kernel cannot forward UDP between IPv4 and IPv6, and no VIP is of this member's family";
+            judge.require(reachable, "address", reason);
+        }
+    }
+}
+
+impl Monitor {
+    pub(super) fn check(&self, judge: &mut Judge, pool: &Pool) {
+        let longest = LONGEST_MILLISECONDS / 1000;
+        for (field, seconds) in [("delay", self.delay), ("timeout", self.timeout)] {
+            judge.require((1..=longest).contains(&seconds), field, format_args!("must be from 1 to {longest} seconds"));
+        }
+        for (field, count) in [("max_retries", self.rise), ("max_retries_down", self.fall)] {
+            judge.require((1..=10).contains(&count), field, "must be from 1 to 10");
+        }
+        if pool.protocol == PoolProtocol::Udp {
+            let possible = !matches!(self.check, Check::Https(_) | Check::TlsHello);
+            judge.require(possible, "type", "a UDP pool is checked with UDP-CONNECT, TCP, HTTP or PING");
+        } else {
+            judge.require(self.check != Check::UdpConnect, "type", "UDP-CONNECT checks only a UDP pool");
+        }
+        if let Check::Http(check) | Check::Https(check) = &self.check {
+            let can_be_sent = check.domain_name.is_none() || check.version == HttpVersion::Http11;
+            judge.require(can_be_sent, "domain_name", "needs http_version 1.1");
+        }
     }
 }
 

@@ -168,6 +168,12 @@ checked_text!(
     "is not a device name: use ASCII letters, digits, '-', '_' and '.'"
 );
 
+impl Line {
+    pub fn slash() -> Self {
+        Self("/".into())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

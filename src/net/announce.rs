@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::layout::{Layout, is_link_local};
 use super::{Namespace, frames};
+use crate::task::spawn_vital;
 
 /// Neutron's L2 agent wires a port seconds after it appears, or much later on a busy host, and earlier frames are lost.
 /// These are the seconds between the rounds that follow those which the operator asked for.
@@ -25,7 +26,6 @@ const LONGEST_REST: Duration = Duration::from_millis(300);
 
 pub struct Announcer {
     rounds: u32,
-    l2_agent: bool,
     queue: Mutex<Queue>,
     added: tokio::sync::Notify,
 }
@@ -49,8 +49,8 @@ enum Turn {
 }
 
 impl Announcer {
-    pub fn new(rounds: u32, l2_agent: bool) -> Arc<Self> {
-        Arc::new(Self { rounds, l2_agent, queue: Mutex::default(), added: tokio::sync::Notify::new() })
+    pub fn new(rounds: u32) -> Arc<Self> {
+        Arc::new(Self { rounds, queue: Mutex::default(), added: tokio::sync::Notify::new() })
     }
 
     pub fn start(self: &Arc<Self>, layout: Arc<Layout>) {
@@ -62,7 +62,7 @@ impl Announcer {
         if std::mem::replace(&mut queue.is_served, true) {
             self.added.notify_one();
         } else {
-            tokio::spawn(Arc::clone(self).serve());
+            spawn_vital(Arc::clone(self).serve());
         }
     }
 
@@ -102,17 +102,18 @@ impl Announcer {
         };
         let layout = Arc::clone(&entry.layout);
         entry.rounds_sent += 1;
-        match self.gap_after(entry.rounds_sent) {
+        let awaits_wiring = layout.devices.iter().any(|device| device.plug.is_wired_by_l2_agent());
+        match self.gap_after(entry.rounds_sent, awaits_wiring) {
             Some(gap) => entry.due = now + gap,
             None => drop(queue.by_namespace.remove(&layout.namespace)),
         }
         Turn::Send(layout)
     }
 
-    fn gap_after(&self, rounds_sent: u32) -> Option<Duration> {
+    fn gap_after(&self, rounds_sent: u32, awaits_wiring: bool) -> Option<Duration> {
         match rounds_sent.checked_sub(self.rounds) {
             None => Some(1),
-            Some(further) => GAPS_UNTIL_WIRED.get(further as usize).copied().filter(|_| self.l2_agent),
+            Some(further) => GAPS_UNTIL_WIRED.get(further as usize).copied().filter(|_| awaits_wiring),
         }
         .map(Duration::from_secs)
     }
@@ -164,8 +165,8 @@ mod tests {
     use super::*;
 
     fn seconds_of_rounds(rounds: u32, l2_agent: bool) -> Vec<u64> {
-        let announcer = Announcer::new(rounds, l2_agent);
-        let gaps = (1..).map_while(|sent| announcer.gap_after(sent)).map(|gap| gap.as_secs());
+        let announcer = Announcer::new(rounds);
+        let gaps = (1..).map_while(|sent| announcer.gap_after(sent, l2_agent)).map(|gap| gap.as_secs());
         gaps.fold(vec![0], |times, gap| [&times[..], &[times[times.len() - 1] + gap]].concat())
     }
 
@@ -178,8 +179,10 @@ mod tests {
 
     #[test]
     fn no_rounds_means_silence_even_with_an_l2_agent() {
-        let announcer = Announcer::new(0, true);
-        announcer.start(Arc::default());
+        let announcer = Announcer::new(0);
+        let mut model = crate::model::example::model(crate::model::example::web());
+        model.instance.vip_port.plug = crate::model::Plug::LinuxBridge { bridge: None };
+        announcer.start(Arc::new(Layout::of(&model)));
         assert!(matches!(announcer.next_turn(), Turn::Finish));
     }
 }

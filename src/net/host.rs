@@ -15,7 +15,7 @@ use super::plan::plan;
 use super::step::{Step, SwitchStep};
 use super::watch::{LinkWatch, NamespaceWatch};
 use super::{Namespace, sysctl};
-use crate::model::{Id, LoadBalancer, Port};
+use crate::model::{Id, Model, Port};
 use crate::settings::Network;
 
 /// One round does the work and another confirms it. More are needed only for the kernel's side effects.
@@ -28,14 +28,14 @@ pub struct Converged {
 }
 
 pub struct Host {
-    l2_agent: bool,
     switch: Switch,
     links: LinkWatch,
     announcer: Arc<Announcer>,
-    tenants: Mutex<HashMap<Id, Arc<Tenant>>>,
+    namespaces: Mutex<HashMap<Id, Arc<Watched>>>,
 }
 
-struct Tenant {
+/// A namespace that this agent keeps open and listens to.
+struct Watched {
     namespace: Namespace,
     watch: NamespaceWatch,
     /// What was found to be in place at the last look.
@@ -43,60 +43,56 @@ struct Tenant {
 }
 
 impl Host {
-    /// With `l2_agent`, Neutron wires the ports: a new switch port starts on the dead VLAN, its tag is then left alone,
-    /// and announcements go on for a minute.
-    pub fn new(settings: &Network, l2_agent: bool) -> Result<Self> {
+    pub fn new(settings: &Network) -> Result<Self> {
         Ok(Self {
-            l2_agent,
             switch: Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout),
             links: LinkWatch::open().context("cannot watch the host's network devices")?,
-            announcer: Announcer::new(settings.send_gratuitous_arp, l2_agent),
-            tenants: Mutex::default(),
+            announcer: Announcer::new(settings.send_gratuitous_arp),
+            namespaces: Mutex::default(),
         })
     }
 
     pub fn open(&self, id: &Id) -> Result<Option<Namespace>> {
-        let held = self.tenants.lock().get(id).map(|tenant| tenant.namespace.clone());
+        let held = self.namespaces.lock().get(id).map(|watched| watched.namespace.clone());
         held.map_or_else(|| Namespace::open(&namespace_name(id)), |namespace| Ok(Some(namespace)))
     }
 
     /// Builds what is missing and repairs what differs. It asks the kernel nothing unless the layout or the host has
     /// changed.
-    pub async fn converge(&self, lb: &LoadBalancer) -> Result<Converged> {
+    pub async fn converge(&self, id: &Id, layout: Layout) -> Result<Converged> {
         let mut steps = Vec::new();
-        let tenant = self.tenant(&lb.id, &mut steps).await?;
-        let layout = Layout::of(lb);
-        let is_same = tenant.settled.lock().as_deref() == Some(&layout);
-        if !(is_same && self.is_untouched(&tenant, &layout)) {
-            self.repair(&tenant, Arc::new(layout), &mut steps).await?;
+        let watched = self.watch(id, &mut steps).await?;
+        let is_same = watched.settled.lock().as_deref() == Some(&layout);
+        if !(is_same && self.is_untouched(&watched, &layout)) {
+            self.repair(&watched, Arc::new(layout), &mut steps).await?;
         }
-        Ok(Converged { namespace: tenant.namespace.clone(), steps })
+        Ok(Converged { namespace: watched.namespace.clone(), steps })
     }
 
     /// Whether the network is still as the last `converge` left it.
     pub fn is_intact(&self, id: &Id) -> bool {
-        let Some(tenant) = self.tenants.lock().get(id).cloned() else { return false };
-        let Some(layout) = tenant.settled.lock().clone() else { return false };
-        let is_intact = tenant.namespace.is_published() && self.is_untouched(&tenant, &layout);
+        let Some(watched) = self.namespaces.lock().get(id).cloned() else { return false };
+        let Some(layout) = watched.settled.lock().clone() else { return false };
+        let is_intact = watched.namespace.is_published() && self.is_untouched(&watched, &layout);
         if !is_intact {
             // The news has been used up, so the next `converge` must not rely on hearing it.
-            self.unsettle(&tenant);
+            self.unsettle(&watched);
         }
         is_intact
     }
 
     /// What `converge` would do.
-    pub async fn preview(&self, lb: &LoadBalancer) -> Result<Vec<String>> {
-        let (layout, namespace) = (Arc::new(Layout::of(lb)), self.open(&lb.id)?);
+    pub async fn preview(&self, id: &Id, layout: Layout) -> Result<Vec<String>> {
+        let (layout, namespace) = (Arc::new(layout), self.open(id)?);
         let kernel = Arc::new(Kernel::open(namespace.as_ref()).await?);
-        let steps = plan(&layout, &self.observe(&kernel, &layout).await?, self.l2_agent)?;
+        let steps = plan(&layout, &self.observe(&kernel, &layout).await?)?;
         let creation = namespace.is_none().then(|| format!("create namespace {}", layout.namespace));
         Ok(creation.into_iter().chain(steps.iter().map(Step::to_string)).collect())
     }
 
     /// Starts the announcements of a load balancer's addresses over.
-    pub fn announce(&self, lb: &LoadBalancer) {
-        self.announcer.start(Arc::new(Layout::of(lb)));
+    pub fn announce(&self, model: &Model) {
+        self.announcer.start(Arc::new(Layout::of(model)));
     }
 
     /// Removes the ports and the namespace, from any half-finished state.
@@ -107,24 +103,24 @@ impl Host {
         let mut observed = self.observe(&kernel, &layout).await?;
         // The addresses stop answering even while the switch is out of reach. Its ports then wait for the next try.
         let switch_failure = observed.switch_failure.take();
-        self.apply(&kernel, &plan(&layout, &observed, self.l2_agent)?).await?;
+        self.apply(&kernel, &plan(&layout, &observed)?).await?;
         if let Some(failure) = switch_failure {
             bail!("{failure}");
         }
-        if let Some(tenant) = self.tenants.lock().remove(id) {
-            self.unsettle(&tenant);
+        if let Some(watched) = self.namespaces.lock().remove(id) {
+            self.unsettle(&watched);
         }
         tokio::task::spawn_blocking(move || Namespace::unpublish(&layout.namespace)).await?
     }
 
-    async fn tenant(&self, id: &Id, done: &mut Vec<String>) -> Result<Arc<Tenant>> {
-        let held = self.tenants.lock().get(id).cloned();
-        if let Some(tenant) = held {
-            if !tenant.namespace.is_published() {
-                tenant.namespace.publish().await?;
-                done.push(format!("restore namespace {}", tenant.namespace.name()));
+    async fn watch(&self, id: &Id, done: &mut Vec<String>) -> Result<Arc<Watched>> {
+        let held = self.namespaces.lock().get(id).cloned();
+        if let Some(watched) = held {
+            if !watched.namespace.is_published() {
+                watched.namespace.publish().await?;
+                done.push(format!("restore namespace {}", watched.namespace.name()));
             }
-            return Ok(tenant);
+            return Ok(watched);
         }
         let name = namespace_name(id);
         let namespace = match Namespace::open(&name)? {
@@ -135,21 +131,21 @@ impl Host {
             }
         };
         let watch = namespace.run(|| NamespaceWatch::open().context("cannot watch the namespace")).await?;
-        let tenant = Arc::new(Tenant { namespace, watch, settled: Mutex::default() });
-        self.tenants.lock().insert(id.clone(), Arc::clone(&tenant));
-        Ok(tenant)
+        let watched = Arc::new(Watched { namespace, watch, settled: Mutex::default() });
+        self.namespaces.lock().insert(id.clone(), Arc::clone(&watched));
+        Ok(watched)
     }
 
-    fn is_untouched(&self, tenant: &Tenant, layout: &Layout) -> bool {
+    fn is_untouched(&self, watched: &Watched, layout: &Layout) -> bool {
         let (links, switch) = (self.links.quiet(), self.switch.quiet());
-        !tenant.watch.heard_something()
+        !watched.watch.heard_something()
             && layout.devices.iter().all(|device| {
                 links.contains(&device.outer) && (!device.is_on_switch() || switch.contains(&device.outer))
             })
     }
 
-    fn unsettle(&self, tenant: &Tenant) {
-        if let Some(layout) = tenant.settled.lock().take() {
+    fn unsettle(&self, watched: &Watched) {
+        if let Some(layout) = watched.settled.lock().take() {
             self.disarm(&layout);
         }
     }
@@ -160,22 +156,22 @@ impl Host {
         }
     }
 
-    async fn repair(&self, tenant: &Tenant, layout: Arc<Layout>, done: &mut Vec<String>) -> Result<()> {
-        self.unsettle(tenant);
+    async fn repair(&self, watched: &Watched, layout: Arc<Layout>, done: &mut Vec<String>) -> Result<()> {
+        self.unsettle(watched);
         self.announcer.amend(&layout);
-        let outcome = self.run_rounds(tenant, &layout, done).await;
+        let outcome = self.run_rounds(watched, &layout, done).await;
         match outcome {
-            Ok(true) => *tenant.settled.lock() = Some(layout),
+            Ok(true) => *watched.settled.lock() = Some(layout),
             _ => self.disarm(&layout),
         }
         outcome.map(drop)
     }
 
     /// Returns whether any further change will be heard of.
-    async fn run_rounds(&self, tenant: &Tenant, layout: &Arc<Layout>, done: &mut Vec<String>) -> Result<bool> {
-        let kernel = Arc::new(Kernel::open(Some(&tenant.namespace)).await?);
+    async fn run_rounds(&self, watched: &Watched, layout: &Arc<Layout>, done: &mut Vec<String>) -> Result<bool> {
+        let kernel = Arc::new(Kernel::open(Some(&watched.namespace)).await?);
         for round in 0..MOST_ROUNDS {
-            tenant.watch.heard_something();
+            watched.watch.heard_something();
             for device in &layout.devices {
                 self.links.quiet().arm(&device.outer);
                 if device.is_on_switch() {
@@ -183,12 +179,12 @@ impl Host {
                 }
             }
             let observed = self.observe(&kernel, layout).await?;
-            let steps = plan(layout, &observed, self.l2_agent)?;
+            let steps = plan(layout, &observed)?;
             if steps.is_empty() {
                 return Ok(observed.switch_failure.is_none());
             }
             if round == 0 {
-                tune(&tenant.namespace, layout, &observed).await?;
+                tune(&watched.namespace, layout, &observed).await?;
             }
             let applied = self.apply(&kernel, &steps).await;
             // Also after a failure, since the next try will not repeat the steps that succeeded.

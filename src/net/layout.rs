@@ -1,15 +1,15 @@
 //! The devices, addresses, routes and rules that a model needs. Pure.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnetwork::IpNetwork;
 
-use crate::model::{Address, Id, ListenerProtocol, LoadBalancer, Mac, Plug, Port};
+use super::routing::{MAIN_TABLE, Route, Rule, Selector, Table, everywhere, route_to, subnet};
+use crate::digest::sha256;
+use crate::model::{Address, Id, LoadBalancer, Mac, Member, Model, Plug, Port};
 
 pub const OUTER_PREFIX: &str = "tap";
 pub const VETH_PREFIX: &str = "ns-";
-pub const MAIN_TABLE: u32 = 254;
 /// Each VIP's table follows from here. Its number is also the packet mark that selects it.
 pub const FIRST_VIP_TABLE: u32 = 1000;
 const DEFAULT_MTU: u32 = 1500;
@@ -20,7 +20,7 @@ pub fn namespace_name(id: &Id) -> String {
 
 /// The packet mark that routes a forwarded packet as if it came from each VIP.
 pub fn vip_marks(lb: &LoadBalancer) -> impl Iterator<Item = (IpAddr, u32)> {
-    lb.vips().zip(FIRST_VIP_TABLE..)
+    lb.vip_addresses().zip(FIRST_VIP_TABLE..)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,61 +45,85 @@ pub struct Device {
     pub mac: Mac,
     pub mtu: u32,
     pub addresses: Vec<IpNetwork>,
+    /// VIPs that move between this instance and its peers. They are neither added nor removed here.
+    pub floating: Vec<IpNetwork>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Route {
-    pub table: u32,
-    pub destination: IpNetwork,
-    pub gateway: Option<IpAddr>,
-    pub device: String,
-    pub metric: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rule {
-    pub selector: Selector,
-    pub table: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Selector {
-    From(IpAddr),
-    Mark { mark: u32, is_ipv6: bool },
+/// An address that only an earlier model has, or has with these routes.
+struct Earlier<'a> {
+    address: &'a Address,
+    device: String,
+    is_given_up: bool,
 }
 
 impl Layout {
-    pub fn of(lb: &LoadBalancer) -> Self {
-        let devices: Vec<Device> = lb.ports().map(Device::of).collect();
-        let mut main = Table::new(MAIN_TABLE, lb);
-        let addresses = lb
-            .ports()
-            .zip(&devices)
-            .flat_map(|(port, device)| port.addresses.iter().map(|address| (address, device.inner.as_str())));
-        main.fill(&addresses.collect::<Vec<_>>());
-        let mut routes = main.routes;
-        let mut rules = Vec::new();
+    pub fn of(model: &Model) -> Self {
+        Self::keeping(model, &[])
+    }
 
-        let (vips, vip_device) = (&lb.vip_port.addresses, devices[0].inner.as_str());
-        for (vip, table) in vips.iter().zip(FIRST_VIP_TABLE..) {
-            let is_ipv6 = vip.cidr.is_ipv6();
-            let siblings = vips.iter().filter(|other| other.cidr.is_ipv6() == is_ipv6 && other.cidr != vip.cidr);
-            let addresses: Vec<_> = std::iter::once(vip).chain(siblings).map(|each| (each, vip_device)).collect();
-            // With one way out there is nothing to choose, and the namespace looks as the Python agent's does.
-            if addresses.len() == 1 && lb.member_ports.is_empty() {
-                continue;
+    /// With what it can keep of ports as earlier models had them, newest first. Connections that exist go on through
+    /// those, and new ones to the model's members go the model's way.
+    pub fn keeping(model: &Model, earlier_ports: &[Port]) -> Self {
+        let (lb, ports) = (&model.load_balancer, model.ports_with_vips());
+        let mut devices: Vec<Device> = model.instance.ports().map(Device::of).collect();
+        for vip in &lb.vips {
+            if model.instance.peers.is_empty() { devices[0].hold(vip.cidr) } else { devices[0].floating.push(vip.cidr) }
+        }
+        let names: Vec<String> = devices.iter().map(|device| device.inner.clone()).collect();
+        let earlier = add_earlier_ports(&mut devices, earlier_ports);
+        let own: Vec<IpNetwork> = devices.iter().flat_map(Device::all_addresses).copied().collect();
+        let members: Vec<IpAddr> = lb.members().map(|member| member.address).collect();
+
+        let mut main = Table::new(MAIN_TABLE, &own);
+        let on_devices =
+            ports.iter().zip(&names).flat_map(|(port, name)| port.addresses.iter().map(|own| (own, &**name)));
+        main.fill(&on_devices.collect::<Vec<_>>());
+        for Earlier { address, device, is_given_up } in &earlier {
+            let known = main.routes.len();
+            main.fill_from_earlier(address, device, &members);
+            let keeps_subnet = main.routes[known..].iter().any(|route| route.destination == subnet(address.cidr));
+            // The kernel already prefers a device's newest IPv6 address, and would prefer a /128 to it.
+            let is_passed_over = address.cidr.is_ipv6() && names.contains(device);
+            if *is_given_up && !keeps_subnet && !is_passed_over {
+                // Without its subnet, an address is not chosen as the source of new connections.
+                let held = devices.iter_mut().flat_map(|device| &mut device.addresses);
+                held.filter(|cidr| **cidr == address.cidr).for_each(|cidr| *cidr = cidr.ip().into());
             }
-            let mut own = Table::new(table, lb);
-            own.fill(&addresses);
-            // Even without a gateway, a reply must not fall through to a member port.
-            own.add(everywhere(is_ipv6), None, vip_device);
-            routes.extend(own.routes);
-            let selectors = [Selector::From(vip.cidr.ip()), Selector::Mark { mark: table, is_ipv6 }];
-            rules.extend(selectors.map(|selector| Rule { selector, table }));
         }
 
-        let forwards_udp = lb.listeners.iter().any(|listener| listener.protocol == ListenerProtocol::Udp);
-        Self { namespace: namespace_name(&lb.id), devices, retired: Vec::new(), routes, rules, forwards_udp }
+        let forwards_udp = lb.has_udp_listener();
+        let mut layout =
+            Self { namespace: namespace_name(&lb.id), routes: main.routes, forwards_udp, devices, ..Self::default() };
+        let (vip_device, mut numbers) = (names[0].as_str(), FIRST_VIP_TABLE..);
+        for (vip, number) in lb.vips.iter().zip(&mut numbers) {
+            let is_ipv6 = vip.cidr.is_ipv6();
+            let siblings = lb.vips.iter().filter(|other| other.cidr.is_ipv6() == is_ipv6 && other.cidr != vip.cidr);
+            let addresses: Vec<_> = std::iter::once(vip).chain(siblings).map(|each| (each, vip_device)).collect();
+            // With one way out there is nothing to choose, and the namespace looks as the Python agent's does.
+            if addresses.len() == 1 && layout.devices.len() == 1 {
+                continue;
+            }
+            let mut table = Table::new(number, &own);
+            table.fill(&addresses);
+            for each in earlier.iter().filter(|it| it.device == vip_device && it.address.cidr.is_ipv6() == is_ipv6) {
+                table.fill_from_earlier(each.address, vip_device, &members);
+            }
+            layout.add_table(table, number, vip.cidr.ip(), vip_device);
+            layout.rules.push(Rule { selector: Selector::Mark { mark: number, is_ipv6 }, table: number });
+        }
+        for (each, number) in earlier.iter().filter(|each| each.is_given_up).zip(numbers) {
+            let mut table = Table::new(number, &own);
+            table.fill(&[(each.address, &each.device)]);
+            layout.add_table(table, number, each.address.cidr.ip(), &each.device);
+        }
+        layout
+    }
+
+    /// Makes everything from `source` leave by `device`, even where the table has no gateway for it.
+    fn add_table(&mut self, mut table: Table, number: u32, source: IpAddr, device: &str) {
+        table.add(everywhere(source.is_ipv6()), None, device);
+        self.routes.extend(table.routes);
+        self.rules.push(Rule { selector: Selector::From(source), table: number });
     }
 
     /// What is left of a deleted load balancer.
@@ -114,31 +138,81 @@ impl Layout {
     /// The MAC of a veth's outer end, which marks it as this load balancer's from the moment it exists. It is a high
     /// one, because a Linux bridge takes the lowest of its ports' for its own.
     pub fn mark(&self, outer: &str) -> Mac {
-        let digest = ring::digest::digest(&ring::digest::SHA256, format!("{} {outer}", self.namespace).as_bytes());
+        let digest = sha256(format!("{} {outer}", self.namespace).as_bytes());
         let mut octets = [0xfe; 6];
-        octets[1..].copy_from_slice(&digest.as_ref()[..5]);
+        octets[1..].copy_from_slice(&digest[..5]);
         Mac(octets)
     }
+}
+
+/// Adds the devices and addresses that clash with none of those before them.
+fn add_earlier_ports<'a>(devices: &mut Vec<Device>, ports: &'a [Port]) -> Vec<Earlier<'a>> {
+    let mut earlier = Vec::new();
+    for port in ports {
+        let bare = Device { addresses: Vec::new(), ..Device::of(port) };
+        let same = devices.iter().position(|device| device.outer == bare.outer);
+        if same.map_or(devices.iter().any(|device| device.mac == bare.mac), |same| devices[same].plug != bare.plug) {
+            continue;
+        }
+        let place = same.unwrap_or(devices.len());
+        for address in &port.addresses {
+            let has_it = |device: &Device| device.all_addresses().any(|cidr| cidr.ip() == address.cidr.ip());
+            let holder = devices.iter().position(has_it);
+            if holder.is_none() {
+                devices.extend((place == devices.len()).then(|| bare.clone()));
+                devices[place].hold(address.cidr);
+            }
+            if holder.is_none_or(|holder| holder == place) {
+                earlier.push(Earlier { address, device: bare.inner.clone(), is_given_up: holder.is_none() });
+            }
+        }
+    }
+    earlier
+}
+
+/// Whether a member of both models was reached through a port that only the old one has.
+pub fn reroutes_a_member(old: &Model, new: &Model) -> bool {
+    let is_dropped = |port: &&Port| new.instance.ports().all(|kept| kept.id != port.id);
+    let dropped: Vec<_> = old.instance.member_ports.iter().filter(is_dropped).map(|it| Device::of(it).inner).collect();
+    if dropped.is_empty() {
+        return false;
+    }
+    let routes = Layout::of(old).routes;
+    let main = || routes.iter().filter(|route| route.table == MAIN_TABLE);
+    let staying: std::collections::BTreeSet<_> = new.load_balancer.members().map(Member::endpoint).collect();
+    let mut in_both = old.load_balancer.members().filter(|member| staying.contains(&member.endpoint()));
+    in_both.any(|member| route_to(main(), member.address).is_some_and(|route| dropped.contains(&route.device)))
 }
 
 impl Device {
     fn of(port: &Port) -> Self {
         let stem = port.id.get(..11).unwrap_or(&port.id);
         let is_internal = matches!(port.plug, Plug::OpenVswitch { veth: false, .. });
-        let mut addresses: Vec<IpNetwork> = port.addresses.iter().map(|address| address.cidr).collect();
-        if addresses.iter().any(IpNetwork::is_ipv6) {
-            addresses
-                .extend(IpNetwork::new(link_local(port.mac).into(), 64).ok().filter(|own| !addresses.contains(own)));
-        }
-        Self {
+        let mut device = Self {
             port: port.id.clone(),
             inner: format!("{}{stem}", if is_internal { OUTER_PREFIX } else { VETH_PREFIX }),
             outer: format!("{OUTER_PREFIX}{stem}"),
             plug: port.plug.clone(),
             mac: port.mac,
             mtu: port.mtu.unwrap_or(DEFAULT_MTU),
-            addresses,
+            addresses: Vec::new(),
+            floating: Vec::new(),
+        };
+        port.addresses.iter().for_each(|address| device.hold(address.cidr));
+        device
+    }
+
+    fn hold(&mut self, cidr: IpNetwork) {
+        let link_local = IpNetwork::new(link_local(self.mac).into(), 64).ok().filter(|_| cidr.is_ipv6());
+        for cidr in std::iter::once(cidr).chain(link_local) {
+            if !self.addresses.contains(&cidr) {
+                self.addresses.push(cidr);
+            }
         }
+    }
+
+    pub fn all_addresses(&self) -> impl Iterator<Item = &IpNetwork> {
+        self.addresses.iter().chain(&self.floating)
     }
 
     pub fn is_veth(&self) -> bool {
@@ -148,77 +222,6 @@ impl Device {
     pub fn is_on_switch(&self) -> bool {
         matches!(self.plug, Plug::OpenVswitch { .. })
     }
-}
-
-impl Route {
-    /// The route to a subnet of ours, which the kernel adds and removes with the address.
-    pub fn is_connected(&self) -> bool {
-        self.table == MAIN_TABLE && self.gateway.is_none()
-    }
-}
-
-/// One routing table, in which the first route to a destination wins.
-struct Table {
-    number: u32,
-    routes: Vec<Route>,
-    destinations: BTreeSet<IpNetwork>,
-    /// The kernel refuses these as gateways, and one bad host route must not spoil the load balancer.
-    impossible_gateways: Vec<IpAddr>,
-}
-
-impl Table {
-    fn new(number: u32, lb: &LoadBalancer) -> Self {
-        let own = || lb.ports().flat_map(|port| &port.addresses).map(|address| address.cidr);
-        let broadcasts = own().filter_map(broadcast).map(IpAddr::from);
-        let impossible_gateways = own().map(|cidr| cidr.ip()).chain(broadcasts).collect();
-        Self { number, routes: Vec::new(), destinations: BTreeSet::new(), impossible_gateways }
-    }
-
-    /// Subnets come first, since the other routes' gateways are reached through them.
-    fn fill(&mut self, addresses: &[(&Address, &str)]) {
-        for (address, device) in addresses {
-            if address.cidr.prefix() != 0 && address.cidr != IpNetwork::from(address.cidr.ip()) {
-                self.add(address.cidr, None, device);
-            }
-        }
-        for (address, device) in addresses {
-            if let Some(gateway) = address.default_nexthop() {
-                self.add(everywhere(gateway.is_ipv6()), Some(gateway), device);
-            }
-            for route in &address.host_routes {
-                self.add(route.destination, Some(route.nexthop), device);
-            }
-        }
-    }
-
-    fn add(&mut self, destination: IpNetwork, gateway: Option<IpAddr>, device: &str) {
-        let destination = subnet(destination);
-        let is_possible = gateway.is_none_or(|gateway| !self.impossible_gateways.contains(&gateway));
-        if is_possible && self.destinations.insert(destination) {
-            let mut route = Route { table: self.number, destination, gateway, device: device.to_owned(), metric: 0 };
-            if destination.is_ipv6() {
-                // The kernel's defaults.
-                route.metric = if route.is_connected() { 256 } else { 1024 };
-            }
-            self.routes.push(route);
-        }
-    }
-}
-
-pub fn subnet(cidr: IpNetwork) -> IpNetwork {
-    IpNetwork::new(cidr.network(), cidr.prefix()).unwrap_or(cidr)
-}
-
-pub fn broadcast(cidr: IpNetwork) -> Option<Ipv4Addr> {
-    match cidr {
-        IpNetwork::V4(cidr) if cidr.prefix() < 31 => Some(cidr.broadcast()),
-        _ => None,
-    }
-}
-
-pub fn everywhere(is_ipv6: bool) -> IpNetwork {
-    let any = if is_ipv6 { IpAddr::from(Ipv6Addr::UNSPECIFIED) } else { Ipv4Addr::UNSPECIFIED.into() };
-    IpNetwork::new(any, 0).unwrap_or(any.into())
 }
 
 pub fn is_link_local(address: IpAddr) -> bool {

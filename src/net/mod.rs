@@ -13,13 +13,14 @@ pub mod netlink;
 mod observed;
 mod ovs;
 mod plan;
+mod routing;
 mod step;
 pub mod sysctl;
 mod twin;
 mod watch;
 
-pub use host::Host;
-pub use layout::vip_marks;
+pub use host::{Converged, Host};
+pub use layout::{Layout, reroutes_a_member, vip_marks};
 pub use namespace::{Identity, Namespace};
 pub use ovs::Switch;
 pub use twin::announced_elsewhere;

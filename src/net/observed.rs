@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnetwork::IpNetwork;
 
-use super::layout::{Layout, OUTER_PREFIX, Route, Rule, VETH_PREFIX};
+use super::layout::{Layout, OUTER_PREFIX, VETH_PREFIX};
+use super::routing::{Route, Rule};
 use crate::model::{Mac, Plug};
 
 /// The alias of a veth's inner end while its outer end is on Open vSwitch. Nothing else in the kernel tells.

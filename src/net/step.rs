@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use super::layout::{MAIN_TABLE, Route, Rule, Selector};
+use super::routing::{MAIN_TABLE, Route, Rule, Selector};
 use crate::model::Mac;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

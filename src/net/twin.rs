@@ -12,19 +12,19 @@ use tokio::io::unix::AsyncFd;
 
 use super::layout::namespace_name;
 use super::{Namespace, frames};
-use crate::model::{LoadBalancer, Mac};
+use crate::model::{Mac, Model};
 
 const LONGEST_ANNOUNCEMENT: usize = 128;
 
 /// Returns when a frame arrives that is this load balancer's own announcement of a VIP, with its own MAC address.
-pub async fn announced_elsewhere(lb: &LoadBalancer) -> Result<()> {
-    let mac = lb.vip_port.mac;
+pub async fn announced_elsewhere(Model { load_balancer: lb, instance }: &Model) -> Result<()> {
+    let mac = instance.vip_port.mac;
     let namespace = Namespace::open(&namespace_name(&lb.id))?.context("the namespace is gone")?;
     let socket = Socket(Some(namespace.run(move || listen(mac)).await?));
     // SAFETY: `Socket` keeps its descriptor open, under one number, until it is dropped.
     let socket = unsafe { AsyncFd::register(socket) }.map_err(std::io::Error::from)?;
     drop(namespace);
-    let ours: Vec<_> = lb.vips().map(|vip| frames::announcement(mac, vip)).collect();
+    let ours: Vec<_> = lb.vip_addresses().map(|vip| frames::announcement(mac, vip)).collect();
     let mut frame = [0; LONGEST_ANNOUNCEMENT];
     loop {
         let receive = |socket: &Socket| Ok(recv(socket.as_raw_fd(), &mut frame, MsgFlags::empty())?);

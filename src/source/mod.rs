@@ -3,10 +3,11 @@
 pub mod files;
 pub mod neutron;
 pub mod octavia;
+mod spec;
 
 use anyhow::{Context, Result};
 
-use crate::model::Plug;
+use crate::model::{Plug, Vlan};
 use crate::settings::{InterfaceDriver, Network};
 
 /// How this host plugs a Neutron port for its L2 agent to wire.
@@ -15,7 +16,7 @@ fn neutron_plug(network: &Network) -> Result<Plug> {
         InterfaceDriver::LinuxBridge => Ok(Plug::LinuxBridge { bridge: None }),
         InterfaceDriver::OpenVswitch => Ok(Plug::OpenVswitch {
             bridge: network.ovs_integration_bridge.parse().context("ovs_integration_bridge")?,
-            vlan: None,
+            vlan: Vlan::ByL2Agent,
             veth: network.ovs_use_veth,
         }),
     }

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// What a write must outlast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +56,11 @@ pub trait Versioned: Serialize + DeserializeOwned {
     /// Raise it, with a migration and a fixture, for a change that an earlier release would misread.
     const FORMAT: u32 = 1;
     const DURABILITY: Durability = Durability::PowerLoss;
+
+    /// Turns state of the given format into the next. `None` if it does not have that format's shape.
+    fn migrate(_format: u32, _state: &mut Value) -> Option<()> {
+        None
+    }
 }
 
 /// Writes state that only root can read.
@@ -81,7 +87,14 @@ pub fn load<T: Versioned>(path: &Path) -> Result<Option<T>> {
         };
         let Stamp { format } = serde_json::from_slice(&bytes)?;
         ensure!(format <= T::FORMAT, "it has format {format}, and this release reads up to {}: upgrade", T::FORMAT);
-        Ok(Some(serde_json::from_slice(&bytes)?))
+        if format == T::FORMAT {
+            return Ok(Some(serde_json::from_slice(&bytes)?));
+        }
+        let mut state = serde_json::from_slice(&bytes)?;
+        (format..T::FORMAT)
+            .try_for_each(|format| T::migrate(format, &mut state))
+            .with_context(|| format!("it does not have the shape of format {format}"))?;
+        Ok(Some(serde_json::from_value(state)?))
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
@@ -107,14 +120,16 @@ mod tests {
 
     #[test]
     fn released_formats_open_whole() {
-        fn survives<T: Versioned>(name: &str) {
-            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/state/format-1").join(name);
-            let mut stored: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        fn opens_as<T: Versioned>(name: &str, expected: &str) {
+            let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/state");
+            let mut stored: Value = serde_json::from_slice(&fs::read(fixtures.join(expected)).unwrap()).unwrap();
             stored.as_object_mut().unwrap().remove("format");
-            assert_eq!(serde_json::to_value(load::<T>(&path).unwrap()).unwrap(), stored);
+            assert_eq!(serde_json::to_value(load::<T>(&fixtures.join(name)).unwrap()).unwrap(), stored);
         }
-        survives::<Record>("record.json");
-        survives::<Ledger>("ledger.json");
+        opens_as::<Record>("format-1/record.json", "format-2/record.json");
+        opens_as::<Record>("format-2/record.json", "format-2/record.json");
+        opens_as::<Record>("format-2/record-in-change.json", "format-2/record-in-change.json");
+        opens_as::<Ledger>("format-1/ledger.json", "format-1/ledger.json");
     }
 
     #[test]

@@ -8,4 +8,4 @@ mod record;
 pub use directory::StateDirectory;
 pub use file::{Durability, Versioned, load, remove_if_present, save, write_atomically};
 pub use ledger::{Ledger, Reading};
-pub use record::{Change, Record};
+pub use record::{Change, Leftover, Record};

@@ -7,8 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use super::Process;
-use super::process::start_time;
+use super::process::{Process, start_time};
 
 /// A process that was seen. It costs no descriptor until it is opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,11 +1,17 @@
-//! Starting, watching, finding and confining processes. Knows nothing of haproxy or load balancers.
+//! Starting, adopting, watching and confining the processes of any program that runs as a daemon.
+//!
+//! A `Program` is what all its processes share. A `Supervisor` keeps one of them running from one directory.
 
 mod census;
+mod crashes;
 mod launch;
 mod process;
+mod program;
 mod scope;
+mod supervisor;
 
-pub use census::{Sighting, census};
-pub use launch::{Launcher, await_launchers, close_inherited_descriptors_on_exec, find_program};
-pub use process::{Process, Task};
-pub use scope::{Limits, Systemd, is_in_scope, scope_name};
+pub use launch::{Launcher, find_program};
+pub use process::Process;
+pub use program::{OnDeath, Program};
+pub use scope::Limits;
+pub use supervisor::{Predecessor, Supervised, Supervisor};

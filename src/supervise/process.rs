@@ -99,22 +99,6 @@ pub(super) fn start_time(pid: u32) -> io::Result<Option<Duration>> {
     Ok(ticks.map(|ticks: u64| Duration::from_millis(ticks * 10)))
 }
 
-/// A background task that ends with its owner.
-#[derive(Debug)]
-pub struct Task(tokio::task::AbortHandle);
-
-impl Task {
-    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(work).abort_handle())
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use zbus::{Connection, DynamicType, Variant};
 
-use super::Process;
+use super::process::Process;
 
 const PATIENCE: Duration = Duration::from_secs(25);
 const SLICE: &str = "lbaas.slice";

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use rtnetlink::packet_core::NLA_F_NESTED;
 
-use super::request;
+use super::netfilter::request;
 use crate::net::netlink::{Netlink, attribute, push_attribute, tolerate};
 
 // From linux/netfilter/nfnetlink_conntrack.h.

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 
-use super::request;
-use super::ruleset::TABLE;
+use super::netfilter::{TABLE, request};
 use crate::net::netlink::{Netlink, attribute, push_attribute, text};
 
 // From linux/netfilter/nf_tables.h. Every kind of object names its table in attribute 1.

@@ -3,6 +3,7 @@
 
 mod conntrack;
 mod inventory;
+mod netfilter;
 mod nft;
 mod ruleset;
 mod service;
@@ -10,10 +11,10 @@ mod service;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use netlink_sys::protocols::NETLINK_NETFILTER;
+use anyhow::Result;
 
 use self::inventory::Inventory;
+use self::netfilter::open;
 use self::ruleset::{Meter, Ruleset};
 use self::service::Services;
 use crate::model::{Counters, Id, LoadBalancer};
@@ -34,6 +35,13 @@ struct Applied {
     services: Arc<Services>,
     /// That of the namespace's rules when they were last seen to be right. It rises with every change, by anyone.
     generation: Option<u32>,
+    untidy: Option<Box<Untidy>>,
+}
+
+/// Rules that are in force, with what they replaced still around them.
+struct Untidy {
+    ruleset: Ruleset,
+    is_first: bool,
 }
 
 impl Forwarder {
@@ -44,27 +52,49 @@ impl Forwarder {
         lb: &LoadBalancer,
         down: &BTreeSet<Id>,
     ) -> Result<Vec<String>> {
+        Ok([self.switch(namespace, lb, down).await?, self.tidy(namespace).await?].concat())
+    }
+
+    /// The first half of `converge`: new flows follow `lb`, and a failure changes nothing. Old flows, counters and
+    /// sticky clients stay until `tidy`, so switching back loses none of them.
+    pub async fn switch(
+        &mut self,
+        namespace: &Namespace,
+        lb: &LoadBalancer,
+        down: &BTreeSet<Id>,
+    ) -> Result<Vec<String>> {
         let services = Arc::new(Services::of(lb, down));
-        let applied = self.applied.as_ref().filter(|applied| applied.namespace == namespace.identity());
-        let is_same = applied.is_some_and(|applied| applied.services == services);
+        let applied = self.applied.take().filter(|applied| applied.namespace == namespace.identity());
+        let applied = applied.filter(|applied| applied.untidy.is_none());
+        let is_same = applied.as_ref().is_some_and(|applied| applied.services == services);
         if is_same && services.is_empty() {
+            self.applied = applied;
             return Ok(Vec::new());
         }
-        let known_generation = applied.and_then(|applied| applied.generation);
-        self.applied = None;
-
-        let wanted = Arc::clone(&services);
-        let (generation, steps) = namespace
-            .run(move || {
-                if wanted.is_empty() {
-                    Ok((None, withdraw(&wanted)?))
-                } else {
-                    uphold(&wanted, is_same, known_generation)
-                }
-            })
-            .await?;
-        self.applied = Some(Applied { namespace: namespace.identity(), services, generation });
+        let generation = applied.and_then(|applied| applied.generation);
+        let mut next = Applied { namespace: namespace.identity(), services, generation, untidy: None };
+        let (next, steps) = namespace.run(move || next.put_in_force(is_same).map(|steps| (next, steps))).await?;
+        self.applied = Some(next);
         Ok(steps)
+    }
+
+    /// The second half: deletes the rules and ends the flows that the last `switch` left over.
+    pub async fn tidy(&mut self, namespace: &Namespace) -> Result<Vec<String>> {
+        let Some(mut applied) = self.applied.take_if(|applied| applied.untidy.is_some()) else { return Ok(Vec::new()) };
+        let (applied, steps) = namespace.run(move || applied.remove_unused().map(|steps| (applied, steps))).await?;
+        self.applied = Some(applied);
+        Ok(steps)
+    }
+
+    /// Undoes the last `switch` if it made the namespace's first rules, which no earlier model can replace.
+    pub async fn undo_first_rules(&mut self, namespace: &Namespace) -> Result<()> {
+        if let Some(applied) = &mut self.applied
+            && applied.untidy.as_ref().is_some_and(|untidy| untidy.is_first)
+        {
+            applied.services = Arc::default();
+            self.tidy(namespace).await?;
+        }
+        Ok(())
     }
 
     /// The counters of each UDP listener. Bytes include the IP and UDP headers.
@@ -82,51 +112,53 @@ impl Forwarder {
     }
 }
 
-fn open() -> Result<Netlink> {
-    Netlink::open(NETLINK_NETFILTER).context("cannot reach the kernel's netfilter, which UDP listeners need")
-}
+/// These run inside the namespace, and say what they did.
+impl Applied {
+    /// Does nothing to rules that are the same as before and that nobody has touched.
+    fn put_in_force(&mut self, is_same: bool) -> Result<Vec<String>> {
+        // Most load balancers never had a UDP listener, and must work on a kernel without nftables.
+        let has_table = |netlink| matches!(inventory::table_handle(&netlink), Ok(Some(_)));
+        if self.services.is_empty() && !open().is_ok_and(has_table) {
+            return Ok(Vec::new());
+        }
+        let netlink = open()?;
+        let is_intact = Some(inventory::generation(&netlink)?) == self.generation;
+        let mut steps = Vec::new();
+        if !(is_same && is_intact) {
+            let (ruleset, present) = (Ruleset::of(&self.services), Inventory::read(&netlink)?);
+            let is_adopted = self.generation.is_none() && ruleset.matches(&present);
+            if !is_adopted {
+                nft::run(&ruleset.additions(&present, is_intact))?;
+                steps.push("update the UDP rules".to_owned());
+            }
+            self.untidy = Some(Box::new(Untidy { ruleset, is_first: present.chains.is_empty() }));
+        }
+        // Only now is there a filter that keeps the namespace from being a router.
+        if !self.services.is_empty() && sysctl::set_forwarding(true)? {
+            steps.push("turn on forwarding for UDP".into());
+        }
+        Ok(steps)
+    }
 
-/// A request to one of netfilter's subsystems: its message type, and its `struct nfgenmsg`.
-fn request(subsystem: libc::c_int, message: libc::c_int, family: u8) -> (u16, Vec<u8>) {
-    ((subsystem << 8 | message) as u16, vec![family, 0, 0, 0])
-}
-
-/// Puts the rules in force, unless they are the same as at `known_generation` and nobody has touched them. Gives the
-/// generation at which they are right.
-fn uphold(services: &Services, is_same: bool, known_generation: Option<u32>) -> Result<(Option<u32>, Vec<String>)> {
-    let netlink = open()?;
-    let mut generation = Some(inventory::generation(&netlink)?);
-    let is_intact = generation == known_generation;
-    let mut steps = Vec::new();
-    if !(is_same && is_intact) {
-        let (ruleset, present) = (Ruleset::of(services), Inventory::read(&netlink)?);
-        let is_adopted = known_generation.is_none() && ruleset.matches(&present);
-        if !is_adopted {
-            nft::run(&ruleset.additions(&present, is_intact))?;
+    fn remove_unused(&mut self) -> Result<Vec<String>> {
+        let Some(Untidy { ruleset, .. }) = self.untidy.take().map(|untidy| *untidy) else { return Ok(Vec::new()) };
+        let netlink = open()?;
+        let mut steps = Vec::new();
+        if self.services.is_empty() {
+            sysctl::set_forwarding(false)?;
+            nft::run(&[ruleset::deletion()])?;
+            steps.push("remove the UDP rules".to_owned());
+            self.generation = None;
+        } else {
             // Older kernels cannot delete a chain in the transaction that drops the last verdict map to it.
-            nft::run(&ruleset.removals(&present))?;
-            steps.push("update the UDP rules".to_owned());
+            nft::run(&ruleset.removals(&Inventory::read(&netlink)?))?;
             // Someone else's change may have followed ours already.
             let latest = inventory::generation(&netlink)?;
-            generation = ruleset.matches(&Inventory::read(&netlink)?).then_some(latest);
+            self.generation = ruleset.matches(&Inventory::read(&netlink)?).then_some(latest);
         }
-        steps.extend(evict(&netlink, services)?);
+        steps.extend(evict(&netlink, &self.services)?);
+        Ok(steps)
     }
-    // Only now is there a filter that keeps the namespace from being a router.
-    if generation.is_some() && sysctl::set_forwarding(true)? {
-        steps.push("turn on forwarding for UDP".into());
-    }
-    Ok((generation, steps))
-}
-
-fn withdraw(services: &Services) -> Result<Vec<String>> {
-    // Most load balancers never had a UDP listener, and must work on a kernel without nftables.
-    let Some(netlink) = open().ok().filter(|netlink| matches!(inventory::table_handle(netlink), Ok(Some(_)))) else {
-        return Ok(Vec::new());
-    };
-    sysctl::set_forwarding(false)?;
-    nft::run(&[ruleset::deletion()])?;
-    Ok(std::iter::once("remove the UDP rules".to_owned()).chain(evict(&netlink, services)?).collect())
 }
 
 fn evict(netlink: &Netlink, services: &Services) -> Result<Option<String>> {

@@ -136,13 +136,13 @@ pub mod tests {
 
     #[test]
     fn a_flow_ends_only_when_its_member_listener_or_permission_does() {
-        type Change = fn(&mut LoadBalancer);
+        type Edit = fn(&mut LoadBalancer);
         let flow = Flow {
             client: "192.0.2.99".parse().unwrap(),
             destination: "192.0.2.10:80".parse().unwrap(),
             responder: example::member(1).endpoint(),
         };
-        let cases: &[(&str, Change, bool)] = &[
+        let cases: &[(&str, Edit, bool)] = &[
             ("nothing", |_| {}, false),
             ("draining", |lb| lb.pools[0].members[0].weight = 0, false),
             ("made a backup", |lb| lb.pools[0].members[0].backup = true, false),
@@ -152,7 +152,7 @@ pub mod tests {
             ("pool disabled", |lb| lb.pools[0].admin_state_up = false, true),
             ("listener closed", |lb| lb.listeners[0].admin_state_up = false, true),
             ("listener removed", |lb| lb.listeners.clear(), true),
-            ("VIP changed", |lb| lb.vip_port.addresses[0].cidr = "192.0.2.11/24".parse().unwrap(), true),
+            ("VIP changed", |lb| lb.vips[0].cidr = "192.0.2.11/24".parse().unwrap(), true),
             ("forbidden", |lb| lb.listeners[0].allowed_cidrs = vec!["192.0.2.0/26".parse().unwrap()], true),
         ];
         for (name, change, is_stale) in cases {

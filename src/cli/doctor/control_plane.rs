@@ -1,6 +1,6 @@
 //! Checks of the broker and of the server behind it.
 
-use super::{Report, Verdict, counted};
+use super::{Diagnosis, Report, counted};
 use crate::oslo::{Error, Transport};
 use crate::settings::{Mode, Settings};
 use crate::source::neutron::ask_server;
@@ -10,15 +10,15 @@ pub async fn check(report: &mut Report, settings: &Settings, mode: Mode, held: u
         Ok(transport) => transport,
         Err(cause) => {
             return report
-                .add("broker", Verdict::failure(cause, "copy transport_url and the TLS options from the server"));
+                .add("broker", Diagnosis::failure(cause, "copy transport_url and the TLS options from the server"));
         }
     };
     match transport.first_attempt().await {
-        Ok(broker) => report.add("broker", Verdict::ok(broker)),
+        Ok(broker) => report.add("broker", Diagnosis::ok(broker)),
         Err(cause) => {
             let remedy =
                 "see that RabbitMQ runs, and that transport_url and [oslo_messaging_rabbit] match the server's";
-            return report.add("broker", Verdict::failure(cause, remedy));
+            return report.add("broker", Diagnosis::failure(cause, remedy));
         }
     }
     if mode == Mode::Neutron {
@@ -30,15 +30,15 @@ pub async fn check(report: &mut Report, settings: &Settings, mode: Mode, held: u
 
 /// The server lists nothing for a host that it does not know, just as for an idle one, and asking more directly would
 /// register the host. So only a host that holds load balancers can be found unknown.
-fn server(listed: Result<usize, Error>, host: &str, held: usize) -> Verdict {
+fn server(listed: Result<usize, Error>, host: &str, held: usize) -> Diagnosis {
     match listed {
         Err(cause) => {
-            Verdict::failure(cause, "see that neutron-server runs, with the LBaaS v2 plugin and its haproxy driver")
+            Diagnosis::failure(cause, "see that neutron-server runs, with the LBaaS v2 plugin and its haproxy driver")
         }
-        Ok(0) if held > 0 => Verdict::failure(
+        Ok(0) if held > 0 => Diagnosis::failure(
             format!("it lists nothing for the host {host}, which holds {}", counted(held, "load balancer")),
             "set `host` to this agent's name in `openstack network agent list`, and see that it is enabled there",
         ),
-        Ok(listed) => Verdict::ok(format!("it lists {} for the host {host}", counted(listed, "load balancer"))),
+        Ok(listed) => Diagnosis::ok(format!("it lists {} for the host {host}", counted(listed, "load balancer"))),
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use nix::unistd::Group;
 
-use super::{Report, Verdict};
+use super::{Diagnosis, Report};
 use crate::haproxy::capabilities::{Capabilities, Version};
 use crate::haproxy::config::{RenderOptions, Renderer};
 use crate::settings::Haproxy;
@@ -17,24 +17,25 @@ pub fn check(report: &mut Report, settings: &Haproxy) {
         Ok(found) => found,
         Err(cause) => {
             let remedy = format!("install haproxy {} or later, or set [haproxy] binary", Version::OLDEST);
-            return report.add("haproxy", Verdict::failure(cause, remedy));
+            return report.add("haproxy", Diagnosis::failure(cause, remedy));
         }
     };
     report.add("haproxy", features(capabilities));
 
     if !Group::from_name(&settings.user_group).is_ok_and(|group| group.is_some()) {
         let cause = format!("there is no group {} to run it in", settings.user_group);
-        report.add("haproxy", Verdict::failure(cause, "add the group, or set [haproxy] user_group"));
+        report.add("haproxy", Diagnosis::failure(cause, "add the group, or set [haproxy] user_group"));
     }
     if let Some(directory) = &settings.template_dir {
         let checked = Renderer::new(RenderOptions::from_settings(settings, capabilities))
             .and_then(|renderer| renderer.check_overrides(&binary));
-        let failure = |cause| Verdict::failure(cause, "correct the template, or take it out of [haproxy] template_dir");
-        report.add("templates", checked.map_or_else(failure, |()| Verdict::ok(directory.display())));
+        let failure =
+            |cause| Diagnosis::failure(cause, "correct the template, or take it out of [haproxy] template_dir");
+        report.add("templates", checked.map_or_else(failure, |()| Diagnosis::ok(directory.display())));
     }
 }
 
-fn features(haproxy: Capabilities) -> Verdict {
+fn features(haproxy: Capabilities) -> Diagnosis {
     let lacks: Vec<_> = [
         (haproxy.tls, "TLS"),
         (haproxy.prometheus, "PROMETHEUS listeners"),
@@ -48,10 +49,10 @@ fn features(haproxy: Capabilities) -> Verdict {
     let version = haproxy.version;
     if !lacks.is_empty() {
         let remedy = "install haproxy 2.6 or later, built with OpenSSL and the Prometheus exporter";
-        Verdict::warning(format!("version {version} lacks {}", lacks.join("; ")), remedy)
+        Diagnosis::warning(format!("version {version} lacks {}", lacks.join("; ")), remedy)
     } else if haproxy.dynamic_cookies() {
-        Verdict::ok(format!("version {version}"))
+        Diagnosis::ok(format!("version {version}"))
     } else {
-        Verdict::ok(format!("version {version}; before 3.0, adding a member to an HTTP_COOKIE pool needs a reload"))
+        Diagnosis::ok(format!("version {version}; before 3.0, adding a member to an HTTP_COOKIE pool needs a reload"))
     }
 }

@@ -7,7 +7,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::Verdict;
+use super::Diagnosis;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 3);
 const LEAST_FREE_BYTES: u64 = 16 << 20;
@@ -25,32 +25,32 @@ const NEEDED: CapabilitySet = CapabilitySet::KILL
     .union(CapabilitySet::SYS_CHROOT)
     .union(CapabilitySet::SYS_PTRACE);
 
-pub fn privileges() -> Verdict {
+pub fn privileges() -> Diagnosis {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let missing: Vec<_> = NEEDED.difference(held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     if missing.is_empty() {
-        Verdict::ok("every capability that the agent needs")
+        Diagnosis::ok("every capability that the agent needs")
     } else {
-        Verdict::failure(format!("missing {}", missing.join(", ")), "run as root; in a container, grant it these")
+        Diagnosis::failure(format!("missing {}", missing.join(", ")), "run as root; in a container, grant it these")
     }
 }
 
-pub fn kernel() -> Verdict {
+pub fn kernel() -> Diagnosis {
     let release =
         nix::sys::utsname::uname().map(|name| name.release().to_string_lossy().into_owned()).unwrap_or_default();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
     if numbers.next().zip(numbers.next()) >= Some(OLDEST_KERNEL) {
-        Verdict::ok(format!("Linux {release}"))
+        Diagnosis::ok(format!("Linux {release}"))
     } else {
         let (major, minor) = OLDEST_KERNEL;
-        Verdict::failure(
+        Diagnosis::failure(
             format!("Linux {release} has no pidfd to watch haproxy by"),
             format!("boot Linux {major}.{minor} or later"),
         )
     }
 }
 
-pub fn python_agent() -> Verdict {
+pub fn python_agent() -> Diagnosis {
     let is_python_agent = |process: &Path| {
         let program = fs::read_link(process.join("exe")).ok()?;
         let command_line = fs::read(process.join("cmdline")).ok()?;
@@ -62,45 +62,45 @@ pub fn python_agent() -> Verdict {
     };
     let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     match processes.find(|process| is_python_agent(&process.path()) == Some(true)) {
-        None => Verdict::ok("not running"),
-        Some(process) => Verdict::failure(
+        None => Diagnosis::ok("not running"),
+        Some(process) => Diagnosis::failure(
             format!("neutron-lbaasv2-agent runs as process {}", process.file_name().display()),
             "stop and disable it: two agents would take each other's messages. Its load balancers are adopted",
         ),
     }
 }
 
-pub fn state_directory(path: &Path) -> Verdict {
+pub fn state_directory(path: &Path) -> Diagnosis {
     let (shown, remedy) = (path.display(), "or set [haproxy] loadbalancer_state_path");
     let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
     match statvfs(existing) {
-        Err(cause) => Verdict::failure(format!("cannot examine {shown}: {cause}"), format!("repair it, {remedy}")),
+        Err(cause) => Diagnosis::failure(format!("cannot examine {shown}: {cause}"), format!("repair it, {remedy}")),
         Ok(_) if !existing.is_dir() => {
-            Verdict::failure(format!("{} is not a directory", existing.display()), format!("move it away, {remedy}"))
+            Diagnosis::failure(format!("{} is not a directory", existing.display()), format!("move it away, {remedy}"))
         }
         Ok(disk) if disk.flags().contains(FsFlags::ST_RDONLY) => {
-            Verdict::failure(format!("{shown} is read-only"), format!("mount it writable, {remedy}"))
+            Diagnosis::failure(format!("{shown} is read-only"), format!("mount it writable, {remedy}"))
         }
         Ok(disk) if disk.blocks_free().saturating_mul(disk.fragment_size()) < LEAST_FREE_BYTES => {
             let cause = format!("{shown} has less than {} MiB free", LEAST_FREE_BYTES >> 20);
-            Verdict::failure(cause, format!("make room, {remedy}"))
+            Diagnosis::failure(cause, format!("make room, {remedy}"))
         }
-        Ok(_) => Verdict::ok(shown),
+        Ok(_) => Diagnosis::ok(shown),
     }
 }
 
-pub fn descriptors(max_connections: u32, balancers: usize) -> Verdict {
+pub fn descriptors(max_connections: u32, balancers: usize) -> Diagnosis {
     let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let for_agent = DESCRIPTORS_PER_BALANCER * balancers as u64 + DESCRIPTORS_SPARE;
     // A connection has a client's end and a member's.
     let for_haproxy = 2 * u64::from(max_connections) + DESCRIPTORS_SPARE;
     let remedy = format!("raise it to {} with LimitNOFILE or `ulimit -Hn`", for_agent.max(for_haproxy));
     if limit < for_agent {
-        Verdict::failure(format!("the hard limit of {limit} is too low for the agent"), remedy)
+        Diagnosis::failure(format!("the hard limit of {limit} is too low for the agent"), remedy)
     } else if limit < for_haproxy {
         let cause = format!("the hard limit of {limit} caps listeners below {max_connections} connections");
-        Verdict::warning(cause, format!("{remedy}, or lower [haproxy] max_connections"))
+        Diagnosis::warning(cause, format!("{remedy}, or lower [haproxy] max_connections"))
     } else {
-        Verdict::ok(format!("the hard limit is {limit}"))
+        Diagnosis::ok(format!("the hard limit is {limit}"))
     }
 }

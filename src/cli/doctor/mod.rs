@@ -29,7 +29,7 @@ pub struct Args {
     flags: Flags,
 }
 
-enum Verdict {
+enum Diagnosis {
     Ok(String),
     /// The agent works, but not in every respect.
     Warning {
@@ -42,7 +42,7 @@ enum Verdict {
     },
 }
 
-impl Verdict {
+impl Diagnosis {
     fn ok(detail: impl Display) -> Self {
         Self::Ok(detail.to_string())
     }
@@ -57,14 +57,14 @@ impl Verdict {
     }
 }
 
-struct Finding(&'static str, Verdict);
+struct Finding(&'static str, Diagnosis);
 
 impl Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (word, detail, remedy) = match &self.1 {
-            Verdict::Ok(detail) => ("ok", detail, None),
-            Verdict::Warning { cause, remedy } => ("WARN", cause, Some(remedy)),
-            Verdict::Failure { cause, remedy } => ("FAIL", cause, Some(remedy)),
+            Diagnosis::Ok(detail) => ("ok", detail, None),
+            Diagnosis::Warning { cause, remedy } => ("WARN", cause, Some(remedy)),
+            Diagnosis::Failure { cause, remedy } => ("FAIL", cause, Some(remedy)),
         };
         let mut margin = format!("{word:6}{}", self.0);
         for line in detail.lines() {
@@ -82,11 +82,11 @@ struct Report {
 }
 
 impl Report {
-    fn add(&mut self, check: &'static str, verdict: Verdict) {
-        self.failures += usize::from(matches!(verdict, Verdict::Failure { .. }));
-        self.warnings += usize::from(matches!(verdict, Verdict::Warning { .. }));
+    fn add(&mut self, check: &'static str, diagnosis: Diagnosis) {
+        self.failures += usize::from(matches!(diagnosis, Diagnosis::Failure { .. }));
+        self.warnings += usize::from(matches!(diagnosis, Diagnosis::Warning { .. }));
         // With nobody reading, the exit status must still be right.
-        let _ = print(Finding(check, verdict).to_string());
+        let _ = print(Finding(check, diagnosis).to_string());
     }
 }
 
@@ -116,15 +116,15 @@ pub fn run(Args { mode, directory, mut flags }: Args) -> Result<()> {
 fn check_settings(report: &mut Report, flags: &Flags, mode: Mode) -> Option<Settings> {
     let settings = Settings::load(flags, mode);
     let files: Vec<_> = flags.config.iter().map(|file| file.display().to_string()).collect();
-    let verdict = match &settings {
-        Err(cause) => Verdict::failure(cause, "correct this first: the checks that need the settings are left out"),
+    let diagnosis = match &settings {
+        Err(cause) => Diagnosis::failure(cause, "correct this first: the checks that need the settings are left out"),
         Ok(Settings { warnings, .. }) if !warnings.is_empty() => {
-            Verdict::warning(warnings.join("\n"), "correct or remove these lines")
+            Diagnosis::warning(warnings.join("\n"), "correct or remove these lines")
         }
-        Ok(_) if files.is_empty() => Verdict::ok("the defaults"),
-        Ok(_) => Verdict::ok(files.join(", ")),
+        Ok(_) if files.is_empty() => Diagnosis::ok("the defaults"),
+        Ok(_) => Diagnosis::ok(files.join(", ")),
     };
-    report.add("settings", verdict);
+    report.add("settings", diagnosis);
     settings.ok()
 }
 

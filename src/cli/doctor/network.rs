@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 
-use super::{OfflineHost, Report, Verdict, counted};
+use super::{Diagnosis, OfflineHost, Report, counted};
 use crate::model::Plug;
 use crate::net::Switch;
 use crate::settings::{InterfaceDriver, Network};
@@ -15,15 +15,15 @@ use crate::source::files;
 /// A gateway, some members and some clients on its own network.
 const NEIGHBOURS_PER_BALANCER: u64 = 16;
 
-pub fn namespaces() -> Verdict {
+pub fn namespaces() -> Diagnosis {
     let probe = || {
         if let Err(errno) = unshare(CloneFlags::CLONE_NEWNET) {
             let remedy = "run as root, on a kernel with CONFIG_NET_NS and with room in user.max_net_namespaces";
-            return Verdict::failure(format!("cannot make a network namespace: {}", errno.desc()), remedy);
+            return Diagnosis::failure(format!("cannot make a network namespace: {}", errno.desc()), remedy);
         }
         match fs::File::options().write(true).open("/proc/sys/net/ipv4/ip_forward") {
-            Ok(_) => Verdict::ok("a network namespace can be made and set up"),
-            Err(cause) => Verdict::failure(
+            Ok(_) => Diagnosis::ok("a network namespace can be made and set up"),
+            Err(cause) => Diagnosis::failure(
                 format!("cannot set a namespace's sysctls: {cause}"),
                 "make /proc/sys/net writable, which a container may need to be told",
             ),
@@ -33,17 +33,17 @@ pub fn namespaces() -> Verdict {
     std::thread::spawn(probe).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-pub fn nft() -> Verdict {
+pub fn nft() -> Diagnosis {
     let cause = match Command::new("nft").args(["--json", "list", "tables"]).stdin(Stdio::null()).output() {
-        Ok(output) if output.status.success() => return Verdict::ok("UDP can be forwarded"),
+        Ok(output) if output.status.success() => return Diagnosis::ok("UDP can be forwarded"),
         Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
         Err(cause) => cause.to_string(),
     };
-    Verdict::warning(format!("UDP listeners will fail, as `nft` does: {cause}"), "install nftables, and run as root")
+    Diagnosis::warning(format!("UDP listeners will fail, as `nft` does: {cause}"), "install nftables, and run as root")
 }
 
 /// One table for each family serves all namespaces, and the kernel drops packets once it is full.
-pub fn neighbours(balancers: usize) -> Verdict {
+pub fn neighbours(balancers: usize) -> Diagnosis {
     let mut limits = Vec::new();
     for (family, table) in [("ipv4", "arp_cache"), ("ipv6", "ndisc_cache")] {
         let limit = fs::read_to_string(format!("/proc/sys/net/{family}/neigh/default/gc_thresh3"));
@@ -56,26 +56,27 @@ pub fn neighbours(balancers: usize) -> Verdict {
             let (cause, enough) =
                 (format!("the {family} table holds {used} of at most {limit}"), (2 * wanted).next_power_of_two());
             let sysctl = format!("net.{family}.neigh.default.gc_thresh");
-            return Verdict::warning(
+            return Diagnosis::warning(
                 format!("{cause}, which is tight for {}", counted(balancers, "load balancer")),
                 format!("sysctl -w {sysctl}2={} {sysctl}3={enough}, and keep that in /etc/sysctl.d", enough / 2),
             );
         }
         limits.push(format!("{used} of {limit} for {family}"));
     }
-    Verdict::ok(if limits.is_empty() {
+    Diagnosis::ok(if limits.is_empty() {
         "not checked: only the machine's first namespace shows the limit".to_owned()
     } else {
         limits.join(", ")
     })
 }
 
-pub async fn interface_driver(settings: &Network) -> Verdict {
+pub async fn interface_driver(settings: &Network) -> Diagnosis {
     match settings.interface_driver {
-        None => {
-            Verdict::failure("interface_driver is not set", "set it to linuxbridge or openvswitch, as the L2 agent is")
-        }
-        Some(InterfaceDriver::LinuxBridge) => Verdict::ok("linuxbridge, whose bridges the L2 agent makes"),
+        None => Diagnosis::failure(
+            "interface_driver is not set",
+            "set it to linuxbridge or openvswitch, as the L2 agent is",
+        ),
+        Some(InterfaceDriver::LinuxBridge) => Diagnosis::ok("linuxbridge, whose bridges the L2 agent makes"),
         Some(InterfaceDriver::OpenVswitch) => switch(settings, &settings.ovs_integration_bridge).await,
     }
 }
@@ -88,19 +89,19 @@ pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Pa
         match verdict.as_ref().map(|file| host.with_loader(|loader| loader.load(file))) {
             Ok(Ok(model)) => {
                 accepted += 1;
-                bridges.extend(model.ports().filter_map(|port| match &port.plug {
+                bridges.extend(model.instance.ports().filter_map(|port| match &port.plug {
                     Plug::LinuxBridge { bridge } => Some((bridge.as_ref()?.to_string(), false)),
                     Plug::OpenVswitch { bridge, .. } => Some((bridge.to_string(), true)),
                 }));
             }
             Err(refused) => {
-                report.add("files", Verdict::failure(refused, "correct it, and check with `lbaas-agent validate`"))
+                report.add("files", Diagnosis::failure(refused, "correct it, and check with `lbaas-agent validate`"))
             }
-            Ok(Err(refused)) => report.add("files", Verdict::failure(refused, "it has just changed; check again")),
+            Ok(Err(refused)) => report.add("files", Diagnosis::failure(refused, "it has just changed; check again")),
         }
     }
     if accepted == verdicts.len() {
-        report.add("files", Verdict::ok(counted(accepted, "load balancer")));
+        report.add("files", Diagnosis::ok(counted(accepted, "load balancer")));
     }
     for (bridge, is_switch) in bridges {
         report.add(
@@ -110,24 +111,24 @@ pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Pa
     }
 }
 
-fn linux_bridge(name: &str) -> Verdict {
+fn linux_bridge(name: &str) -> Diagnosis {
     if Path::new("/sys/class/net").join(name).join("bridge").is_dir() {
-        Verdict::ok(format!("bridge {name}"))
+        Diagnosis::ok(format!("bridge {name}"))
     } else {
-        Verdict::failure(
+        Diagnosis::failure(
             format!("there is no Linux bridge {name}"),
             format!("ip link add {name} up type bridge, and give it an uplink"),
         )
     }
 }
 
-async fn switch(settings: &Network, bridge: &str) -> Verdict {
+async fn switch(settings: &Network, bridge: &str) -> Diagnosis {
     match Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout).has_bridge(bridge).await {
-        Ok(true) => Verdict::ok(format!("Open vSwitch bridge {bridge}")),
-        Ok(false) => Verdict::failure(
+        Ok(true) => Diagnosis::ok(format!("Open vSwitch bridge {bridge}")),
+        Ok(false) => Diagnosis::failure(
             format!("Open vSwitch has no bridge {bridge}"),
             format!("start the L2 agent that makes it, or run `ovs-vsctl add-br {bridge}`"),
         ),
-        Err(cause) => Verdict::failure(cause, "start Open vSwitch, or set [ovs] ovsdb_connection"),
+        Err(cause) => Diagnosis::failure(cause, "start Open vSwitch, or set [ovs] ovsdb_connection"),
     }
 }

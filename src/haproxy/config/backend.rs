@@ -111,7 +111,7 @@ fn request(check: &HttpCheck, lb: &LoadBalancer) -> String {
     let uri = quote::word(&utf8_percent_encode(&check.path, BREAKS_REQUEST_LINE).to_string());
     let request = format!("meth {} uri {uri} ver HTTP/{}", check.method, check.version);
     // HTTP/1.1 demands a host, and the VIP is one that members already see from clients.
-    let vip = lb.vips().next().filter(|_| check.version == HttpVersion::Http11).map(|vip| match vip {
+    let vip = lb.vip_addresses().next().filter(|_| check.version == HttpVersion::Http11).map(|vip| match vip {
         IpAddr::V4(vip) => vip.to_string(),
         IpAddr::V6(vip) => format!("[{vip}]"),
     });

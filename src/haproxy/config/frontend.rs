@@ -38,7 +38,7 @@ impl<'a> FrontendView<'a> {
             protocol: listener.protocol,
             port,
             mode: Mode::of(listener),
-            addresses: lb.vips().map(|vip| SocketAddr::new(vip, port).to_string()).collect(),
+            addresses: lb.vip_addresses().map(|vip| SocketAddr::new(vip, port).to_string()).collect(),
             tls: termination.map(|termination| tls::bind_options(termination, files)).unwrap_or_default(),
             max_connections: connection_limit(listener),
             timeouts: listener.timeouts,

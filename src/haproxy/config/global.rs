@@ -84,7 +84,7 @@ fn wanted_connections(lb: &LoadBalancer, options: &RenderOptions) -> u64 {
 
 /// haproxy does not start unless it can have two descriptors for each connection and one for each socket and check.
 fn possible_connections(lb: &LoadBalancer, backends: &[Backend], site: &Site) -> u64 {
-    let sockets = names::frontends(lb).count() * lb.vips().count();
+    let sockets = names::frontends(lb).count() * lb.vip_addresses().count();
     let monitored = backends.iter().filter(|backend| backend.pool.enabled_monitor().is_some());
     let checks: usize = monitored.map(|backend| backend.pool.members.len()).sum();
     // In large steps, because moving the limit takes a reload and adding a member should not.

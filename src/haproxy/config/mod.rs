@@ -34,6 +34,7 @@ use self::tls::TlsFiles;
 use super::capabilities::Capabilities;
 use crate::model::LoadBalancer;
 
+pub use self::trial::alerts;
 pub use self::unsupported::unsupported;
 
 pub struct RenderOptions {

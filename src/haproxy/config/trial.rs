@@ -1,21 +1,19 @@
-//! Tries an operator's templates on haproxy at start, before a tenant's change can fail on them.
+//! Has haproxy check a configuration without running it.
 
 use std::fs::{self, DirBuilder};
 use std::num::NonZeroU16;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use uuid::Uuid;
 
 use super::{Rendered, Renderer, Site, names};
-use crate::model::{
-    Address, Algorithm, Listener, ListenerProtocol, LoadBalancer, Mac, Member, Plug, Pool, PoolProtocol, Port,
-};
+use crate::model::{Address, Algorithm, Listener, ListenerProtocol, LoadBalancer, Member, Pool, PoolProtocol};
 
 impl Renderer {
-    /// Does nothing when there is no override directory.
+    /// Tries an operator's templates, if there are any, before a tenant's change can fail on them.
     pub fn check_overrides(&self, haproxy: &Path) -> Result<()> {
         let Some(directory) = &self.options.override_dir else { return Ok(()) };
         self.try_on(haproxy, &sample()?)
@@ -23,20 +21,36 @@ impl Renderer {
             .with_context(|| format!("cannot use the templates in {}", directory.display()))
     }
 
-    /// Gives what haproxy printed about a configuration that it accepts.
     pub(super) fn try_on(&self, haproxy: &Path, lb: &LoadBalancer) -> Result<String> {
-        let directory = std::env::temp_dir().join(format!("lbaas-{}", Uuid::new_v4().simple()));
+        self.check(haproxy, lb, &std::env::temp_dir())?
+            .map_err(|alerts| anyhow!("haproxy refuses the result: {alerts}"))
+    }
+
+    /// Gives haproxy's warnings about a configuration that it accepts, or its alerts about one that it rejects. The
+    /// files are made below `scratch`, and removed again.
+    pub fn check(&self, haproxy: &Path, lb: &LoadBalancer, scratch: &Path) -> Result<Result<String, String>> {
+        let directory = scratch.join(format!("lbaas-{}", Uuid::new_v4().simple()));
         let site = Site { directory, uid: 65534, gid: 65534, max_descriptors: 1 << 20, carries_clients: true };
         let rendered = self.render(lb, &site)?;
         let created = DirBuilder::new().mode(0o700).create(&site.directory);
         created.with_context(|| format!("cannot create {}", site.directory.display()))?;
-        let verdict = check(haproxy, &site.directory, lb, &rendered);
+        let output = run_check(haproxy, &site.directory, lb, &rendered);
         fs::remove_dir_all(&site.directory)?;
-        verdict
+        let Output { status, stderr, .. } = output?;
+        // The same fault must give the same words each time.
+        let printed = String::from_utf8_lossy(&stderr).replace(&format!("{}/", site.directory.display()), "");
+        match status.code() {
+            // 2: it is valid, but has no listener.
+            Some(0 | 2) => {
+                Ok(Ok(printed.lines().filter(|line| !line.starts_with("[NOTICE]")).collect::<Vec<_>>().join("\n")))
+            }
+            Some(1) => Ok(Err(alerts(&printed).unwrap_or(printed))),
+            _ => bail!("haproxy did not finish checking a configuration: {status}"),
+        }
     }
 }
 
-fn check(haproxy: &Path, directory: &Path, lb: &LoadBalancer, rendered: &Rendered) -> Result<String> {
+fn run_check(haproxy: &Path, directory: &Path, lb: &LoadBalancer, rendered: &Rendered) -> Result<Output> {
     let (tls, sticky) = (directory.join(names::TLS_DIRECTORY), directory.join(names::STICKY_DIR));
     fs::write(directory.join("haproxy.conf"), &rendered.config)?;
     fs::write(directory.join(names::STATE_FILE), "1\n")?;
@@ -47,23 +61,24 @@ fn check(haproxy: &Path, directory: &Path, lb: &LoadBalancer, rendered: &Rendere
 
     let output =
         Command::new(haproxy).args(["-c", "-f", "haproxy.conf"]).current_dir(directory).stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("cannot run {}", haproxy.display()))?;
-    let printed = String::from_utf8_lossy(&output.stderr);
-    let complaints: Vec<_> = printed.lines().filter(|line| !line.starts_with("[NOTICE]")).collect();
-    ensure!(output.status.success(), "haproxy refuses the result: {}", complaints.join(" "));
-    Ok(complaints.join("\n"))
+    output.with_context(|| format!("cannot run {}", haproxy.display()))
+}
+
+/// haproxy's alerts on one line, without their prefixes.
+pub fn alerts(output: &str) -> Option<String> {
+    let alerts = output.lines().filter(|line| line.starts_with("[ALERT]"));
+    let alerts =
+        alerts.map(|line| line.split_once(") : ").map_or(line, |(_, text)| text).trim_start_matches("config : "));
+    let summaries = ["Error(s) found in", "Fatal errors found"];
+    let causes: Vec<_> =
+        alerts.filter(|text| !summaries.iter().any(|summary| text.starts_with(summary))).take(3).collect();
+    (!causes.is_empty()).then(|| causes.join(" "))
 }
 
 /// A frontend and a backend in each mode.
 fn sample() -> Result<LoadBalancer> {
-    let port = Port {
-        id: "sample".parse()?,
-        plug: Plug::LinuxBridge { bridge: None },
-        mac: Mac([2, 0, 0, 0, 0, 1]),
-        mtu: None,
-        addresses: vec![Address { cidr: "192.0.2.10/24".parse()?, gateway: None, host_routes: Vec::new() }],
-    };
-    let mut lb = LoadBalancer::new("sample".parse()?, port);
+    let vip = Address { cidr: "192.0.2.10/24".parse()?, gateway: None, host_routes: Vec::new() };
+    let mut lb = LoadBalancer::new("sample".parse()?, vec![vip]);
     for (name, number, front, back) in [
         ("http", 80, ListenerProtocol::Http, PoolProtocol::Http),
         ("tcp", 81, ListenerProtocol::Tcp, PoolProtocol::Tcp),

@@ -4,10 +4,10 @@ use crate::model::example::{self, id, member, port_number};
 use crate::model::{Algorithm, Label, Listener, ListenerProtocol, LoadBalancer, Persistence};
 
 type Edit = fn(&mut LoadBalancer);
-type Verdict = Result<Vec<String>, String>;
+type CommandsOrReason = Result<Vec<String>, String>;
 
 /// The verdict on the last of a series of edits to the example. Servers' numeric ids are left out.
-fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> Verdict {
+fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> CommandsOrReason {
     let capabilities = Capabilities::for_version(major, minor);
     let options = RenderOptions { capabilities, override_dir: None, threads: 1, connections_per_listener: 2000 };
     let renderer = Renderer::new(options).unwrap();
@@ -31,11 +31,11 @@ fn without_number(command: &Command) -> String {
     format!("{before}{}", after.trim_start_matches(|digit: char| digit.is_ascii_digit()))
 }
 
-fn live(commands: &[&str]) -> Verdict {
+fn live(commands: &[&str]) -> CommandsOrReason {
     Ok(commands.iter().map(|&command| command.to_owned()).collect())
 }
 
-fn reload(reason: &str) -> Verdict {
+fn reload(reason: &str) -> CommandsOrReason {
     Err(reason.to_owned())
 }
 
@@ -51,7 +51,7 @@ fn each_change_has_its_commands_or_its_reason_to_reload() {
     let cookies: Edit = |lb| lb.pools[0].persistence = Some(Persistence::HttpCookie);
     let (ready, maint) = ("set server web/m3 state ready", "set server web/m2 state maint");
 
-    let cases: &[(&str, _, &[Edit], Verdict)] = &[
+    let cases: &[(&str, _, &[Edit], CommandsOrReason)] = &[
         ("a new name", USUAL, &[|lb| lb.name = Label::new("shop")], live(&[])),
         ("members in another order", USUAL, &[|lb| lb.pools[0].members.reverse()], live(&[])),
         ("a new member", USUAL, &[add], live(&["add server web/m3 192.0.2.23:8000 weight 1", ready])),

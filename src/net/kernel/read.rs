@@ -15,9 +15,10 @@ use rtnetlink::packet_core::{DecodeError, Parseable};
 use super::write::encode;
 use super::{Kernel, RULE_PRIORITY};
 use crate::model::Mac;
-use crate::net::layout::{FIRST_VIP_TABLE, Layout, MAIN_TABLE, Route, Rule, Selector, everywhere, is_link_local};
+use crate::net::layout::{FIRST_VIP_TABLE, Layout, is_link_local};
 use crate::net::netlink::{Netlink, attribute, text};
 use crate::net::observed::{HeldAddress, Link, Observed};
+use crate::net::routing::{MAIN_TABLE, Route, Rule, Selector, everywhere};
 
 /// The size of `struct ifinfomsg`.
 const LINK_HEADER: usize = 16;

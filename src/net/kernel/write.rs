@@ -13,9 +13,9 @@ use nix::errno::Errno;
 use rtnetlink::packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 
 use super::{Kernel, RULE_PRIORITY};
-use crate::net::layout::{Route, Rule, Selector, broadcast};
 use crate::net::netlink::{self, Netlink, tolerate};
 use crate::net::observed::ON_SWITCH_ALIAS;
+use crate::net::routing::{Route, Rule, Selector, broadcast};
 use crate::net::step::KernelStep;
 use crate::net::sysctl;
 

@@ -87,7 +87,9 @@ impl Client {
         session.take_if(|calls| calls.is_closed());
         let start = || {
             let (sender, calls) = mpsc::unbounded_channel();
-            tokio::spawn(Session { shared: Arc::clone(&self.shared), calls, waiting: HashMap::new() }.run());
+            crate::task::spawn_vital(
+                Session { shared: Arc::clone(&self.shared), calls, waiting: HashMap::new() }.run(),
+            );
             sender
         };
         session.get_or_insert_with(start).clone()

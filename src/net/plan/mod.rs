@@ -11,18 +11,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
 
-use super::layout::{Device, Layout, OUTER_PREFIX, Route, is_link_local, subnet};
-use super::observed::{Link, Observed, SwitchPort};
+use super::layout::{Device, Layout, OUTER_PREFIX, is_link_local};
+use super::observed::{HeldAddress, Link, Observed, SwitchPort};
 use super::ovs::OWNER_KEY;
+use super::routing::{Route, subnet};
 use super::step::{KernelStep, Step, SwitchStep};
-use crate::model::Plug;
+use crate::model::{Plug, Vlan};
 
 /// Neutron's VLAN for ports that must carry nothing. Untagged, a new port would hear every tenant.
 const DEAD_VLAN: u16 = 4095;
 
-/// `l2_agent` says that Neutron names the ports, and that its L2 agent wires them.
-pub fn plan(layout: &Layout, observed: &Observed, l2_agent: bool) -> Result<Vec<Step>> {
-    let mut planner = Planner { layout, observed, l2_agent, steps: Vec::new(), kept: BTreeSet::new() };
+pub fn plan(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
+    let mut planner = Planner { layout, observed, steps: Vec::new(), kept: BTreeSet::new() };
     let mut names = observed.port_names(layout);
     names.extend(observed.switch_ports.iter().map(|port| port.name.clone()));
     for name in names.iter().filter(|name| layout.devices.iter().all(|device| device.outer != **name)) {
@@ -44,7 +44,6 @@ pub fn plan(layout: &Layout, observed: &Observed, l2_agent: bool) -> Result<Vec<
 struct Planner<'a> {
     layout: &'a Layout,
     observed: &'a Observed,
-    l2_agent: bool,
     steps: Vec<Step>,
     /// The devices in the namespace that stay, and so keep their addresses and routes.
     kept: BTreeSet<&'a str>,
@@ -77,10 +76,11 @@ impl<'a> Planner<'a> {
             let port = self.observed.switch_port(&link.name);
             return port.is_some_and(|port| port.is_internal && self.owns_switch_port(port));
         }
+        let known = self.layout.devices.iter().chain(&self.layout.retired).find(|device| device.outer == link.name);
         link.mac == Some(self.layout.mark(&link.name))
             || self.inner_ends(&link.name).any(|inner| inner.is_peer_of(link))
             // The Python agent's, leading into a namespace that has lost its name.
-            || (self.l2_agent && link.peer.is_some())
+            || (known.is_some_and(|device| device.plug.is_wired_by_l2_agent()) && link.peer.is_some())
     }
 
     /// Removes whatever there is of ours under this name. The switch port goes first, because the device is the only
@@ -204,7 +204,7 @@ impl<'a> Planner<'a> {
         let mut ids = neutron_ids(device);
         ids.insert("iface-status".into(), "active".into());
         ids.insert(OWNER_KEY.into(), self.layout.namespace.clone());
-        let (name, tag) = (device.outer.clone(), vlan.or(self.l2_agent.then_some(DEAD_VLAN)));
+        let (name, tag) = (device.outer.clone(), first_tag(*vlan));
         let veth = veth.then(|| device.inner.clone());
         self.push(SwitchStep::Add { name: name.clone(), bridge: bridge.to_string(), veth, tag, ids });
         self.push(SwitchStep::AwaitAttached { name });
@@ -213,8 +213,8 @@ impl<'a> Planner<'a> {
     fn keep_switch_port(&mut self, device: &Device, port: &SwitchPort) {
         let Plug::OpenVswitch { vlan, .. } = device.plug else { return };
         let name = || port.name.clone();
-        if port.tag != vlan && (vlan.is_some() || !self.l2_agent) {
-            self.push(SwitchStep::Tag { name: name(), tag: vlan });
+        if vlan != Vlan::ByL2Agent && port.tag != first_tag(vlan) {
+            self.push(SwitchStep::Tag { name: name(), tag: first_tag(vlan) });
         }
         let ids = neutron_ids(device);
         if ids.iter().any(|(key, value)| port.external_ids.get(key) != Some(value)) {
@@ -225,20 +225,26 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Adds before it removes, because the kernel drops a device's routes with its last address.
     fn addresses(&mut self) {
         let held: Vec<_> = self.observed.addresses.iter().filter(|held| self.kept.contains(&*held.device)).collect();
-        for held in held.iter().filter(|held| !held.is_automatic) {
-            if self.layout.device(&held.device).is_some_and(|device| !device.addresses.contains(&held.cidr)) {
-                self.push(KernelStep::RemoveAddress { device: held.device.clone(), cidr: held.cidr });
-            }
-        }
+        let mut surplus = held.clone();
+        surplus.retain(|held| {
+            let is_unwanted = |device: &Device| device.all_addresses().all(|cidr| *cidr != held.cidr);
+            !held.is_automatic && self.layout.device(&held.device).is_some_and(is_unwanted)
+        });
+        let removal = |held: &HeldAddress| KernelStep::RemoveAddress { device: held.device.clone(), cidr: held.cidr };
         for device in &self.layout.devices {
             for &cidr in &device.addresses {
                 if !held.iter().any(|held| held.device == device.inner && held.cidr == cidr) {
+                    // A device cannot have one IPv6 address with two prefix lengths.
+                    let in_the_way = surplus.extract_if(.., |held| cidr.is_ipv6() && held.cidr.ip() == cidr.ip());
+                    in_the_way.for_each(|held| self.push(removal(held)));
                     self.push(KernelStep::AddAddress { device: device.inner.clone(), cidr });
                 }
             }
         }
+        surplus.into_iter().for_each(|held| self.push(removal(held)));
     }
 
     /// A table is filled before a rule leads to it and emptied after, and a new route replaces the old in one go.
@@ -283,6 +289,14 @@ impl<'a> Planner<'a> {
         {
             self.push(KernelStep::RemoveRoute((*route).clone()));
         }
+    }
+}
+
+fn first_tag(vlan: Vlan) -> Option<u16> {
+    match vlan {
+        Vlan::Untagged => None,
+        Vlan::Tag(tag) => Some(tag),
+        Vlan::ByL2Agent => Some(DEAD_VLAN),
     }
 }
 

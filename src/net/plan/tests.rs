@@ -2,23 +2,27 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::model::example::{self, id};
-use crate::model::{self, Address, LoadBalancer, Mac, Port};
-use crate::net::observed::{HeldAddress, ON_SWITCH_ALIAS};
+use crate::model::{self, Address, Instance, LoadBalancer, Mac, Model, Port};
+use crate::net::observed::ON_SWITCH_ALIAS;
 
 const OUTER: &str = "tap0123456789a";
 
-fn switch_plug(vlan: Option<u16>, veth: bool) -> Plug {
+fn switch_plug(vlan: Vlan, veth: bool) -> Plug {
     Plug::OpenVswitch { bridge: "br-int".parse().unwrap(), vlan, veth }
 }
 
-fn with_plug(plug: Plug) -> LoadBalancer {
-    let mut lb = example::web();
-    lb.vip_port.plug = plug;
+fn web() -> Model {
+    example::model(example::web())
+}
+
+fn with_plug(plug: Plug) -> Model {
+    let mut lb = web();
+    lb.instance.vip_port.plug = plug;
     lb
 }
 
-fn words(lb: &LoadBalancer, observed: &Observed, l2_agent: bool) -> Vec<String> {
-    plan(&Layout::of(lb), observed, l2_agent).unwrap().iter().map(Step::to_string).collect()
+fn words(lb: &Model, observed: &Observed) -> Vec<String> {
+    plan(&Layout::of(lb), observed).unwrap().iter().map(Step::to_string).collect()
 }
 
 fn empty_host() -> Observed {
@@ -30,17 +34,17 @@ fn empty_host() -> Observed {
     }
 }
 
-fn built(lb: &LoadBalancer, l2_agent: bool) -> Observed {
+fn built(lb: &Model) -> Observed {
     let mut host = empty_host();
-    converge(&mut host, &Layout::of(lb), l2_agent);
+    converge(&mut host, &Layout::of(lb));
     host
 }
 
-fn converge(host: &mut Observed, layout: &Layout, l2_agent: bool) {
+fn converge(host: &mut Observed, layout: &Layout) {
     for _ in 0..3 {
-        plan(layout, host, l2_agent).unwrap().into_iter().for_each(|step| pretend(host, step));
+        plan(layout, host).unwrap().into_iter().for_each(|step| pretend(host, step));
     }
-    assert_eq!(plan(layout, host, l2_agent).unwrap(), []);
+    assert_eq!(plan(layout, host).unwrap(), []);
 }
 
 fn named<'a>(links: &'a mut [Link], name: &str) -> &'a mut Link {
@@ -149,10 +153,10 @@ fn essence(host: &Observed) -> BTreeSet<String> {
 
 fn any_port(number: u8) -> impl Strategy<Value = Port> {
     let plugs = [
-        example::web().vip_port.plug,
-        switch_plug(None, false),
-        switch_plug(Some(7), false),
-        switch_plug(Some(8), true),
+        web().instance.vip_port.plug,
+        switch_plug(Vlan::Untagged, false),
+        switch_plug(Vlan::Tag(7), false),
+        switch_plug(Vlan::Tag(8), true),
     ];
     let address = move |(host, gateway, has_route): (u8, Option<u8>, bool)| {
         let ip = |host: u8| {
@@ -178,9 +182,17 @@ fn any_port(number: u8) -> impl Strategy<Value = Port> {
     )
 }
 
+fn any_model() -> impl Strategy<Value = Model> {
+    (any_port(1), prop::option::of(any_port(2))).prop_map(|(mut vip_port, member_port)| Model {
+        load_balancer: LoadBalancer { vips: std::mem::take(&mut vip_port.addresses), ..example::web() },
+        instance: Instance::alone(vip_port, member_port.into_iter().collect()),
+    })
+}
+
+/// Half of them keep what they can of an earlier model.
 fn any_layout() -> impl Strategy<Value = Layout> {
-    (any_port(1), prop::option::of(any_port(2))).prop_map(|(vip_port, member_port)| {
-        Layout::of(&LoadBalancer { vip_port, member_ports: member_port.into_iter().collect(), ..example::web() })
+    (any_model(), prop::option::of(any_model())).prop_map(|(model, earlier)| {
+        Layout::keeping(&model, &earlier.as_ref().map(Model::ports_with_vips).unwrap_or_default())
     })
 }
 
@@ -194,67 +206,100 @@ proptest! {
     ) {
         let mut host = empty_host();
         for (layout, steps_before_crash) in path {
-            let steps = plan(&layout, &host, false).unwrap();
+            let steps = plan(&layout, &host).unwrap();
             steps.into_iter().take(steps_before_crash).for_each(|step| pretend(&mut host, step));
         }
 
         let mut deleted = host.clone();
-        converge(&mut deleted, &Layout::without(&id("lb"), &[]), false);
+        converge(&mut deleted, &Layout::without(&id("lb"), &[]));
         prop_assert_eq!((deleted.inside.len(), deleted.outside.len(), deleted.switch_ports.len()), (1, 1, 0));
 
         let mut fresh = empty_host();
-        converge(&mut fresh, &last, false);
-        converge(&mut host, &last, false);
+        converge(&mut fresh, &last);
+        converge(&mut host, &last);
         prop_assert_eq!(essence(&host), essence(&fresh));
     }
 }
 
 #[test]
 fn neutrons_switch_port_starts_dead_and_then_keeps_the_tag_that_the_l2_agent_gives_it() {
-    let lb = with_plug(switch_plug(None, false));
-    let mut host = built(&lb, true);
+    let lb = with_plug(switch_plug(Vlan::ByL2Agent, false));
+    let mut host = built(&lb);
     let port = &mut host.switch_ports[0];
     assert_eq!((port.tag, &*port.external_ids["iface-id"]), (Some(DEAD_VLAN), "0123456789abcdef"));
     port.tag = Some(3);
-    assert_eq!(words(&lb, &host, true), [""; 0]);
+    assert_eq!(words(&lb, &host), [""; 0]);
 }
 
 #[test]
 fn the_python_agents_unmarked_ports_are_adopted_and_deleted() {
-    for plug in [Plug::LinuxBridge { bridge: None }, switch_plug(None, false), switch_plug(None, true)] {
+    for plug in
+        [Plug::LinuxBridge { bridge: None }, switch_plug(Vlan::ByL2Agent, false), switch_plug(Vlan::ByL2Agent, true)]
+    {
         let lb = with_plug(plug);
-        let mut host = built(&lb, true);
+        let mut host = built(&lb);
         host.outside.iter_mut().for_each(|link| link.mac = None);
         host.inside.iter_mut().for_each(|link| link.alias.clear());
         host.switch_ports.iter_mut().for_each(|port| port.external_ids.retain(|key, _| key != OWNER_KEY));
-        assert_eq!(words(&lb, &host, true), [""; 0]);
+        assert_eq!(words(&lb, &host), [""; 0]);
 
-        converge(&mut host, &Layout::without(&lb.id, &[lb.vip_port]), true);
+        converge(&mut host, &Layout::without(&lb.load_balancer.id, &[lb.instance.vip_port]));
         assert_eq!((host.inside.len(), host.outside.len(), host.switch_ports.len()), (1, 1, 0));
     }
 }
 
 #[test]
 fn a_switch_out_of_reach_stops_only_the_steps_that_need_it() {
-    let mut lb = with_plug(switch_plug(Some(7), false));
+    let mut lb = with_plug(switch_plug(Vlan::Tag(7), false));
     let failure = Observed { switch_failure: Some("no answer".into()), ..empty_host() };
-    assert_eq!(plan(&Layout::of(&lb), &failure, false).unwrap_err().to_string(), "no answer");
+    assert_eq!(plan(&Layout::of(&lb), &failure).unwrap_err().to_string(), "no answer");
 
-    let host = Observed { switch_ports: Vec::new(), switch_failure: failure.switch_failure, ..built(&lb, false) };
-    lb.vip_port.addresses[0].gateway = "192.0.2.1".parse().ok();
-    assert_eq!(words(&lb, &host, false), [format!("add route 0.0.0.0/0 via 192.0.2.1 dev {OUTER}")]);
+    let host = Observed { switch_ports: Vec::new(), switch_failure: failure.switch_failure, ..built(&lb) };
+    lb.load_balancer.vips[0].gateway = "192.0.2.1".parse().ok();
+    assert_eq!(words(&lb, &host), [format!("add route 0.0.0.0/0 via 192.0.2.1 dev {OUTER}")]);
 }
 
 #[test]
 fn host_routes_that_the_kernel_would_refuse_or_that_hide_a_subnet_are_left_out() {
-    let mut lb = example::web();
-    let host = built(&lb, false);
+    let mut lb = web();
+    let host = built(&lb);
     let route = |to: &str, via: &str| model::Route { destination: to.parse().unwrap(), nexthop: via.parse().unwrap() };
-    lb.vip_port.addresses[0].host_routes = vec![
+    lb.load_balancer.vips[0].host_routes = vec![
         route("192.0.2.0/24", "192.0.2.1"),
         route("10.0.0.0/8", "192.0.2.255"),
         route("10.1.2.3/8", "192.0.2.2"),
         route("10.0.0.0/8", "192.0.2.3"),
     ];
-    assert_eq!(words(&lb, &host, false), ["add route 10.0.0.0/8 via 192.0.2.2 dev ns-0123456789a"]);
+    assert_eq!(words(&lb, &host), ["add route 10.0.0.0/8 via 192.0.2.2 dev ns-0123456789a"]);
+}
+
+#[test]
+fn an_instance_has_its_own_address_beside_the_vip_and_with_peers_leaves_the_vip_alone() {
+    let mut model = web();
+    model.instance.vip_port.addresses = vec![example::address("192.0.2.5/24")];
+    let held = |host: &Observed| host.addresses.iter().map(|held| held.cidr.to_string()).collect::<Vec<_>>();
+    let active = built(&model);
+    assert_eq!(held(&active), ["192.0.2.5/24", "192.0.2.10/24"]);
+
+    model.instance.peers = vec![[192, 0, 2, 6].into()];
+    assert_eq!(held(&built(&model)), ["192.0.2.5/24"]);
+    assert_eq!(words(&model, &active), [""; 0]);
+}
+
+#[test]
+fn an_earlier_port_keeps_its_subnet_only_while_no_member_of_the_model_is_there() {
+    let mut old = web();
+    old.load_balancer.vips[0].gateway = "192.0.2.1".parse().ok();
+    let mut new = old.clone();
+    let addresses = vec![example::address("198.51.100.2/24")];
+    let port = Port { id: id("app"), mac: Mac([2, 0, 0, 0, 0, 2]), addresses, ..old.instance.vip_port.clone() };
+    old.instance.member_ports = vec![port];
+    old.load_balancer.pools[0].members[0].address = [198, 51, 100, 21].into();
+    let kept = |new: &Model| {
+        let layout = Layout::keeping(new, &old.instance.member_ports);
+        (layout.device("ns-app").unwrap().addresses[0].to_string(), crate::net::reroutes_a_member(&old, new))
+    };
+    assert_eq!(kept(&new), ("198.51.100.2/24".to_owned(), false));
+    new.load_balancer.pools = old.load_balancer.pools.clone();
+    assert_eq!(kept(&new), ("198.51.100.2/32".to_owned(), true));
 }

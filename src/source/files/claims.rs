@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use super::problem::Problem;
-use crate::engine::Engine;
-use crate::model::{DeviceName, Id, LoadBalancer, Plug};
+use crate::engine::{Engine, View};
+use crate::model::{DeviceName, Id, Model, Plug, Port, Vlan};
+use crate::source::spec::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Place {
     bridge: DeviceName,
-    vlan: Option<u16>,
+    vlan: Vlan,
     address: IpAddr,
 }
 
@@ -28,18 +28,18 @@ struct Wait {
 }
 
 impl Claims {
-    /// The addresses of the last good models.
+    /// The addresses that are in use.
     pub fn of(engine: &Engine) -> Self {
         let mut claims = Self::default();
-        for model in engine.views().iter().filter_map(|view| view.model.as_deref()) {
-            claims.hold(&model.id, places(model));
+        for view in engine.views() {
+            claims.hold(&view.id, places(&ports_in_use(&view)));
         }
         claims
     }
 
     /// Adds the addresses of `wanted` to those that it holds, unless another load balancer has one of them.
-    pub fn claim(&mut self, wanted: &LoadBalancer) -> Result<(), Problem> {
-        let (id, places) = (&wanted.id, places(wanted));
+    pub fn claim(&mut self, wanted: &Model) -> Result<(), Problem> {
+        let (id, places) = (&wanted.load_balancer.id, places(&wanted.ports_with_vips()));
         let conflict = places.iter().filter(|place| !self.holds(id, place)).find_map(|place| {
             let holder = self.holders.get(place)?.iter().find(|holder| !self.yields_to(holder, place, id))?;
             Some((place.clone(), holder.clone()))
@@ -54,9 +54,9 @@ impl Claims {
         Ok(())
     }
 
-    /// Leaves `id` with the addresses that it serves. Returns the load balancers that may now get what they wait for.
-    pub fn settle(&mut self, id: &Id, serving: Option<&LoadBalancer>) -> Vec<Id> {
-        let (before, after) = (self.held.remove(id).unwrap_or_default(), serving.map(places).unwrap_or_default());
+    /// Leaves `id` with the addresses of these ports. Returns the load balancers that may now get what they wait for.
+    pub fn settle(&mut self, id: &Id, in_use: &[Port]) -> Vec<Id> {
+        let (before, after) = (self.held.remove(id).unwrap_or_default(), places(in_use));
         let freed: Vec<_> = before.difference(&after).cloned().collect();
         for place in &freed {
             if self.holders.get_mut(place).is_some_and(|holders| holders.remove(id) && holders.is_empty()) {
@@ -92,12 +92,16 @@ impl Claims {
     }
 }
 
-fn places(load_balancer: &LoadBalancer) -> BTreeSet<Place> {
+pub fn ports_in_use(view: &View) -> Vec<Port> {
+    [view.model.as_deref().map(Model::ports_with_vips).unwrap_or_default(), view.leftover_ports.clone()].concat()
+}
+
+fn places(ports: &[Port]) -> BTreeSet<Place> {
     let mut places = BTreeSet::new();
-    for port in load_balancer.ports() {
+    for port in ports {
         let (bridge, vlan) = match &port.plug {
             Plug::LinuxBridge { bridge: None } => continue,
-            Plug::LinuxBridge { bridge: Some(bridge) } => (bridge, None),
+            Plug::LinuxBridge { bridge: Some(bridge) } => (bridge, Vlan::Untagged),
             Plug::OpenVswitch { bridge, vlan, .. } => (bridge, *vlan),
         };
         places.extend(port.addresses.iter().map(|own| Place { bridge: bridge.clone(), vlan, address: own.cidr.ip() }));
@@ -110,10 +114,10 @@ mod tests {
     use super::*;
     use crate::model::example::{self, id};
 
-    fn at(name: &str, host: u8) -> LoadBalancer {
-        let mut load_balancer = LoadBalancer { id: id(name), ..example::web() };
-        load_balancer.vip_port.addresses[0].cidr = format!("192.0.2.{host}/24").parse().unwrap();
-        load_balancer
+    fn at(name: &str, host: u8) -> Model {
+        let mut load_balancer = crate::model::LoadBalancer { id: id(name), ..example::web() };
+        load_balancer.vips[0].cidr = format!("192.0.2.{host}/24").parse().unwrap();
+        example::model(load_balancer)
     }
 
     #[test]
@@ -123,14 +127,14 @@ mod tests {
         assert_eq!(claims.claim(&at("b", 1)).unwrap_err().cause, "192.0.2.1 on br-lb belongs to the load balancer a");
         claims.claim(&at("a", 2)).unwrap();
         assert!(claims.claim(&at("b", 1)).is_err());
-        assert_eq!(claims.settle(&id("a"), Some(&at("a", 2))), [id("b")]);
+        assert_eq!(claims.settle(&id("a"), &at("a", 2).ports_with_vips()), [id("b")]);
         claims.claim(&at("b", 1)).unwrap();
     }
 
     #[test]
     fn another_bridge_is_another_place() {
         let (mut claims, mut elsewhere) = (Claims::default(), at("b", 1));
-        elsewhere.vip_port.plug = Plug::LinuxBridge { bridge: "br-other".parse().ok() };
+        elsewhere.instance.vip_port.plug = Plug::LinuxBridge { bridge: "br-other".parse().ok() };
         claims.claim(&at("a", 1)).unwrap();
         claims.claim(&elsewhere).unwrap();
     }
@@ -142,7 +146,7 @@ mod tests {
         claims.claim(&at("b", 2)).unwrap();
         assert!(claims.claim(&at("a", 2)).is_err());
         claims.claim(&at("b", 1)).unwrap();
-        assert_eq!(claims.settle(&id("b"), Some(&at("b", 1))), [id("a")]);
+        assert_eq!(claims.settle(&id("b"), &at("b", 1).ports_with_vips()), [id("a")]);
         claims.claim(&at("a", 2)).unwrap();
     }
 }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use super::load::{id_of, is_load_balancer_file, list};
-use super::watch::{Change, Event, Followed, Watcher};
+use super::refused::Refused;
+use super::watch::{Activity, Event, Followed, Watcher};
 use crate::model::Id;
 
 /// How long a file may be missing or half written without comment. Many programs save by deleting and creating.
@@ -188,8 +189,8 @@ impl Directory {
         let mut lost_track = false;
         for event in self.watcher.events() {
             match event {
-                Event::Entry(name, change) => self.on_entry(&name, change),
-                Event::Followed(id, change) => self.on_change(id, change),
+                Event::Entry(name, activity) => self.on_entry(&name, activity),
+                Event::Followed(id, activity) => self.on_activity(id, activity),
                 Event::LostTrack => lost_track = true,
             }
         }
@@ -202,32 +203,35 @@ impl Directory {
         }
     }
 
-    fn on_entry(&mut self, name: &OsStr, change: Change) {
-        if let Some(id) = backed_up(name).filter(|id| change == Change::Saved && self.missed.contains(id)) {
+    fn on_entry(&mut self, name: &OsStr, activity: Activity) {
+        if let Some(id) = backed_up(name).filter(|id| activity == Activity::Saved && self.missed.contains(id)) {
             self.unsettled_until.insert(id, Instant::now() + EDITOR_SETTLING);
         }
         if !is_load_balancer_file(name) {
             return;
         }
         let path = self.path.join(name);
-        if change == Change::Gone {
+        if activity == Activity::Gone {
             self.remove_name(name);
         } else if !path.is_dir()
             && let Some(id) = self.add_name(name, true)
         {
             // A link is complete as soon as it exists.
-            self.on_change(id, if change == Change::Created && path.is_symlink() { Change::Saved } else { change });
+            self.on_activity(
+                id,
+                if activity == Activity::Created && path.is_symlink() { Activity::Saved } else { activity },
+            );
         }
     }
 
-    fn on_change(&mut self, id: Id, change: Change) {
-        match change {
-            Change::Saved if self.has(&id) => {
+    fn on_activity(&mut self, id: Id, activity: Activity) {
+        match activity {
+            Activity::Saved if self.has(&id) => {
                 self.unsettled_until.remove(&id);
                 self.due.ids.insert(id);
             }
-            Change::Saved | Change::Touched => _ = self.due.ids.insert(id),
-            Change::Created | Change::Writing | Change::Gone => {
+            Activity::Saved | Activity::Touched => _ = self.due.ids.insert(id),
+            Activity::Created | Activity::Writing | Activity::Gone => {
                 self.undisturbed.remove(&id);
                 self.unsettled_until.entry(id).or_insert_with(|| Instant::now() + SETTLING);
             }
@@ -245,7 +249,7 @@ impl Directory {
             }
             Err(problem) => {
                 if self.misnamed.insert(name.to_owned()) && warn {
-                    tracing::warn!("{}", super::Refused::new(&self.path.join(name), [problem]));
+                    tracing::warn!("{}", Refused::new(&self.path.join(name), [problem]));
                 }
                 None
             }
@@ -260,7 +264,7 @@ impl Directory {
             self.names.remove(&id);
             self.miss(&id);
         }
-        self.on_change(id, Change::Gone);
+        self.on_activity(id, Activity::Gone);
     }
 
     fn miss(&mut self, id: &Id) {

@@ -5,20 +5,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, Semaphore, oneshot};
+use tokio::sync::{Notify, Semaphore};
 
-use super::claims::Claims;
+use super::claims::{Claims, ports_in_use};
+use super::convert::Loader;
 use super::directory::{Directory, Look, Reading};
-use super::load::{Loader, only_file};
-use super::problem::{Problem, Refused};
+use super::load::only_file;
+use super::refused::Refused;
 use super::watch::Followed;
-use crate::engine::{ApplyError, Engine, Source};
-use crate::model::{Id, LoadBalancer, Printable};
+use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
+use crate::model::{Id, Model, Printable};
 use crate::settings::Settings;
+use crate::source::spec::Problem;
 
 /// How often to look for a directory that has been replaced or has come back.
 const DIRECTORY_CHECK: Duration = Duration::from_secs(2);
@@ -41,11 +43,11 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
         ovs_use_veth: settings.network.ovs_use_veth,
         directory: Mutex::new(directory),
         claims: Mutex::new(Claims::of(engine)),
-        releases: Mutex::default(),
+        leftover_counts: Mutex::default(),
         readers: Semaphore::new(READERS),
         wake: Notify::new(),
     });
-    engine.start(Arc::new(follower.clone()));
+    engine.start(follower.clone());
     loop {
         let next = follower.request_due().unwrap_or_else(|| Instant::now() + DIRECTORY_CHECK);
         // Each of these only says that it is time to look, so cancelling the others loses nothing.
@@ -62,18 +64,21 @@ struct Follower {
     ovs_use_veth: bool,
     directory: Mutex<Directory>,
     claims: Mutex<Claims>,
-    releases: Mutex<HashMap<Id, oneshot::Sender<Result<()>>>>,
+    /// Of the load balancers that have any.
+    leftover_counts: Mutex<HashMap<Id, usize>>,
     readers: Semaphore,
-    /// Rung when a pass has read events that the loop in `run` would otherwise miss.
+    /// Notified when a pass has read events that the loop in `run` would otherwise miss.
     wake: Notify,
 }
 
-enum Wish {
-    Serve(PathBuf, Box<LoadBalancer>),
-    Remove,
+/// What a look at a load balancer's file found.
+enum Finding {
+    Model(PathBuf, Box<Model>),
+    Deleted,
     Refused(Refused),
     DirectoryUnreadable(String),
-    AskLater,
+    /// A save may be under way. The load balancer comes due again by itself.
+    Unsettled,
 }
 
 impl Follower {
@@ -97,12 +102,12 @@ impl Follower {
         result
     }
 
-    fn read(&self, id: &Id, digest: &mut Option<String>) -> Wish {
+    fn read(&self, id: &Id, digest: &mut Option<String>) -> Finding {
         let files = match self.with_directory(|directory| directory.look(id)) {
             Look::Files(files) => files,
-            Look::Deleted => return Wish::Remove,
-            Look::Unreadable(trouble) => return Wish::DirectoryUnreadable(trouble),
-            Look::Unsettled => return Wish::AskLater,
+            Look::Deleted => return Finding::Deleted,
+            Look::Unreadable(trouble) => return Finding::DirectoryUnreadable(trouble),
+            Look::Unsettled => return Finding::Unsettled,
         };
         let loader = Loader { ovs_use_veth: self.ovs_use_veth, unsupported: &|model| self.engine.unsupported(model) };
         let mut followed = Followed::default();
@@ -110,115 +115,97 @@ impl Follower {
         let loaded = only_file(&files).and_then(|file| loader.load_announcing(file, &mut follow, digest));
         let file = files.into_iter().next().unwrap_or_default();
         match (self.with_directory(|directory| directory.finish_reading(id, followed)), loaded) {
-            (Reading::Disturbed, _) => Wish::AskLater,
+            (Reading::Disturbed, _) => Finding::Unsettled,
             (Reading::StillOpen(name), _) => {
                 let cause = format!("{} is still being written", name.display());
                 let problem = Problem::new(cause, "close it, or run `lbaas-agent resync` to take it as it is");
-                Wish::Refused(Refused::new(&file, [problem]))
+                Finding::Refused(Refused::new(&file, [problem]))
             }
-            (Reading::Sound, Ok(model)) => Wish::Serve(file, Box::new(model)),
-            (Reading::Sound, Err(refused)) => Wish::Refused(refused),
+            (Reading::Sound, Ok(model)) => Finding::Model(file, Box::new(model)),
+            (Reading::Sound, Err(refused)) => Finding::Refused(refused),
         }
     }
 
-    async fn grant(&self, id: &Id, wish: Wish) -> Result<()> {
-        match wish {
-            Wish::AskLater => Ok(()),
-            Wish::Serve(file, model) => self.serve(&file, *model).await,
-            Wish::Remove => self.remove(id).await,
-            Wish::Refused(refused) => {
+    /// `None` if there is nothing to tell the engine.
+    fn report_on(&self, id: &Id, finding: Finding) -> Option<Report> {
+        let refused = match finding {
+            Finding::Unsettled => return None,
+            Finding::Deleted => return Some(Report::of(Want::Remove)),
+            Finding::DirectoryUnreadable(trouble) => {
+                return self
+                    .engine
+                    .view(id)
+                    .map(|_| Report::of(Want::LastGood).with_error(Printable(&trouble).to_string()));
+            }
+            Finding::Model(file, model) => match self.claims.lock().claim(&model) {
+                Ok(()) => return Some(Report::of(Want::ServeWhole(*model))),
+                Err(problem) => Refused::new(&file, [problem]),
+            },
+            Finding::Refused(refused) => {
                 self.claims.lock().stop_waiting(id);
-                self.refuse(id, &refused).await
+                refused
             }
-            Wish::DirectoryUnreadable(_) if self.engine.view(id).is_none() => Ok(()),
-            Wish::DirectoryUnreadable(trouble) => self.keep_last_good(id, Printable(&trouble).to_string()).await,
-        }
-    }
-
-    async fn serve(&self, file: &Path, model: LoadBalancer) -> Result<()> {
-        let id = model.id.clone();
-        let claimed = self.claims.lock().claim(&model);
-        if let Err(problem) = claimed {
-            return self.refuse(&id, &Refused::new(file, [problem])).await;
-        }
-        match self.engine.apply_whole(model).await {
-            Ok(_) => {
-                self.engine.set_error(&id, None);
-                Ok(())
-            }
-            Err(ApplyError::Refused(reason)) => self.refuse(&id, &Refused::new(file, [Problem::new(reason, "")])).await,
-            Err(ApplyError::Failed(cause)) => {
-                self.engine.set_error(&id, Some(format!("{cause:#}")));
-                // After a reboot, the version before this one may still be able to serve.
-                if self.engine.view(&id).is_some_and(|view| !view.is_built) {
-                    let _ = self.engine.apply_last_good(&id).await;
-                }
-                Err(cause)
-            }
-        }
-    }
-
-    async fn refuse(&self, id: &Id, refused: &Refused) -> Result<()> {
+        };
         let why = refused.to_string();
-        if self.engine.view(id).is_none_or(|view| view.source_error.as_ref() != Some(&why)) {
+        if self.engine.view(id).is_none_or(|view| view.remarks.error.as_ref() != Some(&why)) {
             refused.lines().for_each(|line| tracing::warn!("refused {line}"));
         }
-        self.keep_last_good(id, why).await
+        Some(Report::of(Want::LastGood).with_error(why))
     }
 
-    async fn keep_last_good(&self, id: &Id, why: String) -> Result<()> {
-        self.engine.set_error(id, Some(why));
-        match self.engine.apply_last_good(id).await {
-            Ok(_) => Ok(()),
-            Err(ApplyError::Refused(reason)) => {
-                tracing::error!("cannot serve the last good version: {reason}");
-                Ok(())
-            }
+    /// Gives the engine the report, and passes on the addresses that this frees.
+    async fn submit(&self, pass: Pass, report: Report) -> Result<()> {
+        let (id, is_removal) = (pass.id().clone(), matches!(report.want, Want::Remove));
+        let result = pass.report(report).await;
+        if is_removal && result.is_ok() {
+            self.claims.lock().stop_waiting(&id);
+            self.directory.lock().forget(&id);
+        }
+        let view = self.engine.view(&id);
+        let waiters = self.claims.lock().settle(&id, &view.as_deref().map(ports_in_use).unwrap_or_default());
+        waiters.iter().for_each(|waiter| self.engine.request(waiter, None));
+        match result {
+            Ok(()) | Err(ApplyError::Refused(_)) => Ok(()),
             Err(ApplyError::Failed(cause)) => Err(cause),
         }
     }
-
-    async fn remove(&self, id: &Id) -> Result<()> {
-        self.engine.remove(id).await?;
-        self.claims.lock().stop_waiting(id);
-        self.directory.lock().forget(id);
-        Ok(())
-    }
-
-    fn free_unused_addresses(&self, id: &Id) {
-        let serving = self.engine.view(id).and_then(|view| view.model.clone());
-        let waiters = self.claims.lock().settle(id, serving.as_deref());
-        waiters.iter().for_each(|waiter| self.engine.request(waiter, None));
-    }
 }
 
-impl Source for Arc<Follower> {
-    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
+impl Source for Follower {
+    fn pass(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
         Box::pin(async move {
-            let release = self.releases.lock().remove(id);
-            if let Some(done) = release {
-                let outcome = self.remove(id).await;
-                self.free_unused_addresses(id);
-                // The operator may have stopped waiting.
-                let _ = done.send(outcome);
-            }
-            let (wish, digest) = {
+            let (finding, digest) = {
                 let _turn = self.readers.acquire().await?;
-                let (follower, id) = (self.clone(), id.clone());
+                let (follower, id) = (self.clone(), pass.id().clone());
                 tokio::task::spawn_blocking(move || {
                     let mut digest = None;
                     (follower.read(&id, &mut digest), digest)
                 })
                 .await?
             };
-            if let Wish::AskLater = wish {
-                return Ok(());
-            }
-            let result = Box::pin(self.grant(id, wish)).await;
-            self.free_unused_addresses(id);
-            self.engine.set_revision(id, digest);
-            result
+            let Some(mut report) = self.report_on(pass.id(), finding) else { return Ok(()) };
+            report.remarks.revision = digest;
+            Box::pin(self.submit(pass, report)).await
         })
+    }
+
+    fn release(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
+        Box::pin(async move {
+            let id = pass.id();
+            if self.with_directory(|directory| directory.lists(id)) {
+                bail!("{id} still has a file in the directory; delete the file to remove it");
+            }
+            self.submit(pass, Report::of(Want::Remove)).await
+        })
+    }
+
+    /// When a leftover port goes, a pass frees its address for other files.
+    fn observed(&self, view: &Arc<View>) {
+        let (mut counts, count) = (self.leftover_counts.lock(), view.leftover_ports.len());
+        let before = if count == 0 { counts.remove(&view.id) } else { counts.insert(view.id.clone(), count) };
+        if before > Some(count) {
+            self.engine.request(&view.id, None);
+        }
     }
 
     fn resync(&self) -> BoxFuture<'_, Result<()>> {
@@ -229,19 +216,6 @@ impl Source for Arc<Follower> {
             });
             self.request_due();
             trouble.map_or(Ok(()), |trouble| Err(anyhow!(trouble)))
-        })
-    }
-
-    fn release<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async move {
-            if self.with_directory(|directory| directory.lists(id)) {
-                bail!("{id} still has a file in the directory; delete the file to remove it");
-            }
-            // Only a pass can be sure that no other pass is about to put the load balancer back.
-            let (done, outcome) = oneshot::channel();
-            self.releases.lock().insert(id.clone(), done);
-            self.engine.request(id, None);
-            outcome.await.context("another release has taken over")?
         })
     }
 }

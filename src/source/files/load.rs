@@ -6,24 +6,19 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::convert::{Surroundings, convert};
-use super::document::{self, MAX_BYTES, Syntax};
-use super::problem::{Problem, Refused};
+use super::convert::Loader;
+use super::refused::Refused;
 use crate::digest::{hex, sha256};
-use crate::model::{Fault, Id, LoadBalancer};
+use crate::model::{Id, Model};
+use crate::source::spec::document::{self, MAX_BYTES, Syntax};
+use crate::source::spec::{Converter, Origin, Problem};
 
 const MAX_PROBLEMS: usize = 20;
 /// For all the certificates of one load balancer together.
 const MAX_NAMED_BYTES: usize = 64 << 20;
 
-pub struct Loader<'a> {
-    pub ovs_use_veth: bool,
-    /// What the host's haproxy cannot do.
-    pub unsupported: &'a dyn Fn(&LoadBalancer) -> Vec<Fault>,
-}
-
 impl Loader<'_> {
-    pub fn load(&self, file: &Path) -> Result<LoadBalancer, Refused> {
+    pub fn load(&self, file: &Path) -> Result<Model, Refused> {
         self.load_announcing(file, &mut |_| Ok(()), &mut None)
     }
 
@@ -33,10 +28,10 @@ impl Loader<'_> {
         file: &Path,
         announce: &mut dyn FnMut(&Path) -> io::Result<()>,
         digest: &mut Option<String>,
-    ) -> Result<LoadBalancer, Refused> {
+    ) -> Result<Model, Refused> {
         let directory = file.parent().unwrap_or(Path::new(""));
         let mut reader = Reader { loader: self, directory, announce, bytes_left: MAX_NAMED_BYTES };
-        reader.load(file, digest).map_err(|problems| Refused::new(file, problems.into_iter().take(MAX_PROBLEMS)))
+        reader.load(file, digest).map_err(|problems| Refused::new(file, problems))
     }
 }
 
@@ -48,7 +43,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn load(&mut self, file: &Path, digest: &mut Option<String>) -> Result<LoadBalancer, Vec<Problem>> {
+    fn load(&mut self, file: &Path, digest: &mut Option<String>) -> Result<Model, Vec<Problem>> {
         let unreadable =
             |error| Problem::new(format!("cannot read the file: {error}"), "check its path and permissions");
         let bytes = self.read_regular_file(file).map_err(|error| vec![unreadable(error)])?;
@@ -59,7 +54,11 @@ impl Reader<'_> {
         let id = id_of(name).map_err(|problem| vec![problem])?;
         let mut document = document::parse(&bytes, syntax).map_err(|problem| vec![problem])?;
         let fields = document::decode(&mut document)?;
-        convert(&id, &fields, &document, self)
+        let loader = self.loader;
+        let converted =
+            loader.convert(&id, &fields, Converter::new(Origin::File, &mut |name, _| self.read_named(name)));
+        let locate = |problem: Problem| Problem { position: Some(document.locate(&problem.route)), ..problem };
+        converted.map_err(|problems| problems.into_iter().take(MAX_PROBLEMS).map(locate).collect())
     }
 
     /// Reads one byte past the limit, so that the caller can tell. Never waits for a pipe or a device.
@@ -73,10 +72,9 @@ impl Reader<'_> {
         file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
-}
 
-impl Surroundings for Reader<'_> {
-    fn read(&mut self, name: &str) -> Result<Vec<u8>, Problem> {
+    /// A file that the load balancer's file names.
+    fn read_named(&mut self, name: &str) -> Result<Vec<u8>, Problem> {
         let too_much = || {
             let (each, all) = (MAX_BYTES >> 20, MAX_NAMED_BYTES >> 20);
             Problem::new(format!("certificate files may hold {each} MiB each and {all} MiB in all"), "use smaller ones")
@@ -90,14 +88,6 @@ impl Surroundings for Reader<'_> {
         })?;
         self.bytes_left = self.bytes_left.saturating_sub(bytes.len());
         if bytes.len() > MAX_BYTES { Err(too_much()) } else { Ok(bytes) }
-    }
-
-    fn ovs_use_veth(&self) -> bool {
-        self.loader.ovs_use_veth
-    }
-
-    fn unsupported(&self, load_balancer: &LoadBalancer) -> Vec<Fault> {
-        (self.loader.unsupported)(load_balancer)
     }
 }
 

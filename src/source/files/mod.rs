@@ -1,16 +1,16 @@
 //! The standalone source: one load balancer for each file in a directory.
 //!
-//! A file goes through `document` (text to tree), `format` (tree to fields) and `convert` (fields to model); `load`
-//! joins the three. `directory` decides when to read, from what `watch` sees.
+//! `load` reads a file into the types of `format` and the spec, and `convert` makes the model of them.
+//! `directory` decides when to read, from what `watch` sees.
 
 mod claims;
 mod convert;
 mod directory;
-mod document;
 mod follower;
 mod format;
 mod load;
-mod problem;
+mod ports;
+mod refused;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -21,13 +21,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use self::claims::Claims;
+pub use self::convert::Loader;
 pub use self::follower::run;
 pub use self::format::schema;
-pub use self::load::Loader;
-use self::problem::Problem;
-pub use self::problem::Refused;
+pub use self::refused::Refused;
+use super::spec::Problem;
 use crate::engine::{Engine, Plan};
-use crate::model::{LoadBalancer, Plug};
+use crate::model::{Model, Plug};
 
 /// Checks a file, or the files of a directory each by itself and against each other.
 pub fn check(loader: &Loader, path: &Path) -> Vec<Result<PathBuf, Refused>> {
@@ -55,8 +55,8 @@ pub fn check(loader: &Loader, path: &Path) -> Vec<Result<PathBuf, Refused>> {
 }
 
 /// What saving the file that gave `model` would do. Whoever read the file may not have known the agent's settings.
-pub async fn plan(engine: &Engine, mut model: LoadBalancer, ovs_use_veth: bool) -> Result<Plan> {
-    for port in std::iter::once(&mut model.vip_port).chain(&mut model.member_ports) {
+pub async fn plan(engine: &Engine, mut model: Model, ovs_use_veth: bool) -> Result<Plan> {
+    for port in std::iter::once(&mut model.instance.vip_port).chain(&mut model.instance.member_ports) {
         if let Plug::OpenVswitch { veth, .. } = &mut port.plug {
             *veth = ovs_use_veth;
         }

@@ -7,21 +7,21 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{Loader, check, schema, watch};
-use crate::model::{Action, LoadBalancer};
+use crate::model::{Action, Model};
 
 const MINIMAL: &str = include_str!("../../../examples/minimal.yaml");
 const SHOP: &str = include_str!("../../../examples/shop.yaml");
 const LOADER: Loader = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() };
 
 /// The problems come without the directory's name.
-fn load_as(name: &str, bytes: impl AsRef<[u8]>) -> Result<LoadBalancer, String> {
+fn load_as(name: &str, bytes: impl AsRef<[u8]>) -> Result<Model, String> {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join(name), bytes).unwrap();
     let loaded = LOADER.load(&directory.path().join(name));
     loaded.map_err(|refused| refused.to_string().replace(&format!("{}/", directory.path().display()), ""))
 }
 
-fn load(bytes: impl AsRef<[u8]>) -> Result<LoadBalancer, String> {
+fn load(bytes: impl AsRef<[u8]>) -> Result<Model, String> {
     load_as("web.yaml", bytes)
 }
 
@@ -65,14 +65,27 @@ fn json_anchors_and_another_order_give_the_same_model() {
 /// Devices, totals and persistence cookies are named after these, so an upgrade must not change them.
 #[test]
 fn ids_and_the_mac_address_are_stable() {
-    let model = load(MINIMAL).unwrap();
-    let ids = [&model.vip_port.id, &model.listeners[0].id, &model.pools[0].id, &model.pools[0].members[0].id];
+    let Model { load_balancer: model, instance } = load(MINIMAL).unwrap();
+    let ids = [&instance.vip_port.id, &model.listeners[0].id, &model.pools[0].id, &model.pools[0].members[0].id];
     assert_eq!(ids.map(|id| &**id), ["3095aebd535eb07d", "http_80", "web", "web_192.0.2.21_8000"]);
-    assert_eq!(model.vip_port.mac.to_string(), "fa:31:46:58:43:d8");
+    assert_eq!(instance.vip_port.mac.to_string(), "fa:31:46:58:43:d8");
 
-    let renamed = load(MINIMAL.replace(": web", ": магазин №1")).unwrap();
+    let renamed = load(MINIMAL.replace(": web", ": магазин №1")).unwrap().load_balancer;
     assert_eq!(renamed.pools[0].name.as_str(), "магазин №1");
     assert_eq!(renamed.listeners[0].default_pool.as_ref(), Some(&renamed.pools[0].id));
+}
+
+#[test]
+fn text_that_looks_like_a_number_or_is_unprintable_stays_as_it_was_written() {
+    for name in ["1.10", "007", "0x1F", "1e999", "on", "No", "1_000", "99999999999999999999999999"] {
+        assert_eq!(load(format!("name: {name}\n{MINIMAL}")).unwrap().load_balancer.name.as_str(), name);
+    }
+    let name = "a\u{7f}\u{85}\u{2028}\u{feff}\u{ffff}😀 #: /";
+    let json = serde_json::json!({"name": name, "vip_address": "192.0.2.10",
+        "vip_network": {"bridge": "br-lb", "cidr": "192.0.2.0/24"}});
+    for text in [json.to_string(), format!("{json:#}").replace("  ", "\t").replace(":", "\n:").replace("#\n:", "#:")] {
+        assert_eq!(load_as("web.json", text).unwrap().load_balancer.name.as_str(), name);
+    }
 }
 
 #[test]
@@ -81,7 +94,7 @@ fn a_position_is_a_place_among_the_policies() {
         |(name, position)| format!("{{action: REDIRECT_TO_URL, redirect_url: '/{name}', position: {position}}}");
     let policies = [("a", "99"), ("b", "null"), ("c", "null"), ("d", "2"), ("e", "1")].map(policy).join(", ");
     let model = load(MINIMAL.replace("default_pool: web", &format!("l7policies: [{policies}]"))).unwrap();
-    let urls = model.listeners[0].policies.iter().map(|policy| match &policy.action {
+    let urls = model.load_balancer.listeners[0].policies.iter().map(|policy| match &policy.action {
         Action::RedirectToUrl { url, code: 302 } => url.to_string(),
         other => panic!("{other:?}"),
     });

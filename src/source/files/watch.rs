@@ -26,7 +26,7 @@ const MASK: WatchMask = WatchMask::CREATE
     .union(WatchMask::ONLYDIR);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum Activity {
     Created,
     Writing,
     /// Closed after writing, or renamed into place.
@@ -38,9 +38,9 @@ pub enum Change {
 #[derive(Debug)]
 pub enum Event {
     /// Something happened to a name in the main directory.
-    Entry(OsString, Change),
+    Entry(OsString, Activity),
     /// Something happened to a file or link that this load balancer was read from.
-    Followed(Id, Change),
+    Followed(Id, Activity),
     /// The kernel dropped events, or the main directory itself moved.
     LostTrack,
 }
@@ -146,23 +146,23 @@ impl Watcher {
     }
 
     fn on_entry(&mut self, entry: Entry, mask: EventMask, events: &mut Vec<Event>) {
-        let change = match mask.difference(EventMask::ISDIR) {
-            EventMask::CREATE => Change::Created,
-            EventMask::CLOSE_WRITE | EventMask::MOVED_TO => Change::Saved,
-            EventMask::DELETE | EventMask::MOVED_FROM => Change::Gone,
-            other if other.contains(EventMask::MODIFY) => Change::Writing,
-            _ => Change::Touched,
+        let activity = match mask.difference(EventMask::ISDIR) {
+            EventMask::CREATE => Activity::Created,
+            EventMask::CLOSE_WRITE | EventMask::MOVED_TO => Activity::Saved,
+            EventMask::DELETE | EventMask::MOVED_FROM => Activity::Gone,
+            other if other.contains(EventMask::MODIFY) => Activity::Writing,
+            _ => Activity::Touched,
         };
         let (watch, name) = &entry;
         if self.main.as_ref() == Some(watch) {
-            events.push(Event::Entry(name.clone(), change));
+            events.push(Event::Entry(name.clone(), activity));
         }
         let followers = self.followers.get(watch).and_then(|names| names.get(name));
-        events.extend(followers.into_iter().flatten().map(|id| Event::Followed(id.clone(), change)));
-        match change {
-            Change::Writing => self.being_written.insert(entry),
-            Change::Touched => false,
-            Change::Created | Change::Saved | Change::Gone => self.being_written.remove(&entry),
+        events.extend(followers.into_iter().flatten().map(|id| Event::Followed(id.clone(), activity)));
+        match activity {
+            Activity::Writing => self.being_written.insert(entry),
+            Activity::Touched => false,
+            Activity::Created | Activity::Saved | Activity::Gone => self.being_written.remove(&entry),
         };
     }
 
@@ -172,7 +172,7 @@ impl Watcher {
             events.push(Event::LostTrack);
         } else if mask.intersects(EventMask::MOVE_SELF | EventMask::DELETE_SELF | EventMask::UNMOUNT) {
             let followers = self.followers.get(watch).into_iter().flat_map(HashMap::values).flatten();
-            events.extend(followers.map(|id| Event::Followed(id.clone(), Change::Gone)));
+            events.extend(followers.map(|id| Event::Followed(id.clone(), Activity::Gone)));
             events.extend((self.main.as_ref() == Some(watch)).then_some(Event::LostTrack));
         }
     }

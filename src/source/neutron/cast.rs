@@ -9,11 +9,12 @@ use crate::model::{Id, Invalid, Kind, ObjectRef};
 use crate::oslo::Request;
 
 pub enum Cast {
-    Change(Change),
+    Notice(Notice),
     AgentUpdated { admin_state_up: bool },
 }
 
-pub struct Change {
+/// That something in a load balancer has changed.
+pub struct Notice {
     pub load_balancer: Id,
     /// `None` for a delete, which the server completes by itself.
     pub awaits_status: Option<ObjectRef>,
@@ -82,7 +83,7 @@ impl Cast {
             }
             _ => bail!("there is no such method"),
         };
-        Ok(Self::Change(Change {
+        Ok(Self::Notice(Notice {
             load_balancer: load_balancer.context("it names no load balancer")?,
             is_scheduled_here: verb == "create" && object.kind == Kind::LoadBalancer,
             awaits_status: (verb != "delete").then_some(object),
@@ -101,13 +102,13 @@ mod tests {
         for verb in ["create", "update", "delete"] {
             for noun in ["loadbalancer", "listener", "pool", "member", "healthmonitor"] {
                 let method = format!("{verb}_{noun}");
-                let change = fixtures::change(&method);
+                let notice = fixtures::notice(&method);
                 let captured = if verb == "delete" { "a91e7042-" } else { "2e34698c-" };
-                assert!(change.load_balancer.starts_with(captured), "{method}: {}", change.load_balancer);
-                let awaited = change.awaits_status.map(|object| object.kind.to_string());
+                assert!(notice.load_balancer.starts_with(captured), "{method}: {}", notice.load_balancer);
+                let awaited = notice.awaits_status.map(|object| object.kind.to_string());
                 assert_eq!(awaited.as_deref(), (verb != "delete").then_some(noun), "{method}");
-                assert_eq!(change.is_scheduled_here, method == "create_loadbalancer", "{method}");
-                assert_eq!(change.hint.is_some(), method == "create_listener" || method == "create_member", "{method}");
+                assert_eq!(notice.is_scheduled_here, method == "create_loadbalancer", "{method}");
+                assert_eq!(notice.hint.is_some(), method == "create_listener" || method == "create_member", "{method}");
             }
         }
     }

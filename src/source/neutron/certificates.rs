@@ -18,7 +18,7 @@ pub async fn attach(
 ) -> Option<String> {
     let mut outage = None;
     let terminating = |listener: &&mut Listener| listener.protocol == ListenerProtocol::TerminatedHttps;
-    for listener in draft.load_balancer.listeners.iter_mut().filter(terminating) {
+    for listener in draft.model.load_balancer.listeners.iter_mut().filter(terminating) {
         let Some(source) = source.listeners.iter().find(|source| source.id == listener.id) else { continue };
         let object = Kind::Listener.of(&listener.id);
         let is_unchanged = source.provisioning_status == Provisioning::Active && !awaited.contains(&object);

@@ -15,17 +15,17 @@ const SUCCESSES_TO_RISE: u8 = 2;
 
 /// Listeners still lack their certificates. Objects are sorted by id, because the server's order is not stable.
 /// Fails only if the port cannot be used and there is no `last_good` one.
-pub fn draft(source: &wire::LoadBalancer, plug: &Plug, last_good: Option<&LoadBalancer>) -> Result<Draft> {
+pub fn draft(source: &wire::LoadBalancer, plug: &Plug, last_good: Option<&Model>) -> Result<Draft> {
     let mut refusals = Refusals::default();
-    let port = match (vip_port(source, plug).context("vip_port"), last_good) {
-        (Ok(port), _) => port,
+    let (vips, instance) = match (network(source, plug).context("vip_port"), last_good) {
+        (Ok(network), _) => network,
         (Err(cause), None) => return Err(cause),
         (Err(cause), Some(good)) => {
             refusals.keep::<()>(Kind::LoadBalancer.of(&source.id), Err(cause));
-            good.vip_port.clone()
+            (good.load_balancer.vips.clone(), good.instance.clone())
         }
     };
-    let mut lb = LoadBalancer::new(source.id.clone(), port);
+    let mut lb = LoadBalancer::new(source.id.clone(), vips);
     lb.name = label(&source.name);
     lb.admin_state_up = source.admin_state_up;
     for each in source.pools.iter().filter(|pool| stays(pool.provisioning_status)) {
@@ -40,7 +40,7 @@ pub fn draft(source: &wire::LoadBalancer, plug: &Plug, last_good: Option<&LoadBa
     for leaving in source.pools.iter().filter(|pool| !stays(pool.provisioning_status)) {
         lb.listeners.iter_mut().for_each(|listener| drop(listener.default_pool.take_if(|pool| *pool == leaving.id)));
     }
-    Ok(Draft { load_balancer: lb, refusals: refusals.0 })
+    Ok(Draft { model: Model { load_balancer: lb, instance }, refusals: refusals.0 })
 }
 
 #[derive(Default)]
@@ -56,18 +56,19 @@ fn stays(status: Provisioning) -> bool {
     status != Provisioning::PendingDelete
 }
 
-fn vip_port(lb: &wire::LoadBalancer, plug: &Plug) -> Result<Port> {
+fn network(lb: &wire::LoadBalancer, plug: &Plug) -> Result<(Vec<Address>, Instance)> {
     let port = lb.vip_port.as_ref().context("the port has been deleted")?;
     let mut addresses = port.fixed_ips.iter().map(address).collect::<Result<Vec<_>>>()?;
     let vip = lb.vip_address.as_deref().and_then(|text| text.parse().ok());
     addresses.sort_by_key(|address| (Some(address.cidr.ip()) != vip, address.cidr.ip()));
-    Ok(Port {
+    let port = Port {
         id: port.id.clone(),
         plug: plug.clone(),
         mac: port.mac_address.parse()?,
         mtu: port.network.as_ref().and_then(|network| network.mtu).filter(|mtu| *mtu > 0),
-        addresses,
-    })
+        addresses: Vec::new(),
+    };
+    Ok((addresses, Instance::alone(port, Vec::new())))
 }
 
 fn address(fixed: &wire::FixedIp) -> Result<Address> {
@@ -195,9 +196,9 @@ mod tests {
     fn captured_models_convert_without_fault() {
         for name in ["minimal", "ipv6", "rich"] {
             let draft = draft(&fixtures::model(name));
-            assert_eq!((refused(&draft), faults(&draft.load_balancer)), (vec![], vec![]), "{name}");
+            assert_eq!((refused(&draft), draft.model.faults()), (vec![], vec![]), "{name}");
         }
-        insta::assert_snapshot!(serde_json::to_string_pretty(&draft(&fixtures::model("rich")).load_balancer).unwrap());
+        insta::assert_snapshot!(serde_json::to_string_pretty(&draft(&fixtures::model("rich")).model).unwrap());
     }
 
     #[test]
@@ -225,7 +226,10 @@ mod tests {
             "{:?}",
             refused(&draft)
         );
-        assert_eq!((draft.load_balancer.listeners.len(), draft.load_balancer.pools[2].members.len()), (2, 1));
+        assert_eq!(
+            (draft.model.load_balancer.listeners.len(), draft.model.load_balancer.pools[2].members.len()),
+            (2, 1)
+        );
     }
 
     #[test]
@@ -233,7 +237,7 @@ mod tests {
         let mut source = fixtures::model("rich");
         source.pools[2].provisioning_status = Provisioning::PendingDelete;
         source.pools[1].members[0].provisioning_status = Provisioning::Error;
-        let lb = draft(&source).load_balancer;
+        let lb = draft(&source).model.load_balancer;
         assert_eq!((lb.pools.len(), faults(&lb)), (2, vec![]));
         assert!(!lb.pools[1].members[0].admin_state_up);
     }
@@ -241,14 +245,14 @@ mod tests {
     #[test]
     fn an_unusable_host_route_is_skipped_and_a_deleted_port_keeps_the_last_good_one() {
         let mut source = fixtures::model("rich");
-        let good = draft(&source).load_balancer;
+        let good = draft(&source).model;
         let routes = source.vip_port.as_mut().unwrap().fixed_ips[0].subnet.host_routes.as_mut().unwrap();
         routes.push(wire::HostRoute { destination: "203.0.113.0/24".into(), nexthop: "0.0.0.0".into() });
-        assert_eq!(draft(&source).load_balancer, good);
+        assert_eq!(draft(&source).model, good);
 
         source.vip_port = None;
-        assert!(super::draft(&source, &good.vip_port.plug, None).is_err());
-        let kept = super::draft(&source, &good.vip_port.plug, Some(&good)).unwrap();
+        assert!(super::draft(&source, &good.instance.vip_port.plug, None).is_err());
+        let kept = super::draft(&source, &good.instance.vip_port.plug, Some(&good)).unwrap();
         assert_eq!(refused(&kept), ["loadbalancer vip_port: the port has been deleted"]);
     }
 }

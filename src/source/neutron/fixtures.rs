@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::cast::{Cast, Change};
+use super::cast::{Cast, Notice};
 use super::{convert, wire};
 use crate::model::{Draft, Plug};
 use crate::oslo::Request;
@@ -20,9 +20,9 @@ pub fn cast(method: &str) -> Request {
     Request::decode(body(method)).unwrap()
 }
 
-pub fn change(method: &str) -> Change {
+pub fn notice(method: &str) -> Notice {
     match Cast::read(&cast(method)).unwrap() {
-        Cast::Change(change) => change,
+        Cast::Notice(notice) => notice,
         Cast::AgentUpdated { .. } => panic!("{method} changes no load balancer"),
     }
 }

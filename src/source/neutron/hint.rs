@@ -1,11 +1,11 @@
-//! A head start: a new listener or member is served from its cast while the model is still being fetched.
+//! A head start: a new listener or member is served from its cast before the model is fetched.
 //!
 //! A cast can be a duplicate or stale, so a hint only ever adds one object to what is served, and is never reported.
 
 use super::{convert, wire};
 use crate::model::{self, Id, Listener, LoadBalancer, Member};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Hint {
     Listener(Box<Listener>),
     Member { pool: Id, member: Box<Member> },
@@ -47,8 +47,7 @@ impl Hint {
 
 /// The ids of all that a hint could have added.
 pub fn hintable(lb: &LoadBalancer) -> impl Iterator<Item = &Id> {
-    let members = lb.pools.iter().flat_map(|pool| &pool.members).map(|member| &member.id);
-    lb.listeners.iter().map(|listener| &listener.id).chain(members)
+    lb.listeners.iter().map(|listener| &listener.id).chain(lb.members().map(|member| &member.id))
 }
 
 #[cfg(test)]
@@ -57,12 +56,12 @@ mod tests {
     use super::*;
 
     fn hint(method: &str) -> Hint {
-        fixtures::change(method).hint.unwrap()
+        fixtures::notice(method).hint.unwrap()
     }
 
     #[test]
     fn a_hint_adds_its_one_object_and_a_duplicate_changes_nothing() {
-        let served = fixtures::draft(&fixtures::model("rich")).load_balancer;
+        let served = fixtures::draft(&fixtures::model("rich")).model.load_balancer;
         assert_eq!(hint("create_member").add_to(&served), None);
         assert_eq!(hint("create_listener").add_to(&served), None);
 
@@ -75,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_hint_that_does_not_fit_is_dropped() {
-        let mut served = fixtures::draft(&fixtures::model("rich")).load_balancer;
+        let mut served = fixtures::draft(&fixtures::model("rich")).model.load_balancer;
         served.listeners[2].id = "ff-has-port-80-now".parse().unwrap();
         assert_eq!(hint("create_listener").add_to(&served), None);
         served.listeners.clear();

@@ -1,292 +1,314 @@
-//! One pass over one load balancer: fetch, judge, apply, report.
+//! Carries out the job that the inbox has for one load balancer.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::Mutex;
 use tracing::{debug, error, info, warn};
 
+use super::decision::{self, CAST_GRACE, Decision, Facts, Local, Unexplained};
 use super::hint::{self, Hint};
+use super::inbox::{Fetch, Job};
 use super::ownership::{self, Claim, Doubt, Found, Verdict};
+use super::parts::Parts;
+use super::ports::Binder;
 use super::server::Standing;
 use super::statuses::{self, Outcome};
+use super::telemetry::Telemetry;
 use super::wire::{self, Provisioning};
-use super::{Agent, certificates, convert};
-use crate::engine::ApplyError;
-use crate::model::{Draft, Id, Kind, LoadBalancer, ObjectRef};
+use super::{certificates, convert};
+use crate::certs;
+use crate::engine::{ApplyError, Pass, Report, Want};
+use crate::model::{Id, Kind, LoadBalancer, Model, ObjectRef, Plug};
 
 /// How long a fault on this host may keep a change PENDING before it is reported as an ERROR.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// How long the server may take from locking a load balancer to casting the change.
-const CAST_GRACE: Duration = Duration::from_secs(5);
 const DEPARTED_KEPT: usize = 64;
+const WITHDRAWN: &str = "this agent is disabled in Neutron";
+
+pub struct Passes {
+    parts: Arc<Parts>,
+    plug: Plug,
+    certificates: certs::Store,
+    pub binder: Binder,
+    pub telemetry: Telemetry,
+    histories: Arc<Mutex<BTreeMap<Id, History>>>,
+}
+
+/// What one load balancer's earlier passes found.
+#[derive(Default)]
+struct History {
+    /// The objects most lately removed, which a stale hint must not bring back. `None` until the first fetch.
+    departed: Option<VecDeque<Id>>,
+    unexplained: Option<Unexplained>,
+    /// Since when this host, as against the server, has been the cause of failures.
+    failing_since: Option<Instant>,
+}
 
 /// How an attempt to serve a model ended.
 struct Attempt {
     outcome: Outcome,
-    /// A fault that may pass. The outcome is not reported until it has lasted.
+    /// A fault that may pass. The outcome is not sent until it has lasted.
     trouble: Option<anyhow::Error>,
 }
 
-impl Agent {
-    pub(super) async fn pass(&self, id: &Id) -> Result<()> {
-        use std::mem::take;
-        let (turn, restore, skip_fetch, hint, awaited, cast) = self.note(id, |notes| {
-            let errands = (take(&mut notes.restore), take(&mut notes.skip_fetch));
-            (notes.turn.take(), errands.0, errands.1, notes.hint.take(), take(&mut notes.awaited), notes.last_cast)
-        });
-        let is_withdrawn = self.is_withdrawn();
-        let attempt = async {
-            if is_withdrawn {
-                self.engine.suspend(id).await?;
-            } else if restore && let Err(cause) = self.engine.apply_last_good(id).await {
-                debug!("cannot serve the stored model: {cause:#}");
-            }
-            if skip_fetch && awaited.is_empty() {
-                return Ok(());
-            }
-            let claim = if self.is_ours(id).await? { Claim::Ours } else { Claim::Unlisted };
-            let hint = hint.filter(|_| claim == Claim::Ours && !is_withdrawn);
-            let (fetched, ()) = tokio::join!(self.server.load_balancer(id), self.follow_hint(id, hint));
-            drop(turn);
-            let fetched = fetched?;
+impl Passes {
+    pub fn new(parts: Arc<Parts>, plug: Plug, certificates: certs::Store) -> Self {
+        let (binder, telemetry) = (Binder::new(parts.clone()), Telemetry::new(parts.clone()));
+        Self { parts, plug, certificates, binder, telemetry, histories: Arc::default() }
+    }
 
-            let verdict = match self.judge(id, fetched.as_ref(), claim) {
-                Verdict::LookAgain => self.look_again(id, fetched.as_ref()).await?,
-                verdict => verdict,
-            };
-            if verdict != Verdict::Ours && self.note(id, |notes| notes.last_cast) != cast {
-                // That cast has a pass to come, with better evidence.
-                return Ok(());
-            }
-            self.act(id, fetched, verdict, &awaited, is_withdrawn).await
+    pub async fn run(&self, pass: Pass) -> Result<()> {
+        let (id, inbox) = (&pass.id().clone(), &self.parts.inbox);
+        let ignore = |cause: anyhow::Error| {
+            debug!("cannot serve ahead of the fetch: {cause:#}");
+            Ok(())
         };
-        let result = attempt.await;
+        let mut job = inbox.take(id);
+        let result = match &mut job {
+            Job::Withdraw => {
+                pass.report(Report::of(Want::Suspend).with_warning(Some(WITHDRAWN.into()))).await.map_err(Into::into)
+            }
+            Job::Restore => pass.report(Report::of(Want::LastGood)).await.map_err(Into::into).or_else(ignore),
+            Job::HeadStart(hint) => self.follow_hint(pass, hint).await.or_else(ignore),
+            Job::Fetch(fetch) => self.fetch(pass, fetch).await,
+        };
         if result.is_err() {
-            self.note(id, |notes| notes.awaited.extend(awaited));
+            inbox.put_back(id, job);
+        } else if inbox.has_fetch(id) {
+            self.parts.engine.request(id, None);
         }
         result
     }
 
-    async fn follow_hint(&self, id: &Id, hint: Option<Hint>) {
-        let is_news =
-            |hint: &Hint| self.note(id, |notes| notes.departed.as_ref().is_some_and(|ids| !ids.contains(hint.id())));
-        if let Some(hint) = hint.filter(is_news)
-            && let Some(view) = self.engine.view(id).filter(|view| view.is_built && view.refusals.is_empty())
-            && let Some(model) = view.model.as_deref().and_then(|served| hint.add_to(served))
-            && let Err(cause) = self.engine.apply_whole(model).await
+    pub async fn release(&self, pass: Pass) -> Result<()> {
+        let id = pass.id();
+        ensure!(self.parts.engine.view(id).is_some(), "this host has no copy of {id}");
+        let listing = self.parts.roster.listing_since(Instant::now()).await;
+        let is_listed = listing.context("cannot tell whether the server lists it")?.ids.contains(id);
+        ensure!(!is_listed, "the server lists {id} on this host; delete it through Neutron's API");
+        self.remove(pass).await
+    }
+
+    async fn remove(&self, pass: Pass) -> Result<()> {
+        let id = &pass.id().clone();
+        pass.report(Report::of(Want::Remove)).await?;
+        self.parts.journal.edit(|journal| journal.forget(id)).await;
+        self.parts.inbox.forget(id);
+        self.binder.forget(id);
+        self.telemetry.forget(id);
+        self.histories.lock().remove(id);
+        Ok(())
+    }
+
+    async fn follow_hint(&self, pass: Pass, hint: &Hint) -> Result<()> {
+        let id = pass.id();
+        let is_news = self.history(id, |it| it.departed.as_ref().is_some_and(|ids| !ids.contains(hint.id())));
+        if is_news
+            && self.parts.is_ours(id).await?
+            && let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built && view.refusals.is_empty())
+            && let Some(served) = &view.model
+            && let Some(load_balancer) = hint.clone().add_to(&served.load_balancer)
         {
-            debug!("cannot serve the cast ahead of the model: {cause:#}");
-        }
-    }
-
-    fn judge(&self, id: &Id, fetched: Option<&wire::LoadBalancer>, claim: Claim) -> Verdict {
-        let found = fetched.map_or(Found::No, |lb| if lb.is_listable() { Found::Listable } else { Found::NeverListed });
-        ownership::verdict(found, claim, self.journal.read(|journal| journal.doubts.get(id).copied()))
-    }
-
-    async fn look_again(&self, id: &Id, fetched: Option<&wire::LoadBalancer>) -> Result<Verdict> {
-        if self.listing_since(Instant::now()).await?.ids.contains(id) {
-            return Ok(Verdict::Ours);
-        }
-        // The listing is also empty if our row was deleted a moment ago, which only a heartbeat can show.
-        let would_remove = self.judge(id, fetched, Claim::UnlistedTwice) == Verdict::Moved;
-        if would_remove && self.report_state().await? != Standing::Alive {
-            self.sync.ask_for_resync();
-        }
-        Ok(self.judge(id, fetched, Claim::UnlistedTwice))
-    }
-
-    async fn act(
-        &self,
-        id: &Id,
-        fetched: Option<wire::LoadBalancer>,
-        verdict: Verdict,
-        awaited: &BTreeSet<ObjectRef>,
-        is_withdrawn: bool,
-    ) -> Result<()> {
-        let Some(lb) = fetched else { return self.remove(id).await };
-        let view = self.engine.view(id);
-        let is_built = view.as_ref().is_some_and(|view| view.is_built);
-        let why = match verdict {
-            Verdict::Ours | Verdict::Presumed => {
-                self.engine.set_warning(id, is_withdrawn.then(|| "this agent is disabled in Neutron".into()));
-                let is_ours = verdict == Verdict::Ours;
-                // One in ERROR is still meant to serve, if it ever was here.
-                let is_wanted = lb.admin_state_up && lb.provisioning_status == Provisioning::Error && view.is_some();
-                let may_serve = !is_withdrawn && (is_ours || is_built || is_wanted);
-                if is_ours && may_serve {
-                    self.confirm_binding(id).await;
-                    self.bind_or_defer(&lb).await?;
-                }
-                return self.serve_and_report(&lb, awaited, may_serve).await;
-            }
-            Verdict::Deleted => return self.remove(id).await,
-            Verdict::Moved => {
-                info!("the server has moved it to another host");
-                return self.remove(id).await;
-            }
-            Verdict::BindingLost => "the server has lost its binding to this host, whose agent was deleted or renamed",
-            Verdict::Unexplained | Verdict::LookAgain => "the server no longer lists it on this host",
-        };
-
-        let Some(view) = view else { return self.remove(id).await };
-        let state =
-            if is_built { "It keeps serving" } else { "It is not started, in case another host has its address" };
-        let warning = format!("{why}. {state}; `lbaas-agent release {id}` removes it from this host");
-        if view.warning.as_ref() != Some(&warning) {
-            warn!("{warning}");
-        }
-        self.engine.set_warning(id, Some(warning));
-        self.note(id, |notes| (notes.reported, notes.bind_later) = (None, None));
-        if is_built && let Some(trouble) = self.serve(&lb, awaited).await.trouble {
-            return Err(trouble);
+            pass.report(Report::of(Want::ServeWhole(Model { load_balancer, instance: served.instance.clone() })))
+                .await?;
         }
         Ok(())
     }
 
-    async fn confirm_binding(&self, id: &Id) {
-        if self.journal.read(|journal| journal.doubts.get(id) == Some(&Doubt::NewRow)) {
-            self.journal.edit(|journal| _ = journal.doubts.remove(id)).await;
+    async fn fetch(&self, pass: Pass, fetch: &mut Fetch) -> Result<()> {
+        let (Parts { engine, server, inbox, journal, .. }, id) = (&*self.parts, &pass.id().clone());
+        let cast = inbox.last_cast(id);
+        let claim = if self.parts.is_ours(id).await? { Claim::Ours } else { Claim::Unlisted };
+        let fetched = server.load_balancer(id).await;
+        fetch.permit = None;
+        let fetched = fetched?;
+        let verdict = self.judge(id, fetched.as_ref(), claim).await?;
+        if fetch.is_scheduled_here {
+            self.binder.note_arrival(id);
         }
+        if verdict != Verdict::Ours && inbox.last_cast(id) != cast {
+            // That cast has a pass to come, with better evidence.
+            return Ok(());
+        }
+        let Some(lb) = &fetched else { return self.remove(pass).await };
+
+        let (view, is_withdrawn) = (engine.view(id), inbox.is_withdrawn());
+        let local =
+            view.as_ref().map_or(Local::Nothing, |view| if view.is_built { Local::Built } else { Local::Recorded });
+        let is_in_error = lb.admin_state_up && lb.provisioning_status == Provisioning::Error;
+        let attempt = match decision::decide(Facts { verdict, local, is_withdrawn, is_in_error }) {
+            Decision::Remove => {
+                if verdict == Verdict::Moved {
+                    info!("the server has moved it to another host");
+                }
+                return self.remove(pass).await;
+            }
+            Decision::Serve { binds_port } => {
+                if binds_port {
+                    // It is listed, so the server has not lost its binding to this host.
+                    if journal.read(|journal| journal.doubts.get(id) == Some(&Doubt::NewRow)) {
+                        journal.edit(|journal| _ = journal.doubts.remove(id)).await;
+                    }
+                    self.binder.bind_or_defer(lb).await?;
+                }
+                self.serve(pass, lb, &fetch.awaited, None).await
+            }
+            Decision::Acknowledge => {
+                pass.report(Report::of(Want::AsItIs).with_warning(is_withdrawn.then(|| WITHDRAWN.into()))).await?;
+                let in_error = lb.objects().filter(|(_, status)| *status == Provisioning::Error);
+                let refused = in_error.map(|(object, _)| object).collect();
+                Attempt {
+                    outcome: Outcome::Applied { refused, down: BTreeSet::new(), error_is_ours: false },
+                    trouble: None,
+                }
+            }
+            Decision::Orphan { why } => {
+                let serves = local == Local::Built && !is_withdrawn;
+                let state =
+                    if serves { "It keeps serving" } else { "It is not started, in case another host has its address" };
+                let warning = format!("{why}. {state}; `lbaas-agent release {id}` removes it from this host");
+                if view.is_none_or(|view| view.remarks.warning.as_ref() != Some(&warning)) {
+                    warn!("{warning}");
+                }
+                self.telemetry.forget(id);
+                self.binder.forget_deferral(id);
+                return match serves {
+                    true => self.serve(pass, lb, &fetch.awaited, Some(warning)).await.trouble.map_or(Ok(()), Err),
+                    false => Ok(pass.report(Report::of(Want::AsItIs).with_warning(Some(warning))).await?),
+                };
+            }
+        };
+
+        let failing_since = self.history(id, |history| {
+            history.failing_since =
+                attempt.trouble.as_ref().map(|_| history.failing_since.unwrap_or_else(Instant::now));
+            history.failing_since
+        });
+        if failing_since.is_none_or(|since| since.elapsed() > PATIENCE) && self.holds_its_change(lb, &fetch.awaited) {
+            self.send_statuses(lb, &attempt.outcome).await?;
+        }
+        attempt.trouble.map_or(Ok(()), Err)
     }
 
-    /// A load balancer that is not to be served here has no change to wait for.
-    async fn serve_and_report(
+    async fn judge(&self, id: &Id, fetched: Option<&wire::LoadBalancer>, claim: Claim) -> Result<Verdict> {
+        let Parts { roster, journal, .. } = &*self.parts;
+        let found = fetched.map_or(Found::No, |lb| if lb.is_listable() { Found::Listable } else { Found::NeverListed });
+        let verdict = |claim| ownership::verdict(found, claim, journal.read(|journal| journal.doubts.get(id).copied()));
+        let first = verdict(claim);
+        if first != Verdict::LookAgain {
+            return Ok(first);
+        }
+        if roster.listing_since(Instant::now()).await?.ids.contains(id) {
+            return Ok(Verdict::Ours);
+        }
+        // The listing is also empty if our row was deleted a moment ago, which only a heartbeat can show.
+        if verdict(Claim::UnlistedTwice) == Verdict::Moved && roster.report_state().await? != Standing::Alive {
+            roster.resync_wanted.notify_one();
+        }
+        Ok(verdict(Claim::UnlistedTwice))
+    }
+
+    async fn serve(
         &self,
+        pass: Pass,
         lb: &wire::LoadBalancer,
         awaited: &BTreeSet<ObjectRef>,
-        may_serve: bool,
-    ) -> Result<()> {
-        let Attempt { outcome, trouble } = match may_serve {
-            true => self.serve(lb, awaited).await,
-            false => Attempt { outcome: self.left_as_it_is(lb), trouble: None },
-        };
-        let failing_since = self.note(&lb.id, |notes| {
-            notes.failing_since = trouble.as_ref().map(|_| notes.failing_since.unwrap_or_else(Instant::now));
-            notes.failing_since
-        });
-        if failing_since.is_none_or(|since| since.elapsed() > PATIENCE) {
-            self.report(lb, &outcome, awaited).await?;
-        }
-        trouble.map_or(Ok(()), Err)
-    }
-
-    fn left_as_it_is(&self, lb: &wire::LoadBalancer) -> Outcome {
-        let in_error = lb.objects().filter(|(_, status)| *status == Provisioning::Error);
-        Outcome::Applied {
-            refused: in_error.map(|(object, _)| object).collect(),
-            down: BTreeSet::new(),
-            error_is_ours: false,
-        }
-    }
-
-    async fn serve(&self, lb: &wire::LoadBalancer, awaited: &BTreeSet<ObjectRef>) -> Attempt {
-        let before = self.engine.view(&lb.id);
+        warning: Option<String>,
+    ) -> Attempt {
+        let Parts { engine, inbox, journal, .. } = &*self.parts;
+        let before = engine.view(&lb.id);
         let last_good = before.as_ref().and_then(|view| view.model.as_deref());
+        let served = last_good.map(|model| &model.load_balancer);
         let still_serves = before.as_ref().is_some_and(|view| view.haproxy_serves);
-        let failed = |trouble| Attempt { outcome: Outcome::Failed { still_serves }, trouble };
-        let refused = |reason: String| {
-            error!("refused: {reason}");
-            self.engine.set_error(&lb.id, Some(reason));
-            failed(None)
-        };
 
-        let mut draft = match convert::draft(lb, &self.plug, last_good) {
-            Ok(draft) => draft,
-            Err(cause) => return refused(format!("{cause:#}")),
-        };
-        let outage = certificates::attach(&mut draft, lb, &self.certificates, last_good, awaited).await;
-        let trouble = outage.map(|reason| anyhow!(reason));
-        if trouble.is_some() && still_serves && last_good.is_none() {
-            // It is the Python agent's process, and has certificates that nothing here could stand in for.
-            return failed(trouble);
+        let (mut report, mut trouble) = (Report::of(Want::AsItIs).with_warning(warning), None);
+        match convert::draft(lb, &self.plug, last_good) {
+            Err(cause) => {
+                error!("refused: {cause:#}");
+                report = report.with_error(format!("{cause:#}"));
+            }
+            Ok(mut draft) => {
+                let outage = certificates::attach(&mut draft, lb, &self.certificates, served, awaited).await;
+                trouble = outage.map(|reason| anyhow!(reason));
+                // The Python agent's process has certificates that nothing here could stand in for.
+                if !(trouble.is_some() && still_serves && last_good.is_none()) {
+                    self.note_departures(served, &draft.model.load_balancer);
+                    report.want = Want::Serve(draft);
+                    report.has_changed_at_source =
+                        inbox.last_cast(&lb.id).is_some() || lb.objects().any(|(_, status)| status.is_awaited());
+                }
+            }
         }
-        let has_changed =
-            self.note(&lb.id, |notes| notes.last_cast.is_some()) || lb.objects().any(|(_, status)| status.is_awaited());
-        if has_changed {
-            // The Python agent's haproxy may predate the change in a way that cannot be seen from outside.
-            self.engine.distrust_inherited(&lb.id).await;
-        }
-        self.note_departures(last_good, &draft);
-        match self.engine.apply(draft).await {
-            Ok(view) => {
-                self.engine.set_error(&lb.id, None);
+        let has_draft = matches!(report.want, Want::Serve(_));
+        let failed = |trouble| Attempt { outcome: Outcome::Failed { still_serves }, trouble };
+        match (pass.report(report).await, engine.view(&lb.id)) {
+            (Ok(()), Some(view)) if has_draft => {
                 let outcome = Outcome::Applied {
                     refused: view.refusals.iter().map(|refusal| refusal.object.clone()).collect(),
                     down: statuses::down_members(&view),
-                    error_is_ours: self.journal.read(|journal| journal.failed.contains(&lb.id)),
+                    error_is_ours: journal.read(|journal| journal.failed.contains(&lb.id)),
                 };
                 Attempt { outcome, trouble }
             }
-            Err(ApplyError::Refused(reason)) => refused(reason),
-            Err(ApplyError::Failed(cause)) => failed(Some(cause)),
+            (Ok(()), _) => failed(trouble),
+            (Err(ApplyError::Refused(_)), _) => failed(None),
+            (Err(ApplyError::Failed(cause)), _) => failed(Some(cause)),
         }
     }
 
-    fn note_departures(&self, served: Option<&LoadBalancer>, draft: &Draft) {
-        let staying: BTreeSet<&Id> = hint::hintable(&draft.load_balancer).collect();
+    fn note_departures(&self, served: Option<&LoadBalancer>, next: &LoadBalancer) {
+        let staying: BTreeSet<&Id> = hint::hintable(next).collect();
         let leaving = served.into_iter().flat_map(hint::hintable).filter(|id| !staying.contains(id));
-        self.note(&draft.load_balancer.id, |notes| {
-            let departed = notes.departed.get_or_insert_default();
+        self.history(&next.id, |history| {
+            let departed = history.departed.get_or_insert_default();
             departed.extend(leaving.cloned());
             departed.drain(..departed.len().saturating_sub(DEPARTED_KEPT));
         });
     }
 
-    async fn report(&self, lb: &wire::LoadBalancer, outcome: &Outcome, awaited: &BTreeSet<ObjectRef>) -> Result<()> {
-        if !self.is_complete(lb, awaited) {
-            return Ok(());
+    /// If that is still in doubt, another pass looks again after a while.
+    fn holds_its_change(&self, lb: &wire::LoadBalancer, awaited: &BTreeSet<ObjectRef>) -> bool {
+        let pending = lb.objects().filter(|(_, status)| status.is_awaited()).map(|(object, _)| object).collect();
+        let (cast, now) = (self.parts.inbox.last_cast(&lb.id), Instant::now());
+        let since = self.history(&lb.id, |history| {
+            history.unexplained = Unexplained::after(history.unexplained.take(), pending, awaited, cast, now);
+            history.unexplained.as_ref().map(|unexplained| unexplained.since)
+        });
+        if since == Some(now) {
+            let (engine, histories, id) = (self.parts.engine.clone(), self.histories.clone(), lb.id.clone());
+            tokio::spawn(async move {
+                tokio::time::sleep(CAST_GRACE).await;
+                if histories.lock().get(&id).is_some_and(|history| history.unexplained.is_some()) {
+                    engine.request(&id, None);
+                }
+            });
         }
+        since.is_none()
+    }
+
+    async fn send_statuses(&self, lb: &wire::LoadBalancer, outcome: &Outcome) -> Result<()> {
+        let Parts { server, journal, .. } = &*self.parts;
         let updates = statuses::plan(lb, outcome);
         let root = updates.last().filter(|update| update.object.kind == Kind::LoadBalancer);
         let is_in_error = root
             .map_or(lb.provisioning_status == Provisioning::Error, |root| root.provisioning == Some(statuses::ERROR));
         if root.is_some() && is_in_error {
-            self.journal.edit(|journal| _ = journal.failed.insert(lb.id.clone())).await;
+            journal.edit(|journal| _ = journal.failed.insert(lb.id.clone())).await;
         }
         for update in &updates {
-            self.server.update_status(update).await?;
+            server.update_status(update).await?;
         }
-        if !is_in_error && self.journal.read(|journal| journal.failed.contains(&lb.id)) {
-            self.journal.edit(|journal| _ = journal.failed.remove(&lb.id)).await;
+        if !is_in_error && journal.read(|journal| journal.failed.contains(&lb.id)) {
+            journal.edit(|journal| _ = journal.failed.remove(&lb.id)).await;
         }
-        self.note(&lb.id, |notes| notes.reported.get_or_insert_default().refresh(lb, &updates));
+        self.telemetry.follow(lb, &updates);
         Ok(())
     }
 
-    /// Whether a PENDING model already holds the change that it is PENDING for.
-    ///
-    /// The server locks, writes and casts in three steps, so without the cast we may have fetched between the first
-    /// two. If nothing has moved after a while, the cast was lost.
-    fn is_complete(&self, lb: &wire::LoadBalancer, awaited: &BTreeSet<ObjectRef>) -> bool {
-        let pending: BTreeSet<_> =
-            lb.objects().filter(|(_, status)| status.is_awaited()).map(|(object, _)| object).collect();
-        let is_explained = pending.is_empty() || !pending.is_disjoint(awaited);
-        self.note(&lb.id, |notes| match notes.unexplained.take() {
-            _ if is_explained => true,
-            Some((since, same)) if same == pending => {
-                let is_overdue = since.elapsed() >= CAST_GRACE;
-                notes.unexplained = (!is_overdue).then_some((since, same));
-                is_overdue
-            }
-            _ => {
-                let since = Instant::now();
-                notes.unexplained = Some((since, pending));
-                self.look_again_later(&lb.id);
-                false
-            }
-        })
-    }
-
-    fn look_again_later(&self, id: &Id) {
-        let (agent, id) = (self.me.clone(), id.clone());
-        tokio::spawn(async move {
-            tokio::time::sleep(CAST_GRACE).await;
-            let Some(agent) = agent.upgrade() else { return };
-            if agent.notes.lock().get(&id).is_some_and(|notes| notes.unexplained.is_some()) {
-                agent.engine.request(&id, None);
-            }
-        });
+    fn history<T>(&self, id: &Id, edit: impl FnOnce(&mut History) -> T) -> T {
+        edit(self.histories.lock().entry(id.clone()).or_default())
     }
 }

@@ -63,6 +63,10 @@ impl Server {
         }
     }
 
+    pub fn link(&self) -> tokio::sync::watch::Receiver<oslo::Link> {
+        self.transport.link()
+    }
+
     pub async fn report_state(&self, instances: usize, is_first: bool) -> Result<Standing> {
         let mut state = json!({
             "agent_type": "Loadbalancerv2 agent",

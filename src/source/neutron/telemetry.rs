@@ -1,34 +1,30 @@
 //! Member health and statistics, sent only when they differ from what the server has.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::parts::Parts;
 use super::statuses::{self, OFFLINE, ONLINE, Update};
-use super::wire::Provisioning;
-use super::{Agent, wire};
+use super::wire::{self, Provisioning};
 use crate::model::{Counters, Id, Kind};
 
-/// The load balancers that have been observed since they were last looked at.
-#[derive(Default)]
-pub struct Queue {
-    ids: Mutex<BTreeSet<Id>>,
+pub struct Telemetry {
+    parts: Arc<Parts>,
+    /// Of the load balancers that the server should hear about from this host.
+    reported: Mutex<BTreeMap<Id, Reported>>,
+    /// Those that have been observed since they were last looked at.
+    observed: Mutex<BTreeSet<Id>>,
     wake: Notify,
-}
-
-impl Queue {
-    pub fn push(&self, id: &Id) {
-        self.ids.lock().insert(id.clone());
-        self.wake.notify_one();
-    }
 }
 
 /// What the server has been told.
 #[derive(Default)]
-pub struct Reported {
+struct Reported {
     /// The operating status of each member in service; `None` where it is not certain.
     members: BTreeMap<Id, Option<&'static str>>,
     total: Counters,
@@ -36,8 +32,7 @@ pub struct Reported {
 }
 
 impl Reported {
-    /// Takes in a fetched model and the updates that were sent in answer to it.
-    pub fn refresh(&mut self, lb: &wire::LoadBalancer, updates: &[Update]) {
+    fn refresh(&mut self, lb: &wire::LoadBalancer, updates: &[Update]) {
         let updates: BTreeMap<_, _> = updates.iter().map(|update| (&update.object.id, update)).collect();
         let known = |member: &wire::Member| {
             let status = match updates.get(&member.id) {
@@ -55,12 +50,30 @@ impl Reported {
     }
 }
 
-impl Agent {
+impl Telemetry {
+    pub fn new(parts: Arc<Parts>) -> Self {
+        Self { parts, reported: Mutex::default(), observed: Mutex::default(), wake: Notify::new() }
+    }
+
+    /// Takes in a fetched model and the updates that were sent in answer to it.
+    pub fn follow(&self, lb: &wire::LoadBalancer, updates: &[Update]) {
+        self.reported.lock().entry(lb.id.clone()).or_default().refresh(lb, updates);
+    }
+
+    pub fn forget(&self, id: &Id) {
+        self.reported.lock().remove(id);
+    }
+
+    pub fn note_observation(&self, id: &Id) {
+        self.observed.lock().insert(id.clone());
+        self.wake.notify_one();
+    }
+
     /// One call at a time. What fails is sent after the next poll, since it still differs then.
-    pub(super) async fn send_telemetry(&self) {
+    pub async fn send(&self) {
         loop {
-            self.telemetry.wake.notified().await;
-            let ids = std::mem::take(&mut *self.telemetry.ids.lock());
+            self.wake.notified().await;
+            let ids = std::mem::take(&mut *self.observed.lock());
             for id in ids {
                 if let Err(cause) = self.send_differences(&id).await {
                     tracing::debug!(lb_id = %id, "{cause:#}");
@@ -70,7 +83,7 @@ impl Agent {
     }
 
     async fn send_differences(&self, id: &Id) -> Result<()> {
-        let Some(view) = self.engine.view(id).filter(|view| view.is_built) else { return Ok(()) };
+        let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built) else { return Ok(()) };
         let down = statuses::down_members(&view);
         let differing = self.with_reported(id, |reported| {
             let mut differing = Vec::new();
@@ -85,16 +98,16 @@ impl Agent {
         });
         for (member, status) in differing.unwrap_or_default() {
             let update = Update { object: Kind::Member.of(&member), provisioning: None, operating: Some(status) };
-            self.server.update_status(&update).await?;
+            self.parts.server.update_status(&update).await?;
             self.with_reported(id, |reported| reported.members.get_mut(&member).map(|sent| *sent = Some(status)));
         }
 
         // Views also follow each change, and a burst of changes must not become a burst of calls.
-        let is_recent = |at: Instant| at.elapsed() < self.settings.periodic_interval / 2;
+        let is_recent = |at: Instant| at.elapsed() < self.parts.settings.periodic_interval / 2;
         let is_due =
             |reported: &mut Reported| reported.total != view.total && !reported.total_sent_at.is_some_and(is_recent);
         if self.with_reported(id, is_due) == Some(true) {
-            self.server.update_statistics(id, view.total).await?;
+            self.parts.server.update_statistics(id, view.total).await?;
             self.with_reported(id, |reported| {
                 (reported.total, reported.total_sent_at) = (view.total, Some(Instant::now()))
             });
@@ -103,6 +116,6 @@ impl Agent {
     }
 
     fn with_reported<T>(&self, id: &Id, edit: impl FnOnce(&mut Reported) -> T) -> Option<T> {
-        self.notes.lock().get_mut(id)?.reported.as_mut().map(edit)
+        self.reported.lock().get_mut(id).map(edit)
     }
 }

@@ -10,7 +10,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::wire::{Report, Secrets, Snapshot, Totals};
+use super::sealing::Secrets;
+use super::wire::{Report, Snapshot, Totals};
 use crate::digest::{hex, sha256};
 use crate::engine::View;
 use crate::model::{Counters, Id};
@@ -44,9 +45,17 @@ pub enum Order {
     Apply(Snapshot, Secrets),
     /// Build the last good model again, as after a reboot.
     Restore,
+    /// Take it off the network, because another host has announced its address. This one is the host's own.
+    Yield,
     Remove {
         version: u64,
     },
+}
+
+impl Order {
+    fn plugs_ports(&self) -> bool {
+        matches!(self, Self::Apply(..) | Self::Restore)
+    }
 }
 
 /// The last snapshot that was acted on.
@@ -108,6 +117,7 @@ impl Applied {
                 .map(|(object, status)| (object.id, status))
                 .collect(),
             refusals: refusals.map(|refusal| (refusal.object.id.clone(), refusal.reason.clone())).collect(),
+            leftover_ports: view.iter().flat_map(|view| &view.leftover_ports).map(|port| port.id.clone()).collect(),
         };
         report.mark = hex(&sha256(&serde_json::to_vec(&report).unwrap_or_default())[..8]);
         report
@@ -188,6 +198,7 @@ impl Holdings {
         let Some(holding) = self.all.get_mut(id).filter(|holding| holding.removed_at.is_none()) else { return false };
         match holding.order.as_deref() {
             Some(Order::Remove { .. }) => return false,
+            Some(Order::Yield) => holding.order = Some(Arc::new(Order::Restore)),
             None if !is_built => holding.order = Some(Arc::new(Order::Restore)),
             _ => {}
         }
@@ -195,11 +206,22 @@ impl Holdings {
         holding.order.is_some()
     }
 
+    /// Says whether the load balancer now needs a pass. One that the provider has confirmed stays.
+    pub fn yield_to_successor(&mut self, id: &Id) -> bool {
+        let is_confirmed = self.is_confirmed(id);
+        let holding = self.all.entry(id.clone()).or_default();
+        let yields = !is_confirmed && holding.order.as_deref().is_none_or(Order::plugs_ports);
+        if yields {
+            holding.order = Some(Arc::new(Order::Yield));
+        }
+        yields
+    }
+
     /// The order to carry out now. One that would plug ports lapses with the lease; the provider sends it again.
     pub fn due(&mut self, id: &Id) -> Option<Arc<Order>> {
         let is_confirmed = self.is_confirmed(id);
         let holding = self.all.get_mut(id)?;
-        holding.order.take_if(|order| !is_confirmed && !matches!(**order, Order::Remove { .. }));
+        holding.order.take_if(|order| !is_confirmed && order.plugs_ports());
         holding.order.clone()
     }
 

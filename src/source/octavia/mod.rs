@@ -5,29 +5,29 @@
 
 mod holdings;
 mod sealing;
+mod successors;
 #[cfg(test)]
 mod tests;
 mod translate;
 mod uplink;
 mod wire;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tracing::{debug, warn};
 
 use self::holdings::{Applied, Holdings, Order};
-use self::sealing::HostKey;
-use self::wire::{Secrets, Snapshot};
-use crate::engine::{ApplyError, Engine, Source, View};
+use self::sealing::{HostKey, Secrets};
+use self::uplink::Uplink;
+pub use self::uplink::drain_marker;
+use self::wire::Snapshot;
+use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
 use crate::model::{Id, Plug, Printable};
 use crate::settings::Settings;
 use crate::{oslo, store};
@@ -36,25 +36,12 @@ const APPLIED: &str = "octavia.json";
 /// After an outage the provider waits 30 s for each host to reconnect.
 const LONGEST_RECONNECT_DELAY: Duration = Duration::from_secs(3);
 
-/// While this file exists, the provider moves load balancers off the host and gives it no new ones.
-pub fn drain_marker(state_directory: &Path) -> PathBuf {
-    state_directory.join("draining")
-}
-
 struct Octavia {
     engine: Engine,
-    transport: oslo::Transport,
-    host: String,
-    zone: String,
     plug: Plug,
     key: HostKey,
-    holdings: Mutex<Holdings>,
-    leader: Mutex<String>,
-    /// Whether the last inventory is still unanswered.
-    awaits_keep: AtomicBool,
-    /// The load balancers whose report may have changed.
-    news: Mutex<BTreeSet<Id>>,
-    has_news: Notify,
+    holdings: Arc<Mutex<Holdings>>,
+    uplink: Uplink,
 }
 
 pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
@@ -69,19 +56,9 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     let service = oslo::Service { topic: wire::HOSTS.to_owned(), server: settings.agent.host.clone() };
     let plug = super::neutron_plug(&settings.network)?;
     let (transport, mut requests) = oslo::Transport::serve(&messaging, service)?;
-    let source = Arc::new(Octavia {
-        engine: engine.clone(),
-        transport,
-        host: settings.agent.host.clone(),
-        zone: settings.agent.availability_zone.clone(),
-        plug,
-        key: HostKey::generate()?,
-        holdings: holdings.into(),
-        leader: Mutex::default(),
-        awaits_keep: AtomicBool::new(false),
-        news: Mutex::default(),
-        has_news: Notify::new(),
-    });
+    let (holdings, key) = (Arc::new(Mutex::new(holdings)), HostKey::generate()?);
+    let uplink = Uplink::new(engine, transport, holdings.clone(), &settings.agent, key.public());
+    let source = Arc::new(Octavia { engine: engine.clone(), plug, key, holdings, uplink });
     engine.start(source.clone());
 
     let receive = async {
@@ -94,11 +71,11 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     // Only the end of the process cancels these.
     tokio::select! {
         () = receive => bail!("the task that talks to the broker has ended"),
-        never = source.send_heartbeats() => match never {},
-        never = source.send_reports() => match never {},
-        never = source.send_inventories() => match never {},
-        never = source.send_statistics(settings.agent.periodic_interval) => match never {},
-        never = source.yield_to_successors() => match never {},
+        never = source.uplink.send_heartbeats() => match never {},
+        never = source.uplink.send_reports() => match never {},
+        never = source.uplink.send_inventories() => match never {},
+        never = source.uplink.send_statistics(settings.agent.periodic_interval) => match never {},
+        never = successors::watch(engine, &source.holdings) => match never {},
     }
 }
 
@@ -108,8 +85,8 @@ impl Octavia {
         match request.method.as_str() {
             "roll_call" => {
                 let wire::RollCall { leader, clocks } = request.arguments()?;
-                if clocks.get(&self.host).is_some_and(|clock| self.holdings.lock().renew(*clock)) {
-                    *self.leader.lock() = leader;
+                if clocks.get(&self.uplink.host).is_some_and(|clock| self.holdings.lock().renew(*clock)) {
+                    *self.uplink.leader.lock() = leader;
                 }
             }
             "apply" => {
@@ -128,7 +105,7 @@ impl Octavia {
             "keep" => {
                 let wire::Keep { clock, ids } = request.arguments()?;
                 ensure!(self.holdings.lock().renew(clock), LATE);
-                self.awaits_keep.store(false, Relaxed);
+                self.uplink.awaits_keep.store(false, Relaxed);
                 for view in ids.iter().filter_map(|id| self.engine.view(id)) {
                     if self.holdings.lock().keep(&view.id, view.is_built) {
                         self.engine.request(&view.id, request.request_id.as_deref());
@@ -151,43 +128,44 @@ impl Octavia {
             self.engine.request(id, request.request_id.as_deref());
         } else {
             debug!(lb_id = %id, "version {version} is older than this host's");
-            self.note_news(id);
+            self.uplink.note_news(id);
         }
     }
 
-    fn note_news(&self, id: &Id) {
-        self.news.lock().insert(id.clone());
-        self.has_news.notify_one();
-    }
-
-    async fn carry_out(&self, id: &Id) -> Result<()> {
+    async fn carry_out(&self, pass: Pass) -> Result<()> {
+        let id = &pass.id().clone();
         let Some(order) = self.holdings.lock().due(id) else { return Ok(()) };
         let before = self.holdings.lock().all.get(id).map(|holding| holding.applied.clone()).unwrap_or_default();
         let applied = match &*order {
-            Order::Apply(snapshot, secrets) => self.apply(snapshot, secrets, before).await?,
-            Order::Restore => self.engine.apply_last_good(id).await.map(|_| before)?,
+            Order::Apply(snapshot, secrets) => self.apply(pass, snapshot, secrets, before).await?,
+            Order::Restore => pass.report(Report::of(Want::LastGood)).await.map(|()| before)?,
+            Order::Yield => {
+                let warning = Some("another host has taken it over".to_owned());
+                pass.report(Report::of(Want::Suspend).with_warning(warning)).await.map(|()| before)?
+            }
             Order::Remove { version } => {
-                self.engine.remove(id).await?;
+                pass.report(Report::of(Want::Remove)).await?;
                 Applied { version: *version, ..Applied::default() }
             }
         };
-        self.engine.set_warning(id, None);
         self.holdings.lock().finish(id, &order, applied);
-        self.note_news(id);
+        self.uplink.note_news(id);
         Ok(())
     }
 
-    async fn apply(&self, snapshot: &Snapshot, secrets: &Secrets, before: Applied) -> Result<Applied> {
+    async fn apply(&self, pass: Pass, snapshot: &Snapshot, secrets: &Secrets, before: Applied) -> Result<Applied> {
         let id = &snapshot.id;
         let failure = match translate::draft(snapshot, secrets, &self.plug) {
-            Err(cause) => Some(format!("{cause:#}")),
-            Ok(draft) => match self.engine.apply(draft).await {
-                Ok(_) => None,
+            Err(cause) => {
+                warn!("refused the snapshot: {cause:#}");
+                Some(format!("{cause:#}"))
+            }
+            Ok(draft) => match pass.report(Report::of(Want::Serve(draft))).await {
+                Ok(()) => None,
                 Err(ApplyError::Refused(reason)) => Some(reason),
                 Err(ApplyError::Failed(cause)) => return Err(cause),
             },
         };
-        failure.as_ref().inspect(|reason| warn!("refused the snapshot: {reason}"));
         let mut applied = Applied { version: snapshot.version, digest: snapshot.digest.clone(), failure, ..before };
         applied.inherit(&snapshot.totals, &self.engine.view(id).map(|view| view.listeners.clone()).unwrap_or_default());
         let directory = self.engine.directory_of(id);
@@ -199,26 +177,27 @@ impl Octavia {
 }
 
 impl Source for Octavia {
-    fn pass<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
-        self.carry_out(id).boxed()
+    fn pass(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
+        async move { self.carry_out(pass).await }.boxed()
     }
 
-    fn resync(&self) -> BoxFuture<'_, Result<()>> {
-        async { self.send_inventory(true).await.then_some(()).context("the provider cannot be reached") }.boxed()
-    }
-
-    fn release<'a>(&'a self, id: &'a Id) -> BoxFuture<'a, Result<()>> {
+    fn release(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
         async move {
-            ensure!(!self.may_repair_network(id), "the provider has placed it here; use `lbaas-agent drain`");
-            self.engine.remove(id).await?;
-            self.holdings.lock().all.remove(id);
+            let id = pass.id().clone();
+            ensure!(!self.may_repair_network(&id), "the provider has placed it here; use `lbaas-agent drain`");
+            pass.report(Report::of(Want::Remove)).await?;
+            self.holdings.lock().all.remove(&id);
             Ok(())
         }
         .boxed()
     }
 
+    fn resync(&self) -> BoxFuture<'_, Result<()>> {
+        async { self.uplink.send_inventory(true).await.then_some(()).context("the provider cannot be reached") }.boxed()
+    }
+
     fn observed(&self, view: &Arc<View>) {
-        self.note_news(&view.id);
+        self.uplink.note_news(&view.id);
     }
 
     fn may_repair_network(&self, id: &Id) -> bool {
@@ -226,6 +205,6 @@ impl Source for Octavia {
     }
 
     fn stopping(&self) -> BoxFuture<'_, ()> {
-        self.send_heartbeat(true).map(drop).boxed()
+        self.uplink.send_heartbeat(true).map(drop).boxed()
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! The key lives only in this process, so a snapshot that was copied from the broker can never be opened later.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::rand::SystemRandom;
@@ -9,7 +11,6 @@ use ring::{aead, hkdf};
 use serde::Deserialize;
 use x25519_dalek::{PublicKey, StaticSecret};
 
-use super::wire::Secrets;
 use crate::model::Id;
 
 const PURPOSE: &[u8] = b"haproxy_ns sealed secrets 1";
@@ -19,6 +20,14 @@ pub struct Sealed {
     /// The public half of a key that the provider used for this message alone.
     sender: String,
     data: String,
+}
+
+/// PEM by its reference in the certificate manager. What the provider could not fetch is missing.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Secrets {
+    pub identities: BTreeMap<String, String>,
+    pub trust: BTreeMap<String, String>,
 }
 
 pub struct HostKey {

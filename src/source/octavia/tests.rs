@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::holdings::{Applied, Holdings, Order};
-use super::sealing::HostKey;
-use super::wire::{Heartbeat, Report, Secrets, Snapshot, Totals};
+use super::sealing::{HostKey, Secrets};
+use super::wire::{Heartbeat, Report, Snapshot, Totals};
 use super::{APPLIED, translate};
 use crate::model::{self, Counters, Draft, Id, OperatingStatus, Plug};
 
@@ -35,8 +35,8 @@ fn refused(draft: &Draft) -> Vec<String> {
 fn every_field_of_the_providers_snapshot_reaches_the_model() {
     let draft = draft(&snapshot(|_| {})).unwrap();
     assert_eq!(refused(&draft), ["member stray"]);
-    assert_eq!(model::faults(&draft.load_balancer), []);
-    let text = serde_json::to_string_pretty(&draft.load_balancer).unwrap();
+    assert_eq!(draft.model.faults(), []);
+    let text = serde_json::to_string_pretty(&draft.model).unwrap();
     let shorten = |line: &'_ str| line.split_inclusive("-----BEGIN").next().unwrap().to_owned();
     insta::assert_snapshot!(text.lines().map(shorten).collect::<Vec<_>>().join("\n"));
 }
@@ -57,7 +57,7 @@ fn a_missing_certificate_or_bad_text_refuses_only_its_object() {
     }))
     .unwrap();
     assert_eq!(refused(&draft), ["listener secure", "l7rule team", "pool web", "member stray"]);
-    let served = model::effective(draft, None, |_| Vec::new()).unwrap().load_balancer;
+    let served = model::effective(draft, None, |_| Vec::new()).unwrap().model.load_balancer;
     assert_eq!((&*served.listeners[0].id, &*served.pools[0].id), ("plain", "dns"));
 }
 
@@ -136,4 +136,19 @@ async fn after_a_break_in_contact_nothing_is_plugged_until_the_provider_confirms
 
     assert!(holdings.keep(&lb, false));
     assert!(holdings.is_confirmed(&lb) && holdings.due(&lb).is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn yielding_stays_due_without_contact_until_it_is_done_or_the_provider_says_otherwise() {
+    let (mut holdings, lb) = (in_contact(), id("lb"));
+    holdings.order(&lb, 1, Order::Restore);
+    assert!(!holdings.yield_to_successor(&lb));
+
+    tokio::time::advance(Duration::from_secs(4)).await;
+    assert!(holdings.yield_to_successor(&lb));
+    for _ in 0..2 {
+        assert!(matches!(holdings.due(&lb).as_deref(), Some(Order::Yield)));
+    }
+    assert!(holdings.renew(holdings.clock.now()) && holdings.keep(&lb, true));
+    assert!(matches!(holdings.due(&lb).as_deref(), Some(Order::Restore)));
 }

@@ -1,19 +1,24 @@
 //! What the host tells the provider. Each kind of message has a loop of its own, so none delays a heartbeat.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::sync::atomic::Ordering::Relaxed;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
+use super::holdings::Holdings;
 use super::wire::{CONTROLLERS, Heartbeat, Inventory, Statistics};
-use super::{Octavia, drain_marker};
+use crate::engine::Engine;
 use crate::model::Id;
-use crate::net;
+use crate::oslo::Transport;
+use crate::settings;
 
 const BEAT: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
@@ -24,17 +29,63 @@ const INVENTORY_INTERVAL: Duration = Duration::from_secs(300);
 const UNANSWERED_INVENTORY_INTERVAL: Duration = Duration::from_secs(5);
 const STATISTICS_PER_MESSAGE: usize = 200;
 
-impl Octavia {
+/// While this file exists, the provider moves load balancers off the host and gives it no new ones.
+pub fn drain_marker(state_directory: &Path) -> PathBuf {
+    state_directory.join("draining")
+}
+
+pub struct Uplink {
+    engine: Engine,
+    transport: Transport,
+    holdings: Arc<Mutex<Holdings>>,
+    pub host: String,
+    zone: String,
+    public_key: String,
+    pub leader: Mutex<String>,
+    /// Whether the last inventory is still unanswered.
+    pub awaits_keep: AtomicBool,
+    /// The load balancers whose report may have changed.
+    news: Mutex<BTreeSet<Id>>,
+    has_news: Notify,
+}
+
+impl Uplink {
+    pub fn new(
+        engine: &Engine,
+        transport: Transport,
+        holdings: Arc<Mutex<Holdings>>,
+        settings: &settings::Agent,
+        public_key: String,
+    ) -> Self {
+        Self {
+            engine: engine.clone(),
+            transport,
+            holdings,
+            host: settings.host.clone(),
+            zone: settings.availability_zone.clone(),
+            public_key,
+            leader: Mutex::default(),
+            awaits_keep: AtomicBool::new(false),
+            news: Mutex::default(),
+            has_news: Notify::new(),
+        }
+    }
+
+    pub fn note_news(&self, id: &Id) {
+        self.news.lock().insert(id.clone());
+        self.has_news.notify_one();
+    }
+
     async fn send(&self, method: &'static str, arguments: &impl Serialize, life: Duration) -> bool {
         let sent = self.transport.broadcast(CONTROLLERS, method, arguments, life).await;
         sent.inspect_err(|cause| debug!("cannot send a {method}: {cause}")).is_ok()
     }
 
-    pub(super) async fn send_heartbeat(&self, is_stopping: bool) -> bool {
+    pub async fn send_heartbeat(&self, is_stopping: bool) -> bool {
         let heartbeat = Heartbeat {
             host: &self.host,
             clock: self.holdings.lock().clock.now(),
-            key: &self.key.public(),
+            key: &self.public_key,
             zone: &self.zone,
             is_draining: drain_marker(self.engine.state_directory()).exists(),
             is_stopping,
@@ -42,7 +93,7 @@ impl Octavia {
         self.send("heartbeat", &heartbeat, HEARTBEAT_LIFE).await
     }
 
-    pub(super) async fn send_heartbeats(&self) -> Infallible {
+    pub async fn send_heartbeats(&self) -> Infallible {
         loop {
             let began = Instant::now();
             let is_sent = self.send_heartbeat(false).await;
@@ -50,7 +101,7 @@ impl Octavia {
         }
     }
 
-    pub(super) async fn send_reports(&self) -> Infallible {
+    pub async fn send_reports(&self) -> Infallible {
         loop {
             self.has_news.notified().await;
             while let Some(id) = { self.news.lock().pop_first() } {
@@ -73,7 +124,7 @@ impl Octavia {
     }
 
     /// With `in_doubt` it has no marks, and the provider sends every snapshot again.
-    pub(super) async fn send_inventory(&self, in_doubt: bool) -> bool {
+    pub async fn send_inventory(&self, in_doubt: bool) -> bool {
         self.awaits_keep.store(true, Relaxed);
         let mut marks = BTreeMap::new();
         for view in self.engine.views() {
@@ -87,7 +138,7 @@ impl Octavia {
     }
 
     /// After any break in contact or change of leader, and now and then.
-    pub(super) async fn send_inventories(&self) -> Infallible {
+    pub async fn send_inventories(&self) -> Infallible {
         let (mut last, mut was_in_contact) = (None, false);
         loop {
             sleep(TICK).await;
@@ -111,7 +162,7 @@ impl Octavia {
         }
     }
 
-    pub(super) async fn send_statistics(&self, interval: Duration) -> Infallible {
+    pub async fn send_statistics(&self, interval: Duration) -> Infallible {
         loop {
             sleep(interval).await;
             let mut changed = Vec::new();
@@ -132,42 +183,6 @@ impl Octavia {
             for part in changed.chunks(STATISTICS_PER_MESSAGE) {
                 let load_balancers = part.iter().map(|(id, totals)| (id, totals)).collect();
                 self.send("statistics", &Statistics { host: &self.host, load_balancers }, MESSAGE_LIFE).await;
-            }
-        }
-    }
-
-    fn unconfirmed(&self) -> Vec<Id> {
-        let mut ids = self.engine.ids();
-        let holdings = self.holdings.lock();
-        ids.retain(|id| !holdings.is_confirmed(id));
-        ids
-    }
-
-    /// A host that has lost the broker cannot tell an outage, in which it must serve on, from its own isolation, in
-    /// which its load balancers are moved. But their new host announces them, and that it can hear.
-    pub(super) async fn yield_to_successors(&self) -> Infallible {
-        let (mut listening, mut tasks) = (HashMap::<Id, tokio::task::AbortHandle>::new(), JoinSet::new());
-        loop {
-            let unconfirmed = self.unconfirmed();
-            listening.extract_if(|id, _| unconfirmed.binary_search(id).is_err()).for_each(|(_, task)| task.abort());
-            for view in unconfirmed.iter().filter_map(|id| self.engine.view(id)).filter(|view| view.is_built) {
-                if let Some(model) = view.model.clone() {
-                    let listen = async move { (model.id.clone(), net::announced_elsewhere(&model).await) };
-                    listening.entry(view.id.clone()).or_insert_with(|| tasks.spawn(listen));
-                }
-            }
-            match timeout(TICK, tasks.join_next()).await {
-                Ok(Some(Ok((id, Ok(()))))) if !self.holdings.lock().is_confirmed(&id) => {
-                    warn!(lb_id = %id, "another host has announced its address; taking it off the network");
-                    match self.engine.suspend(&id).await {
-                        Ok(()) => self.engine.set_warning(&id, Some("another host has taken it over".to_owned())),
-                        Err(cause) => warn!(lb_id = %id, "{cause:#}"),
-                    }
-                    listening.remove(&id);
-                }
-                Ok(Some(Ok((id, Err(cause))))) => warn!(lb_id = %id, "cannot listen for another host: {cause:#}"),
-                Ok(None) => sleep(TICK).await,
-                _ => {}
             }
         }
     }

@@ -1,7 +1,6 @@
 //! The messages between a host and the provider, which are all casts. `tests/fixtures/octavia` has examples.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU16;
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +38,9 @@ pub struct Report {
     pub failure: Option<String>,
     pub operating: BTreeMap<Id, OperatingStatus>,
     pub refusals: BTreeMap<Id, String>,
+    /// Ports of earlier snapshots that old connections still use. The provider deletes them once they are not listed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leftover_ports: Vec<Id>,
 }
 
 #[derive(Serialize)]
@@ -97,16 +99,6 @@ pub struct Snapshot {
     pub totals: Totals,
 }
 
-/// PEM by its reference in the certificate manager. What the provider could not fetch is missing.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Secrets {
-    pub identities: BTreeMap<String, String>,
-    pub trust: BTreeMap<String, String>,
-}
-
-// From here on the fields are those of Octavia's API. What a tenant may have written badly is still a `String`.
-
 #[derive(Deserialize)]
 pub struct LoadBalancer {
     pub name: Option<Label>,
@@ -114,8 +106,8 @@ pub struct LoadBalancer {
     pub flavor: Tuning,
     pub vip_port: Port,
     pub member_ports: Vec<Port>,
-    pub listeners: Vec<Listener>,
-    pub pools: Vec<Pool>,
+    pub listeners: Vec<Object>,
+    pub pools: Vec<Object>,
 }
 
 #[derive(Deserialize)]
@@ -126,118 +118,25 @@ pub struct Port {
     pub addresses: Vec<Address>,
 }
 
+/// A listener, a pool, or one of their children. Its own fields are read later, so that a fault spoils only itself.
 #[derive(Deserialize)]
-pub struct Listener {
+pub struct Object {
     pub id: Id,
-    pub name: Option<Label>,
-    pub admin_state_up: bool,
-    pub protocol: String,
-    pub protocol_port: NonZeroU16,
-    pub connection_limit: Option<i64>,
-    pub default_pool_id: Option<Id>,
-    pub allowed_cidrs: Vec<String>,
-    pub insert_headers: Option<BTreeMap<String, String>>,
-    pub timeout_client_data: Option<u32>,
-    pub timeout_member_connect: Option<u32>,
-    pub timeout_member_data: Option<u32>,
-    pub timeout_tcp_inspect: Option<u32>,
-    pub default_tls_container_ref: Option<String>,
-    pub sni_container_refs: Vec<String>,
-    pub client_authentication: Option<String>,
-    pub client_ca_tls_container_ref: Option<String>,
-    pub client_crl_container_ref: Option<String>,
-    #[serde(flatten)]
-    pub tls: TlsOptions,
-    pub hsts_max_age: Option<u32>,
-    pub hsts_include_subdomains: Option<bool>,
-    pub hsts_preload: Option<bool>,
-    pub l7policies: Vec<Policy>,
-}
-
-#[derive(Deserialize)]
-pub struct TlsOptions {
-    pub tls_ciphers: Option<String>,
-    pub tls_versions: Option<Vec<String>>,
-    pub alpn_protocols: Option<Vec<String>>,
-}
-
-#[derive(Deserialize)]
-pub struct Policy {
-    pub id: Id,
-    pub name: Option<Label>,
-    pub admin_state_up: bool,
-    pub action: String,
-    pub redirect_pool_id: Option<Id>,
-    pub redirect_url: Option<String>,
-    pub redirect_prefix: Option<String>,
-    pub redirect_http_code: Option<u16>,
-    pub rules: Vec<Rule>,
-}
-
-#[derive(Deserialize)]
-pub struct Rule {
-    pub id: Id,
-    pub admin_state_up: bool,
-    pub r#type: String,
-    pub compare_type: String,
-    pub key: Option<String>,
-    pub value: String,
-    pub invert: bool,
-}
-
-#[derive(Deserialize)]
-pub struct Pool {
-    pub id: Id,
-    pub name: Option<Label>,
-    pub admin_state_up: bool,
-    pub protocol: String,
-    pub lb_algorithm: String,
-    pub session_persistence: Option<Persistence>,
-    pub tls_enabled: bool,
-    pub tls_container_ref: Option<String>,
-    pub ca_tls_container_ref: Option<String>,
-    pub crl_container_ref: Option<String>,
-    #[serde(flatten)]
-    pub tls: TlsOptions,
-    pub members: Vec<Member>,
-    pub healthmonitor: Option<Monitor>,
-}
-
-#[derive(Deserialize)]
-pub struct Persistence {
-    pub r#type: String,
-    pub cookie_name: Option<String>,
-    pub persistence_timeout: Option<i64>,
-    pub persistence_granularity: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct Member {
-    pub id: Id,
-    pub name: Option<Label>,
-    pub admin_state_up: bool,
-    pub address: String,
-    pub protocol_port: NonZeroU16,
-    pub weight: Option<u16>,
-    pub backup: bool,
-    pub monitor_address: Option<String>,
-    pub monitor_port: Option<NonZeroU16>,
-    /// Why the provider has no port on the member's subnet.
+    #[serde(default)]
+    pub l7policies: Vec<Self>,
+    #[serde(default)]
+    pub rules: Vec<Self>,
+    #[serde(default)]
+    pub members: Vec<Self>,
+    pub healthmonitor: Option<Box<Self>>,
+    /// Why the provider has no port on a member's subnet.
     pub unreachable: Option<String>,
+    #[serde(flatten)]
+    pub fields: serde_json::Map<String, serde_json::Value>,
 }
 
-#[derive(Deserialize)]
-pub struct Monitor {
-    pub id: Id,
-    pub admin_state_up: bool,
-    pub r#type: String,
-    pub delay: i64,
-    pub timeout: i64,
-    pub max_retries: u8,
-    pub max_retries_down: u8,
-    pub http_method: Option<String>,
-    pub http_version: Option<f64>,
-    pub url_path: Option<String>,
-    pub domain_name: Option<String>,
-    pub expected_codes: Option<String>,
+impl Object {
+    pub fn is_enabled(&self) -> bool {
+        self.fields.get("admin_state_up").is_none_or(|is_up| is_up != false)
+    }
 }

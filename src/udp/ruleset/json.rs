@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::TABLE;
+use crate::udp::netfilter::TABLE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {

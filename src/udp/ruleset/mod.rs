@@ -26,8 +26,6 @@ use super::inventory::Inventory;
 use super::service::{Balancing, Service, Services, Stickiness};
 use crate::model::Id;
 
-pub const TABLE: &str = "lbaas";
-
 type Rule = Vec<Value>;
 
 /// The counters that each listener has.

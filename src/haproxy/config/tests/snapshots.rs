@@ -30,11 +30,7 @@ fn minimal() {
 fn listeners() {
     let mut lb = example::web();
     lb.access_log = true;
-    lb.vip_port.addresses.push(Address {
-        cidr: "2001:db8::10/64".parse().unwrap(),
-        gateway: None,
-        host_routes: Vec::new(),
-    });
+    lb.vips.push(Address { cidr: "2001:db8::10/64".parse().unwrap(), gateway: None, host_routes: Vec::new() });
     lb.pools[0].protocol = PoolProtocol::ProxyV2;
     lb.pools[0].persistence = Some(Persistence::SourceIp { timeout: None, granularity: None });
     lb.pools.push(Pool { admin_state_up: false, ..pool("off", PoolProtocol::Http, 3) });

@@ -1,0 +1,231 @@
+//! A change, all or nothing.
+//!
+//! The network gains what the new model needs and keeps what the old one had. Then UDP switches, and haproxy last,
+//! because its reload is the one step that cannot be taken back unseen. Until it has succeeded nothing is lost, and
+//! converging on the record rolls back. After it, the model is recorded and what only the old one needed is taken away.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tracing::{info, warn};
+
+use super::{Balancer, NetworkState, Phase};
+use crate::engine::Shared;
+use crate::engine::source::ApplyError;
+use crate::engine::view::Plan;
+use crate::haproxy::{Goal, Rejected};
+use crate::model::{self, Draft, Effective, LoadBalancer, Method, Model, Plug, Port, Refusal};
+use crate::net::{self, Layout};
+use crate::store::{Change, Leftover};
+
+/// A build that takes longer is waiting for something, not using a core, and lets the next one begin.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Strictness {
+    /// Any fault refuses the draft, and its refusals are taken as already settled.
+    Whole,
+    EachObject,
+}
+
+impl Balancer {
+    pub(super) async fn apply(
+        &mut self,
+        shared: &Shared,
+        draft: Draft,
+        strictness: Strictness,
+    ) -> Result<(), ApplyError> {
+        self.phase = Phase::Held;
+        let result = if self.namespace.is_some() {
+            self.serve(shared, draft, strictness).await
+        } else {
+            // Only builds take turns: a change to what already runs never waits behind a cold start.
+            let turn = shared.builds.acquire().await;
+            let mut build = std::pin::pin!(self.serve(shared, draft, strictness));
+            let early = tokio::time::timeout(LONGEST_TURN, &mut build).await;
+            drop(turn);
+            match early {
+                Ok(result) => result,
+                Err(_) => build.await,
+            }
+        };
+        let error = result.as_ref().err().map(|cause| format!("{cause:#}"));
+        if matches!(result, Err(ApplyError::Refused(_))) && error != self.change_error {
+            warn!("refused: {}", error.as_deref().unwrap_or_default());
+        }
+        self.change_error = error;
+        if result.is_err() {
+            shared.metrics.failures.inc();
+            Box::pin(self.roll_back(shared)).await.unwrap_or_else(|cause| warn!("cannot roll back: {cause:#}"));
+            return result;
+        }
+        self.upkeep_error = None;
+        Ok(self.save_record().await?)
+    }
+
+    async fn roll_back(&mut self, shared: &Shared) -> Result<()> {
+        match (self.namespace.clone(), self.last_good()) {
+            (Some(_), Some(_)) => self.tend(shared).await,
+            (Some(namespace), None) => self.forwarder.undo_first_rules(&namespace).await?,
+            // As after a reboot, when the version before this one may still be able to serve.
+            (None, Some(last_good)) => self.serve(shared, last_good, Strictness::Whole).await?,
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    /// If haproxy rejects what validation let through, the objects at fault are found and refused like any other.
+    async fn serve(&mut self, shared: &Shared, mut draft: Draft, strictness: Strictness) -> Result<(), ApplyError> {
+        let unsupported = |lb: &LoadBalancer| shared.haproxy.unsupported(lb);
+        if strictness == Strictness::Whole {
+            let Draft { model, refusals } = draft;
+            if let Some(fault) = [model.faults(), unsupported(&model.load_balancer)].concat().first() {
+                return Err(ApplyError::Refused(format!("{}: {fault}", fault.object)));
+            }
+            return self.converge(shared, Effective { model, refusals }).await;
+        }
+        // Each round stands an object in or leaves it out, so the loop ends.
+        loop {
+            let wanted = model::effective(draft.clone(), self.record.model.as_deref(), unsupported);
+            let wanted = wanted.map_err(|refusal| ApplyError::Refused(refusal.reason))?;
+            let lb = wanted.model.load_balancer.clone();
+            let reason = match self.converge(shared, wanted).await {
+                Err(ApplyError::Refused(reason)) => reason,
+                other => return other,
+            };
+            let mut culprits = shared.haproxy.culprits(lb, self.directory.clone()).await?;
+            culprits.retain(|new| draft.refusals.iter().filter(|old| old.object == new.object).count() < 2);
+            if culprits.is_empty() {
+                return Err(ApplyError::Refused(reason));
+            }
+            draft.refusals.extend(culprits);
+        }
+    }
+
+    async fn converge(&mut self, shared: &Shared, Effective { model, refusals }: Effective) -> Result<(), ApplyError> {
+        let (began, old, lb) = (Instant::now(), self.record.model.clone(), &model.load_balancer);
+        let replaced = old.as_deref().map(|old| replaced_ports(old, &model)).unwrap_or_default();
+        shared.state.claim(&self.id)?;
+        self.note_intent(&model).await?;
+
+        self.network = NetworkState::Changed;
+        let mut layout = Layout::keeping(&model, &[replaced.clone(), self.leftover_ports()].concat());
+        layout.forwards_udp |= old.as_ref().is_some_and(|old| old.load_balancer.has_udp_listener());
+        let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout).await?;
+        self.namespace = Some(namespace.clone());
+        let down = self.probe(&namespace, lb);
+        steps.extend(self.forwarder.switch(&namespace, lb, &down).await?);
+        let goal = Goal { lb, namespace: &namespace, down: &down };
+        let effect = self.proxy.converge(goal, reason_to_reload(old.as_deref(), &model)).await.map_err(|cause| {
+            if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
+        })?;
+
+        let differences = model::describe_change(old.as_deref(), &model);
+        let is_changed = !differences.is_empty() || !steps.is_empty();
+        let method = effect.method.max(if is_changed { Method::Live } else { Method::Unchanged });
+        if method != Method::Unchanged {
+            let summary = summarize(if differences.is_empty() { steps } else { differences }, method);
+            let milliseconds = (began.elapsed().as_secs_f64() * 10_000.0).round() / 10.0;
+            info!(%method, reason = effect.reason, milliseconds, "{summary}");
+            shared.metrics.changes(method).inc();
+            let at = jiff::Timestamp::now().as_second();
+            self.edit_record().last_change = Some(Change { at, summary, method, reason: effect.reason, milliseconds });
+        }
+        self.record_model(model, refusals);
+
+        let tidied = self.forwarder.tidy(&namespace).await;
+        self.observe().await;
+        self.keep_while_in_use(replaced, old.as_deref());
+        let narrowed = self.converge_network_on_record(shared).await;
+        tidied?.iter().chain(&narrowed?).for_each(|step| info!("{step}"));
+        Ok(())
+    }
+
+    /// Records what a crash in the middle of this change would otherwise hide from the next agent.
+    async fn note_intent(&mut self, model: &Model) -> Result<()> {
+        // A veth pair goes with its namespace, but a switch keeps its ports.
+        for port in model.instance.ports().filter(|port| matches!(port.plug, Plug::OpenVswitch { .. })) {
+            if !self.known_ports().any(|known| known == port) {
+                self.edit_record().tentative_ports.push(port.clone());
+            }
+        }
+        if self.record.model.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips()) {
+            self.edit_record().is_changing = true;
+        }
+        self.save_record().await
+    }
+
+    fn record_model(&mut self, model: Model, refusals: Vec<Refusal>) {
+        if refusals != self.record.refusals {
+            for Refusal { object, reason, .. } in refusals.iter().filter(|new| !self.record.refusals.contains(new)) {
+                warn!("refused {object}: {reason}");
+            }
+            self.edit_record().refusals = refusals;
+        }
+        if self.record.model.as_deref() != Some(&model) || self.record.is_changing {
+            self.ledger.retain(&model.load_balancer.listeners.iter().map(|listener| &listener.id).collect());
+            let record = self.edit_record();
+            record.tentative_ports.retain(|tentative| model.instance.ports().all(|port| port != tentative));
+            (record.model, record.is_changing) = (Some(Arc::new(model)), false);
+        }
+    }
+
+    /// VIPs are not kept: whoever removed one may be about to use it elsewhere.
+    fn keep_while_in_use(&mut self, mut replaced: Vec<Port>, old: Option<&Model>) {
+        let vips = |model: Option<&Model>| -> Vec<_> {
+            model.iter().flat_map(|it| it.load_balancer.vip_addresses()).collect()
+        };
+        let (old_vips, new_vips) = (vips(old), vips(self.record.model.as_deref()));
+        replaced.retain_mut(|port| {
+            port.addresses.retain(|own| !old_vips.contains(&own.cidr.ip()) || new_vips.contains(&own.cidr.ip()));
+            !port.addresses.is_empty()
+        });
+        for port in replaced {
+            let leftover = Leftover { port, users: self.proxy.finishing() };
+            self.edit_record().leftovers.insert(0, leftover);
+        }
+        self.forget_unused_leftovers();
+    }
+
+    pub async fn plan(&self, shared: &Shared, model: &Model) -> Result<Plan> {
+        let (old, lb) = (self.record.model.as_deref(), &model.load_balancer);
+        if let Some(fault) = shared.haproxy.unsupported(lb).first() {
+            anyhow::bail!("{}: {fault}", fault.object);
+        }
+        let mut steps = model::describe_change(old, model);
+        steps.extend(shared.net.preview(&self.id, Layout::keeping(model, &self.leftover_ports())).await?);
+        let effect = self.proxy.preview(lb, reason_to_reload(old, model))?;
+        let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
+        Ok(Plan { steps, method, reason: effect.reason })
+    }
+}
+
+/// The ports of `old` that `new` lacks, or has with other addresses or routes.
+fn replaced_ports(old: &Model, new: &Model) -> Vec<Port> {
+    let (mut ports, staying) = (old.ports_with_vips(), new.ports_with_vips());
+    if !old.instance.peers.is_empty() {
+        // The VIPs may be with a peer, and keeping them would take them from it.
+        ports[0] = old.instance.vip_port.clone();
+    }
+    ports.retain(|port| !staying.iter().any(|same| same.id == port.id && same.addresses == port.addresses));
+    ports
+}
+
+/// A process reuses its connections to members for as long as it runs, so only a new one can let go of a port.
+fn reason_to_reload(old: Option<&Model>, new: &Model) -> Option<&'static str> {
+    net::reroutes_a_member(old?, new).then_some("members were reached through a port that is being removed")
+}
+
+/// One line, however large the change.
+fn summarize(mut steps: Vec<String>, method: Method) -> String {
+    const SHOWN: usize = 8;
+    if steps.is_empty() {
+        return if method == Method::Live { "update haproxy".to_owned() } else { format!("{method} haproxy") };
+    }
+    if steps.len() > SHOWN {
+        let rest = steps.split_off(SHOWN - 1).len();
+        steps.push(format!("and {rest} more"));
+    }
+    steps.join("; ")
+}

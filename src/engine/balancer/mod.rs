@@ -1,0 +1,202 @@
+//! One load balancer on this host: its parts, and what is recorded of it.
+//!
+//! `change` takes the parts from one model to the next, and `upkeep` holds them to the recorded one.
+
+mod change;
+mod upkeep;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tracing::{info, warn};
+
+use self::change::Strictness;
+use super::Shared;
+use super::source::{ApplyError, Report, Want};
+use super::view::{Remarks, View};
+use crate::haproxy::Proxy;
+use crate::health::Probes;
+use crate::model::{Draft, Id, MemberHealth, Model, Port};
+use crate::net::Namespace;
+use crate::store::{self, Ledger, Record};
+use crate::task::Wake;
+use crate::udp::Forwarder;
+
+const RECORD: &str = "record.json";
+const LEDGER: &str = "ledger.json";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Held,
+    /// A removal has begun, so nothing may be repaired.
+    Removing,
+    Removed,
+}
+
+/// How the network stands to the recorded model and leftovers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NetworkState {
+    /// An earlier agent built it.
+    Unknown,
+    /// It was converged on them, and any difference is drift.
+    AsRecorded,
+    /// This agent has changed one or the other since.
+    Changed,
+}
+
+pub struct Balancer {
+    id: Id,
+    directory: PathBuf,
+    phase: Phase,
+    record: Record,
+    record_is_saved: bool,
+    ledger: Ledger,
+    /// `None` until it is built, and nothing is tended until then.
+    namespace: Option<Namespace>,
+    network: NetworkState,
+    proxy: Proxy,
+    forwarder: Forwarder,
+    probes: Probes,
+    /// Wakes the keeper.
+    wake: Wake,
+    members: BTreeMap<Id, MemberHealth>,
+    remarks: Remarks,
+    change_error: Option<String>,
+    upkeep_error: Option<String>,
+}
+
+impl Balancer {
+    /// Finds what the state directory records and what runs. It changes nothing.
+    pub fn adopt(shared: &Shared, id: &Id, wake: Wake) -> Self {
+        fn or_default<T: Default>(loaded: Result<Option<T>>) -> T {
+            loaded.inspect_err(|cause| warn!("{cause:#}; going on without it")).ok().flatten().unwrap_or_default()
+        }
+        let directory = shared.state.of(id);
+        let record: Record = or_default(store::load(&directory.join(RECORD)));
+        let is_ours = directory.exists();
+        let namespace = is_ours.then(|| or_default(shared.net.open(id).map(Some))).flatten();
+        let probes = Probes::new(wake.clone(), record.probed_down.clone());
+        Self {
+            id: id.clone(),
+            phase: Phase::Held,
+            members: probes.health(),
+            record,
+            record_is_saved: true,
+            ledger: or_default(store::load(&directory.join(LEDGER))),
+            namespace,
+            network: NetworkState::Unknown,
+            proxy: Proxy::adopt(shared.haproxy.clone(), id.clone(), directory.clone(), wake.clone()),
+            forwarder: Forwarder::default(),
+            probes,
+            wake,
+            remarks: Remarks::default(),
+            change_error: None,
+            upkeep_error: None,
+            directory,
+        }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.phase == Phase::Removed
+    }
+
+    pub async fn carry_out(&mut self, shared: &Shared, report: Report) -> Result<(), ApplyError> {
+        self.remarks = report.remarks;
+        if report.has_changed_at_source {
+            self.proxy.outdate_inherited();
+        }
+        let (draft, strictness) = match report.want {
+            Want::Serve(draft) => (draft, Strictness::EachObject),
+            Want::ServeWhole(model) => (Draft { model, refusals: Vec::new() }, Strictness::Whole),
+            Want::LastGood => match self.last_good() {
+                Some(draft) => (draft, Strictness::Whole),
+                None => return Ok(()),
+            },
+            Want::AsItIs => return Ok(()),
+            Want::Suspend => return Ok(self.suspend(shared).await?),
+            Want::Remove => return Ok(self.remove(shared).await?),
+        };
+        self.apply(shared, draft, strictness).await
+    }
+
+    fn last_good(&self) -> Option<Draft> {
+        Some(Draft { model: Model::clone(self.record.model.as_ref()?), refusals: self.record.refusals.clone() })
+    }
+
+    async fn remove(&mut self, shared: &Shared) -> Result<()> {
+        self.phase = Phase::Removing;
+        if self.directory.exists() {
+            self.tear_down(shared).await?;
+            shared.state.disown(&self.id)?;
+            info!("removed");
+        }
+        self.phase = Phase::Removed;
+        Ok(())
+    }
+
+    async fn suspend(&mut self, shared: &Shared) -> Result<()> {
+        if self.phase == Phase::Held && self.directory.exists() {
+            self.observe().await;
+            self.tear_down(shared).await?;
+        }
+        Ok(())
+    }
+
+    async fn tear_down(&mut self, shared: &Shared) -> Result<()> {
+        // Their sockets would keep the namespace alive.
+        self.probes = Probes::new(self.wake.clone(), self.record.probed_down.clone());
+        self.forwarder = Forwarder::default();
+        self.namespace = None;
+        let stopped = self.proxy.destroy().await;
+        let ports: Vec<_> = self.known_ports().cloned().collect();
+        let result = stopped.and(shared.net.destroy(&self.id, &ports).await);
+        self.change_error = result.as_ref().err().map(|cause| format!("{cause:#}"));
+        if result.is_ok() && !self.record.leftovers.is_empty() {
+            self.edit_record().leftovers.clear();
+        }
+        result
+    }
+
+    /// Every port that may be plugged.
+    fn known_ports(&self) -> impl Iterator<Item = &Port> {
+        let current = self.record.model.iter().flat_map(|model| model.instance.ports());
+        current.chain(&self.record.tentative_ports).chain(self.record.leftovers.iter().map(|leftover| &leftover.port))
+    }
+
+    fn leftover_ports(&self) -> Vec<Port> {
+        self.record.leftovers.iter().map(|leftover| leftover.port.clone()).collect()
+    }
+
+    pub fn view(&self) -> View {
+        let listeners = self.record.model.iter().flat_map(|model| &model.load_balancer.listeners);
+        View {
+            id: self.id.clone(),
+            model: self.record.model.clone(),
+            refusals: self.record.refusals.clone(),
+            is_built: self.namespace.is_some(),
+            haproxy_serves: self.proxy.is_serving(),
+            host_error: self.change_error.clone().or_else(|| self.proxy.trouble()).or(self.upkeep_error.clone()),
+            remarks: self.remarks.clone(),
+            leftover_ports: self.leftover_ports(),
+            total: self.ledger.grand_total(),
+            members: self.members.clone(),
+            listeners: listeners.map(|listener| (listener.id.clone(), self.ledger.total(&listener.id))).collect(),
+            last_change: self.record.last_change.clone(),
+        }
+    }
+
+    fn edit_record(&mut self) -> &mut Record {
+        self.record_is_saved = false;
+        &mut self.record
+    }
+
+    async fn save_record(&mut self) -> Result<()> {
+        if !self.record_is_saved {
+            let (path, record) = (self.directory.join(RECORD), self.record.clone());
+            tokio::task::spawn_blocking(move || store::save(&path, &record)).await??;
+            self.record_is_saved = true;
+        }
+        Ok(())
+    }
+}

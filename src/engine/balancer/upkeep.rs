@@ -1,0 +1,132 @@
+//! What happens between changes: repairing drift, taking away leftovers, and reading health and counters.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use tracing::{debug, error, info, warn};
+
+use super::{Balancer, LEDGER, NetworkState, Phase};
+use crate::engine::Shared;
+use crate::haproxy::Goal;
+use crate::model::{Id, LoadBalancer, MemberHealth};
+use crate::net::{Layout, Namespace};
+use crate::store::{self, Leftover};
+
+impl Balancer {
+    /// Puts back whatever differs from the recorded model, then polls.
+    pub async fn tend(&mut self, shared: &Shared) {
+        let (Phase::Held, Some(model), Some(namespace)) =
+            (self.phase, self.record.model.clone(), self.namespace.clone())
+        else {
+            return;
+        };
+        // One part's failure must not keep the others from their repairs.
+        let mut network = self.repair_network(shared).await;
+        let (lb, namespace) = (&model.load_balancer, self.namespace.clone().unwrap_or(namespace));
+        let down = self.probe(&namespace, lb);
+        let proxy = self.tend_proxy(shared, Goal { lb, namespace: &namespace, down: &down }).await;
+        let forwarding = self.forwarder.converge(&namespace, lb, &down).await.map(|steps| {
+            steps.iter().for_each(|step| info!("{step}"));
+        });
+        self.observe().await;
+        if self.forget_unused_leftovers() {
+            network = self.repair_network(shared).await;
+        }
+        let saved = self.save_record().await;
+
+        let failure = network.and(proxy).and(forwarding).and(saved).err().map(|cause| format!("{cause:#}"));
+        if let Some(cause) = failure.as_ref().filter(|_| failure != self.upkeep_error) {
+            error!("{cause}");
+        }
+        self.upkeep_error = failure;
+    }
+
+    async fn tend_proxy(&mut self, shared: &Shared, goal: Goal<'_>) -> Result<()> {
+        let tended = self.proxy.tend(goal).await?;
+        shared.metrics.respawns.inc_by(tended.respawned.into());
+        shared.metrics.repairs.inc_by(tended.repaired.into());
+        if self.record.is_changing {
+            // An agent that was killed may have left haproxy on a model whose network has just been taken back.
+            Box::pin(self.proxy.converge(goal, None)).await?;
+            self.edit_record().is_changing = false;
+        }
+        Ok(())
+    }
+
+    async fn repair_network(&mut self, shared: &Shared) -> Result<()> {
+        if self.network == NetworkState::AsRecorded && shared.net.is_intact(&self.id) {
+            return Ok(());
+        }
+        if shared.source.get().is_some_and(|source| source.may_repair_network(&self.id)) {
+            let is_drift = self.network != NetworkState::Changed;
+            // Boxed, like all rare work under `tend`, so that an idle poll carries none of its state.
+            let steps = Box::pin(self.converge_network_on_record(shared)).await?;
+            if !steps.is_empty() && is_drift {
+                warn!("repaired the network: {}", steps.join("; "));
+                shared.metrics.repairs.inc();
+            } else if !steps.is_empty() {
+                info!("{}", steps.join("; "));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what was done, in words.
+    pub(super) async fn converge_network_on_record(&mut self, shared: &Shared) -> Result<Vec<String>> {
+        let Some(model) = &self.record.model else { return Ok(Vec::new()) };
+        let network = shared.net.converge(&self.id, Layout::keeping(model, &self.leftover_ports())).await?;
+        (self.namespace, self.network) = (Some(network.namespace), NetworkState::AsRecorded);
+        Ok(network.steps)
+    }
+
+    /// Drops from the record those whose last user has finished, and says whether there were any.
+    pub(super) fn forget_unused_leftovers(&mut self) -> bool {
+        if self.record.leftovers.is_empty() {
+            return false;
+        }
+        let finishing = self.proxy.finishing();
+        let is_used = |leftover: &Leftover| leftover.users.iter().any(|user| finishing.contains(user));
+        let has_unused = !self.record.leftovers.iter().all(is_used);
+        if has_unused {
+            self.edit_record().leftovers.retain(is_used);
+            self.network = NetworkState::Changed;
+        }
+        has_unused
+    }
+
+    /// Runs the probes that the model asks for, and gives the members that they have found dead.
+    pub(super) fn probe(&mut self, namespace: &Namespace, lb: &LoadBalancer) -> BTreeSet<Id> {
+        self.probes.converge(namespace, lb, &self.members);
+        let dead = self.probes.health().into_iter().filter(|(_, health)| health.down);
+        let down: BTreeSet<Id> = dead.map(|(member, _)| member).collect();
+        if !down.iter().eq(&self.record.probed_down) {
+            self.edit_record().probed_down = down.iter().cloned().collect();
+        }
+        down
+    }
+
+    /// Reads health and counters. What cannot be read keeps its last value.
+    pub async fn observe(&mut self) {
+        let (Phase::Held, Some(model), Some(namespace)) = (self.phase, self.record.model.clone(), &self.namespace)
+        else {
+            return;
+        };
+        let lb = &model.load_balancer;
+        let unread = |cause: &anyhow::Error| debug!("{cause:#}");
+        let mut readings = self.forwarder.readings(namespace, lb).await.inspect_err(unread).unwrap_or_default();
+        let observation = self.proxy.observe().await;
+        readings.extend(observation.readings);
+        self.members = observation.members;
+        for (member, probed) in self.probes.health() {
+            let health = self.members.entry(member).or_default();
+            *health = MemberHealth { traffic: health.traffic, ..probed };
+        }
+
+        let listeners: BTreeSet<&Id> = lb.listeners.iter().map(|listener| &listener.id).collect();
+        readings.retain(|reading| listeners.contains(&reading.listener));
+        // Totals are stored before they are shown, so that a crash cannot make them fall.
+        if self.ledger.record(readings) {
+            store::save(&self.directory.join(LEDGER), &self.ledger).unwrap_or_else(|cause| warn!("{cause:#}"));
+        }
+    }
+}

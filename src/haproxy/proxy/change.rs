@@ -1,0 +1,213 @@
+//! Bringing haproxy into line with a model, in the least disturbing way that works.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use tracing::{debug, warn};
+
+use super::draining::Draining;
+use super::{Effect, Goal, Proxy, Serving};
+use crate::digest::{hex, sha256};
+use crate::haproxy::config::Rendered;
+use crate::haproxy::layout::Layout;
+use crate::haproxy::live::{self, Command, LiveUpdate};
+use crate::haproxy::runtime::{RuntimeError, Session};
+use crate::model::{Id, LoadBalancer, Method};
+use crate::supervise::{Process, Supervised};
+
+enum Approach {
+    Unchanged,
+    /// The Python agent's process stays, on these terms.
+    Inherit(String),
+    Live(LiveUpdate),
+    Reload(String),
+    Start,
+}
+
+impl Approach {
+    fn effect(&self) -> Effect {
+        let (method, reason) = match self {
+            Self::Live(plan) if !plan.commands.is_empty() => (Method::Live, None),
+            Self::Unchanged | Self::Inherit(_) | Self::Live(_) => (Method::Unchanged, None),
+            Self::Reload(reason) => (Method::Reload, Some(reason.clone())),
+            Self::Start => (Method::Start, None),
+        };
+        Effect { method, reason }
+    }
+}
+
+impl Proxy {
+    /// Returns once new connections are served as `lb` says. After an error, what served before still does.
+    /// `must_reload` is a reason to replace the process even if its configuration could stay.
+    pub async fn converge(&mut self, goal: Goal<'_>, must_reload: Option<&str>) -> Result<Effect> {
+        let Goal { lb, namespace, down } = goal;
+        self.catch_up(namespace).await?;
+        if !lb.needs_haproxy() {
+            return self.stop().await;
+        }
+        let rendered = self.render(lb)?;
+        self.relay_access_log(lb)?;
+
+        let mut approach = self.decide(&rendered.config, down, must_reload);
+        if let Approach::Live(plan) = &mut approach
+            && let Some(refusal) = self.change_live(&rendered.config, down, plan).await?
+        {
+            approach = Approach::Reload(refusal);
+        }
+        match &approach {
+            Approach::Inherit(terms) => self.files.accept_inheritance(terms)?,
+            Approach::Unchanged | Approach::Live(_) => self.files.add_keys(&rendered.files, &mut Vec::new())?,
+            Approach::Start if self.supervisor.is_pausing() && self.files.config() == Some(&rendered.config) => {
+                bail!(self.supervisor.trouble().unwrap_or_default());
+            }
+            Approach::Start | Approach::Reload(_) => self.launch(goal, &rendered).await?,
+        }
+
+        // The change has taken effect, so what fails from here on is left for `tend` to repeat.
+        let tidied = self.files.keep_only_keys(&rendered.files).and(self.enclose(lb, false).await);
+        tidied.unwrap_or_else(|cause| warn!("{cause:#}"));
+        for warning in rendered.warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
+            warn!("{warning}");
+        }
+        self.warnings = rendered.warnings;
+        Ok(approach.effect())
+    }
+
+    /// What `converge` would do.
+    pub fn preview(&self, lb: &LoadBalancer, must_reload: Option<&str>) -> Result<Effect> {
+        let method = match (self.serving(), lb.needs_haproxy()) {
+            (Some(serving), true) => {
+                return Ok(self.decide(&self.render(lb)?.config, &serving.state.withheld, must_reload).effect());
+            }
+            (Some(_), false) => Method::Stop,
+            (None, true) => Method::Start,
+            (None, false) => Method::Unchanged,
+        };
+        Ok(Effect { method, reason: None })
+    }
+
+    /// If the Python agent's process still serves, it predates a change and is reloaded even though it looks right.
+    pub fn outdate_inherited(&mut self) {
+        let is_new = |serving: &Supervised<Serving>| self.files.inheritance(&serving.process.name()).is_none();
+        if self.is_inherited() && self.serving().is_some_and(is_new) {
+            self.doubt = Some("it has changed since the Python agent started haproxy");
+        }
+    }
+
+    pub(super) fn render(&self, lb: &LoadBalancer) -> Result<Rendered> {
+        self.host.render(lb, self.files.directory())
+    }
+
+    fn decide(&self, config: &str, down: &BTreeSet<Id>, must_reload: Option<&str>) -> Approach {
+        let Some(serving) = self.serving() else { return Approach::Start };
+        if let Some(reason) = self.doubt.or(must_reload) {
+            return Approach::Reload(reason.to_owned());
+        }
+        let Some(running) = self.files.config() else {
+            return Approach::Reload("haproxy's configuration file was missing".to_owned());
+        };
+        if self.is_inherited() {
+            return self.decide_on_inherited(serving, running, config, down);
+        }
+        if running == config && serving.state.withheld == *down {
+            return Approach::Unchanged;
+        }
+        let (old, new) =
+            (Layout::parse(running).withholding(&serving.state.withheld), Layout::parse(config).withholding(down));
+        live::plan(&old, &new, &serving.state.retired, &self.host.capabilities)
+            .map_or_else(Approach::Reload, Approach::Live)
+    }
+
+    /// The Python agent's file never equals ours, so its process stays for as long as ours would have stayed the same.
+    fn decide_on_inherited(
+        &self,
+        serving: &Supervised<Serving>,
+        running: &str,
+        config: &str,
+        down: &BTreeSet<Id>,
+    ) -> Approach {
+        let process = serving.process.name();
+        let terms = format!("{process} {}", hex(&sha256(config.as_bytes())));
+        match self.files.inheritance(&process) {
+            Some(accepted) if accepted == terms && down.is_empty() => Approach::Unchanged,
+            None if Layout::parse(running).resembles(&Layout::parse(config).withholding(down)) => {
+                Approach::Inherit(terms)
+            }
+            _ => Approach::Reload("the Python agent's haproxy takes no changes while it runs".to_owned()),
+        }
+    }
+
+    /// Gives the reason for a reload if haproxy refuses a command. There is no check and no sync before the commands.
+    async fn change_live(
+        &mut self,
+        config: &str,
+        down: &BTreeSet<Id>,
+        plan: &mut LiveUpdate,
+    ) -> Result<Option<String>> {
+        let rewrites = self.files.config() != Some(config);
+        if rewrites {
+            self.files.stage(config).inspect_err(|_| drop(self.files.unstage()))?;
+        }
+        self.doubt = Some("a change was left half made");
+        let mut session = match self.command(&plan.commands).await {
+            Ok(session) => session,
+            Err(refusal) => return Ok(Some(format!("{refusal:#}"))),
+        };
+        if rewrites {
+            self.files.exchange()?;
+            self.files.commit(config.to_owned())?;
+        }
+        self.doubt = None;
+        if let Some(serving) = self.serving_state() {
+            serving.withheld.clone_from(down);
+            serving.retired = std::mem::take(&mut plan.retired);
+        }
+        self.delete_retired(&mut session).await.unwrap_or_else(|cause| debug!("{cause}"));
+        Ok(None)
+    }
+
+    async fn command(&self, commands: &[Command]) -> Result<Session> {
+        let mut session = self.session().await?;
+        for command in commands {
+            let reply = session.ask(&command.to_string()).await?;
+            ensure!(command.succeeded(&reply), "haproxy refused `{command}`: {}", reply.lines().next().unwrap_or(""));
+            debug!("{command}");
+        }
+        Ok(session)
+    }
+
+    /// Those that still have connections stay for a later try.
+    pub(super) async fn delete_retired(&mut self, session: &mut Session) -> Result<(), RuntimeError> {
+        let can_delete = self.host.capabilities.dynamic_servers();
+        let Some(serving) = self.serving_state().filter(|_| can_delete) else { return Ok(()) };
+        for target in serving.retired.keys().cloned().collect::<Vec<_>>() {
+            let command = Command::Delete(target.clone());
+            if command.succeeded(&session.ask(&command.to_string()).await?) {
+                serving.retired.remove(&target);
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the connections finish, and takes no more.
+    async fn stop(&mut self) -> Result<Effect> {
+        let method = if self.serving().is_some() { Method::Stop } else { Method::Unchanged };
+        if method == Method::Stop || self.doubt.is_some() || self.files.config().is_some() {
+            let session = self.session().await.ok();
+            if let Some(process) = self.supervisor.release() {
+                self.drain(process, session).await;
+            }
+            self.files.clear()?;
+        }
+        self.supervisor.release();
+        (self.doubt, self.access_log, self.servers) = (None, None, Vec::new());
+        Ok(Effect { method, reason: None })
+    }
+
+    pub(super) async fn drain(&mut self, replaced: Arc<Process>, session: Option<Session>) {
+        let time = self.host.settings.max_draining_time;
+        self.draining.push(Draining::begin(&self.id, replaced, session, time, self.wake.clone()).await);
+        self.reap();
+    }
+}

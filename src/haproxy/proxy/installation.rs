@@ -1,0 +1,96 @@
+//! What every load balancer's haproxy shares: the program, the templates, the users and systemd.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit};
+
+use super::Rejected;
+use super::files::CONFIG;
+use super::users::Users;
+use crate::haproxy::capabilities::Capabilities;
+use crate::haproxy::config::{self, RenderOptions, Rendered, Renderer, Site};
+use crate::model::{self, Fault, LoadBalancer, Refusal};
+use crate::settings::{self, ChildAction};
+use crate::supervise::{self, Limits, OnDeath, Program};
+
+/// Linux's default ceiling for a process whose limit is "unlimited".
+const MOST_DESCRIPTORS: u64 = 1 << 20;
+
+pub struct Installation {
+    pub(super) settings: settings::Haproxy,
+    pub(super) binary: PathBuf,
+    pub(super) capabilities: Capabilities,
+    pub(super) users: Users,
+    pub(super) program: Arc<Program>,
+    renderer: Renderer,
+}
+
+impl Installation {
+    pub fn new(settings: &settings::Haproxy) -> Result<Arc<Self>> {
+        let on_death = match settings.check_child_processes_action {
+            _ if settings.check_child_processes_interval.is_zero() => OnDeath::OnlyReport,
+            ChildAction::Exit => OnDeath::EndAgent,
+            ChildAction::Respawn => OnDeath::Respawn,
+        };
+        let program = Arc::new(Program::new("haproxy", directory_of, on_death)?);
+        let binary = supervise::find_program(&settings.binary).with_context(|| {
+            format!("cannot find {}: install haproxy, or set `binary` in [haproxy]", settings.binary.display())
+        })?;
+        let capabilities = Capabilities::detect(&binary)?;
+        let renderer = Renderer::new(RenderOptions::from_settings(settings, capabilities))?;
+        renderer.check_overrides(&binary)?;
+        Ok(Arc::new(Self {
+            settings: settings.clone(),
+            binary,
+            capabilities,
+            users: Users::new(settings)?,
+            program,
+            renderer,
+        }))
+    }
+
+    pub fn unsupported(&self, lb: &LoadBalancer) -> Vec<Fault> {
+        config::unsupported(lb, &self.capabilities)
+    }
+
+    pub(super) fn render(&self, lb: &LoadBalancer, directory: &Path) -> Result<Rendered> {
+        let user = self.users.of(&lb.id)?;
+        let max_descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(MOST_DESCRIPTORS);
+        let site = Site {
+            directory: directory.to_owned(),
+            uid: user.uid,
+            gid: user.gid,
+            max_descriptors,
+            carries_clients: true,
+        };
+        self.renderer.render(lb, &site)
+    }
+
+    pub(super) fn limits(&self, lb: &LoadBalancer) -> Limits {
+        Limits {
+            memory_bytes: lb.tuning.memory_mib.map(|mib| u64::from(mib) << 20).or(self.settings.memory_limit),
+            cpu_percent: self.settings.cpu_limit,
+            tasks: self.settings.task_limit,
+        }
+    }
+
+    /// The objects for which haproxy rejects this load balancer, each with haproxy's words. It works in `scratch`.
+    pub async fn culprits(self: &Arc<Self>, lb: LoadBalancer, scratch: PathBuf) -> Result<Vec<Refusal>> {
+        let this = self.clone();
+        let complaint = move |part: &LoadBalancer| {
+            let alerts = this.renderer.check(&this.binary, part, &scratch)?.err();
+            Ok(alerts.map(|alerts| Rejected(alerts).to_string()))
+        };
+        tokio::task::spawn_blocking(move || model::culprits(&lb, complaint)).await?
+    }
+}
+
+/// Both this agent and the Python one run `haproxy -f DIRECTORY/haproxy.conf -p ...`.
+fn directory_of(arguments: &[&OsStr]) -> Option<PathBuf> {
+    let words = arguments.windows(3).find(|words| words[0] == "-f" && words[2] == "-p")?;
+    let config = Path::new(words[1]);
+    config.parent().filter(|_| config.is_absolute() && config.ends_with(CONFIG)).map(Path::to_owned)
+}

@@ -1,0 +1,230 @@
+//! Starting a process, and handing over to it from the one that serves.
+//!
+//! The agent signals the old process itself, once the new one answers. With `-sf`, a new process that cannot bind
+//! would pause the old one's listeners while it tried again, and one that failed late would leave nothing serving.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::process::Command;
+use tracing::{debug, warn};
+
+use super::files::{CONFIG, Files, PID};
+use super::{Goal, Proxy, Rejected};
+use crate::haproxy::carry::{self, StickTable};
+use crate::haproxy::config::names::{STATE_FILE, STATS_SOCKET, STICKY_DIR};
+use crate::haproxy::config::{Rendered, alerts};
+use crate::haproxy::layout::Layout;
+use crate::haproxy::runtime::{RuntimeError, Session, Socket};
+use crate::haproxy::stats::{self, Stats};
+use crate::model::Pool;
+use crate::store::remove_if_present;
+use crate::supervise::{Launcher, Process};
+
+/// A process that has just started may still be busy, with thousands of servers or on a crowded host.
+const FIRST_ANSWER: Duration = Duration::from_secs(60);
+
+/// What the serving process hands to its successor.
+#[derive(Default)]
+struct Handover {
+    session: Option<Session>,
+    tables: BTreeMap<String, StickTable>,
+    is_hung: bool,
+}
+
+impl Proxy {
+    pub(super) async fn launch(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
+        let config = &rendered.config;
+        let mut handover = self.read_handover().await;
+        let mut added_keys = Vec::new();
+        let rewrites = !self.files.holds(config);
+
+        let maps = match self.prepare(goal, rendered, &handover, rewrites, &mut added_keys) {
+            Ok(maps) => maps,
+            Err(cause) => return Err(self.abandon(cause, false, &added_keys)),
+        };
+        let takes_sockets = handover.session.is_some() && !self.is_inherited();
+        let (process, mut session) = match self.start(goal, takes_sockets).await {
+            Ok(started) => started,
+            Err(cause) => return Err(self.abandon(cause, rewrites, &added_keys)),
+        };
+
+        let replaced = self.supervisor.replace(process, |new| (new.is_known, new.withheld) = (true, goal.down.clone()));
+        if let Some(replaced) = replaced {
+            if let Some(old) = &mut handover.session
+                && amend_maps(old, &mut session, &maps, &self.files).await.is_err()
+            {
+                handover.session = None;
+            }
+            // Until it is in the scope, a restart of the agent's unit would end it, so the old one must still serve.
+            self.enclose(goal.lb, false).await.unwrap_or_else(|cause| warn!("{cause:#}"));
+            if handover.is_hung {
+                // It would keep its share of new connections without ever accepting them.
+                replaced.kill().await.unwrap_or_else(|cause| warn!("{cause:#}"));
+            } else {
+                self.drain(replaced, handover.session).await;
+            }
+        }
+
+        self.doubt = None;
+        if let Some(inherited) = self.files.config().filter(|_| self.is_inherited()) {
+            let ended = self.files.end_inheritance(Layout::parse(inherited).frontends());
+            ended.unwrap_or_else(|cause| warn!("{cause:#}"));
+        }
+        self.files.commit(config.clone())?;
+        self.files.keep_only(STICKY_DIR, |name| maps.iter().any(|map| map.file.rsplit('/').next() == Some(name)))
+    }
+
+    async fn read_handover(&mut self) -> Handover {
+        let asked = async {
+            let mut session = self.session().await?;
+            // It must outlast the start of the new process.
+            session.ask("set timeout cli 600").await?;
+            let stats = Stats::parse(&session.ask(stats::OF_LISTENERS_AND_SERVERS).await?);
+            Ok((carry::read_stick_tables(&mut session).await?, stats, session))
+        };
+        match asked.await {
+            Ok((tables, stats, session)) => {
+                self.note_servers(stats.servers);
+                Handover { session: Some(session), tables, is_hung: false }
+            }
+            Err(RuntimeError::Silent) => {
+                Handover { is_hung: self.ask("show info").await.is_err(), ..Handover::default() }
+            }
+            Err(_) => Handover::default(),
+        }
+    }
+
+    /// Writes what the new process reads. A respawn needs nothing new, so it goes ahead on a full disk.
+    fn prepare<'a>(
+        &self,
+        goal: Goal<'a>,
+        rendered: &Rendered,
+        handover: &Handover,
+        rewrites: bool,
+        added_keys: &mut Vec<PathBuf>,
+    ) -> Result<Vec<StickyMap<'a>>> {
+        let (files, config) = (&self.files, &rendered.config);
+        let unless_respawning =
+            |written: Result<()>| written.or_else(|cause| self.serving().map_or(Ok(()), |_| Err(cause)));
+        files.make_jail()?;
+        if rewrites {
+            files.stage(config)?;
+        } else {
+            unless_respawning(files.stage(""))?;
+        }
+        files.add_keys(&rendered.files, added_keys)?;
+
+        let old = Layout::parse(files.config().unwrap_or_default());
+        let states = carry::server_states(&old, &Layout::parse(config), &self.servers, goal.down);
+        // A stale one would revive old ports.
+        unless_respawning(
+            files.provide(STATE_FILE, &states).inspect_err(|_| drop(fs::remove_file(files.path(STATE_FILE)))),
+        )?;
+
+        let mut maps = Vec::new();
+        for pool in goal.lb.pools.iter().filter(|pool| carry::has_stick_table(pool)) {
+            let file = format!("{STICKY_DIR}/{}.map", pool.id);
+            let earlier = fs::read_to_string(files.path(&file)).unwrap_or_default();
+            let content = handover.tables.get(&*pool.id).unwrap_or(&StickTable::default()).map(&earlier, pool);
+            unless_respawning(files.make_directory(STICKY_DIR, 0o700).and_then(|()| files.provide(&file, &content)))?;
+            maps.push(StickyMap { pool, file, content });
+        }
+        if rewrites {
+            files.exchange()?;
+        }
+        Ok(maps)
+    }
+
+    /// Puts the files back as the serving process has them.
+    fn abandon(&mut self, cause: anyhow::Error, was_exchanged: bool, added_keys: &[PathBuf]) -> anyhow::Error {
+        let mut undo = || {
+            if was_exchanged {
+                self.files.roll_back()?;
+            }
+            added_keys.iter().try_for_each(|path| remove_if_present(path))?;
+            if self.doubt.is_none() || self.serving().is_none() {
+                self.files.unstage()?;
+            }
+            match self.serving() {
+                Some(serving) => self.files.restore(serving.process.pid()).map(drop),
+                None => remove_if_present(&self.files.path(PID)),
+            }
+        };
+        undo().unwrap_or_else(|failure| warn!("{failure:#}"));
+        cause
+    }
+
+    /// Returns once the new process answers, which it does only from its jail and without root.
+    async fn start(&self, goal: Goal<'_>, takes_sockets: bool) -> Result<(Process, Session)> {
+        let mut command = self.haproxy();
+        command.arg("-p").arg(self.files.path(PID)).arg("-D");
+        if takes_sockets {
+            command.args(["-x", STATS_SOCKET]);
+        }
+        let witness = self.files.pending();
+        let launcher = goal.namespace.run(move || Launcher::spawn(command, witness)).await?;
+        let (status, output) = launcher.finish().await.context("cannot start haproxy")?;
+        if !status.success() {
+            return Err(self.diagnose(alerts(&output).unwrap_or_else(|| status.to_string())).await);
+        }
+        if !output.is_empty() {
+            debug!("haproxy says: {}", output.trim_end());
+        }
+
+        let socket = Socket { patience: FIRST_ANSWER, ..self.socket() };
+        let known: Vec<_> = self.processes().iter().map(|process| process.pid()).collect();
+        let answers = |pid| async move { Ok(socket.open_with(pid).await?) };
+        self.supervisor.await_start(self.files.recorded_pid(), &known, answers).await
+    }
+
+    fn haproxy(&self) -> Command {
+        let mut command = Command::new(&self.host.binary);
+        command.current_dir(self.files.directory()).arg("-f").arg(self.files.path(CONFIG));
+        command
+    }
+
+    /// A failed start may be the host's fault, such as a missing address, and pass. Only a check can tell.
+    async fn diagnose(&self, complaint: String) -> anyhow::Error {
+        let mut command = self.haproxy();
+        command.arg("-c");
+        match async { Launcher::spawn(command, None)?.finish().await }.await {
+            Ok((status, output)) if status.code() == Some(1) => Rejected(alerts(&output).unwrap_or(complaint)).into(),
+            _ => anyhow!("cannot start haproxy: {complaint}"),
+        }
+    }
+}
+
+struct StickyMap<'a> {
+    pool: &'a Pool,
+    /// As the configuration names it.
+    file: String,
+    content: String,
+}
+
+/// Passes on the clients that the old process met while the new one was starting.
+async fn amend_maps(
+    old: &mut Session,
+    new: &mut Session,
+    maps: &[StickyMap<'_>],
+    files: &Files,
+) -> Result<(), RuntimeError> {
+    if maps.is_empty() {
+        return Ok(());
+    }
+    let tables = carry::read_stick_tables(old).await?;
+    for StickyMap { pool, file, content } in maps {
+        let Some(table) = tables.get(&*pool.id) else { continue };
+        let commands = table.amendments(file, content, pool);
+        for command in &commands {
+            new.ask(command).await?;
+        }
+        if !commands.is_empty() {
+            files.provide(file, &table.map(content, pool)).unwrap_or_else(|cause| warn!("{cause:#}"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! One load balancer's haproxy: the process that serves, those that drain, and their files.
+//!
+//! Nothing here is stored but haproxy's own files. `/proc` says which processes run, the newest of them serves, and
+//! `haproxy.conf` says what it serves unless a pending file shows that a change was cut short. So the agent can be
+//! killed between any two steps.
+
+mod access_log;
+mod change;
+mod draining;
+mod files;
+mod installation;
+mod launch;
+mod upkeep;
+mod users;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustix::process::Signal;
+use tracing::warn;
+
+use self::draining::Draining;
+use self::files::Files;
+pub use self::installation::Installation;
+use super::layout::Layout;
+use super::live::Retired;
+use super::runtime::{RuntimeError, Session, Socket};
+use super::stats::ServerStats;
+use crate::model::{Id, LoadBalancer, MemberHealth, Method};
+use crate::net::{Identity, Namespace};
+use crate::store::Reading;
+use crate::supervise::{Predecessor, Process, Supervised, Supervisor};
+use crate::task::{Task, Wake};
+
+/// Trying again will not help. What served before still does.
+#[derive(Debug, thiserror::Error)]
+#[error("haproxy rejects the configuration: {0}")]
+pub struct Rejected(String);
+
+/// What haproxy should serve, and where.
+#[derive(Clone, Copy)]
+pub struct Goal<'a> {
+    pub lb: &'a LoadBalancer,
+    pub namespace: &'a Namespace,
+    /// Members that the agent's own probes found dead.
+    pub down: &'a BTreeSet<Id>,
+}
+
+/// How a change reaches haproxy.
+#[derive(Debug)]
+pub struct Effect {
+    pub method: Method,
+    /// Why it takes a reload.
+    pub reason: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Tended {
+    pub respawned: bool,
+    pub repaired: bool,
+}
+
+pub struct Observation {
+    pub readings: Vec<Reading>,
+    /// By haproxy's checks alone.
+    pub members: BTreeMap<Id, MemberHealth>,
+}
+
+pub struct Proxy {
+    host: Arc<Installation>,
+    id: Id,
+    wake: Wake,
+    files: Files,
+    /// Why the serving process may not match the configuration file, and so must be reloaded.
+    doubt: Option<&'static str>,
+    supervisor: Supervisor<Serving>,
+    /// Oldest first.
+    draining: Vec<Draining>,
+    /// Of processes that have ended since the last observation.
+    last_readings: Vec<Reading>,
+    /// As last read. It outlasts a crash, so that dead members stay out.
+    servers: Vec<ServerStats>,
+    access_log: Option<Task>,
+    warnings: Vec<String>,
+}
+
+/// What is known of the serving process beyond its configuration file.
+#[derive(Default)]
+struct Serving {
+    namespace: Option<Identity>,
+    /// False for an adopted process until the next two fields have been read from it.
+    is_known: bool,
+    /// Members that are in maintenance because the agent's probes found them dead.
+    withheld: BTreeSet<Id>,
+    retired: Retired,
+    /// Questions in a row that it has not answered.
+    silences: u8,
+}
+
+impl From<&Process> for Serving {
+    fn from(process: &Process) -> Self {
+        Self { namespace: Identity::of_process(process.pid()).ok(), ..Self::default() }
+    }
+}
+
+impl Proxy {
+    /// Takes charge of whatever runs from `directory`.
+    pub fn adopt(host: Arc<Installation>, id: Id, directory: PathBuf, wake: Wake) -> Self {
+        let files = Files::read(directory.clone());
+        if let Some(uid) = files.config().and_then(|config| Layout::parse(config).global("uid")?.parse().ok()) {
+            host.users.reserve(&id, uid);
+        }
+        let was_interrupted = files.pending().is_some();
+        let (supervisor, older) = Supervisor::adopt(host.program.clone(), directory, wake.clone(), was_interrupted);
+        let mut proxy = Self {
+            host,
+            id,
+            wake,
+            files,
+            doubt: was_interrupted.then_some("the agent was stopped during the last change"),
+            supervisor,
+            draining: Vec::new(),
+            last_readings: Vec::new(),
+            servers: Vec::new(),
+            access_log: None,
+            warnings: Vec::new(),
+        };
+        proxy.adopt_draining(older);
+        proxy
+    }
+
+    fn adopt_draining(&mut self, older: Vec<Predecessor>) {
+        for Predecessor { process, since_replaced } in older {
+            let time_left = self.host.settings.max_draining_time.saturating_sub(since_replaced);
+            self.draining.push(Draining::adopt(&self.id, process, time_left, self.wake.clone()));
+        }
+    }
+
+    async fn finish_adoption(&mut self) -> Result<()> {
+        let older = self.supervisor.search(|| self.files.pending()).await?;
+        self.adopt_draining(older);
+        Ok(())
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.supervisor.is_running()
+    }
+
+    fn serving(&self) -> Option<&Supervised<Serving>> {
+        self.supervisor.current.as_ref()
+    }
+
+    fn serving_state(&mut self) -> Option<&mut Serving> {
+        self.supervisor.current.as_mut().map(|serving| &mut serving.state)
+    }
+
+    fn silences(&self) -> u8 {
+        self.serving().map_or(0, |serving| serving.state.silences)
+    }
+
+    /// What an operator should know, if anything is wrong.
+    pub fn trouble(&self) -> Option<String> {
+        self.supervisor.trouble().or_else(|| (self.silences() > 0).then(|| RuntimeError::Silent.to_string()))
+    }
+
+    /// The names of the processes that may still carry connections of an earlier model: those that drain, and the
+    /// serving one while a removed member is in use, as of the last observation.
+    pub fn finishing(&self) -> Vec<String> {
+        let draining = self.draining.iter().filter(|draining| draining.is_busy()).map(|draining| &draining.process);
+        let serving = self.serving().filter(|Supervised { state, .. }| {
+            let idle = self.servers.iter().filter(|server| server.traffic.active_connections == 0);
+            let idle: BTreeSet<_> = idle.map(|server| (&server.backend, &server.name)).collect();
+            !state.is_known || state.retired.keys().any(|target| !idle.contains(&(&target.backend, &target.name)))
+        });
+        draining.chain(serving.map(|serving| &serving.process)).map(|process| process.name()).collect()
+    }
+
+    /// Ends every process at once, draining ones too. The load balancer can be converged again afterwards.
+    pub async fn destroy(&mut self) -> Result<()> {
+        self.finish_adoption().await?;
+        self.kill_all().await?;
+        (self.access_log, self.doubt, self.servers) = (None, None, Vec::new());
+        self.host.users.release(&self.id);
+        self.files.clear()
+    }
+
+    fn processes(&self) -> Vec<Arc<Process>> {
+        let draining = self.draining.iter().map(|draining| &draining.process);
+        self.serving().map(|serving| &serving.process).into_iter().chain(draining).cloned().collect()
+    }
+
+    async fn kill_all(&mut self) -> Result<()> {
+        for process in self.processes() {
+            process.kill().await?;
+        }
+        self.supervisor.release();
+        self.last_readings.extend(self.draining.drain(..).flat_map(Draining::finish));
+        Ok(())
+    }
+
+    /// Notices the processes that have ended, and keeps the draining ones within their number.
+    fn reap(&mut self) {
+        let ended = self.draining.extract_if(.., |draining| draining.process.has_exited());
+        self.last_readings.extend(ended.flat_map(Draining::finish));
+        let excess = self.draining.len().saturating_sub(self.host.settings.max_draining_processes);
+        for oldest in self.draining.drain(..excess) {
+            warn!("ending haproxy {}, the oldest of more than `max_draining_processes`", oldest.process.pid());
+            oldest.process.signal(Signal::KILL);
+            self.last_readings.extend(oldest.finish());
+        }
+        self.supervisor.reap();
+    }
+
+    async fn enclose(&mut self, lb: &LoadBalancer, renew: bool) -> Result<()> {
+        let draining: Vec<_> = self.draining.iter().map(|draining| draining.process.clone()).collect();
+        self.supervisor.enclose(&self.id, &draining, self.host.limits(lb), renew).await
+    }
+
+    /// Whether the Python agent wrote the configuration. Only ours offer the listening sockets to a successor.
+    fn is_inherited(&self) -> bool {
+        self.files.config().is_some_and(|config| !config.contains(" expose-fd listeners"))
+    }
+
+    fn socket(&self) -> Socket<'_> {
+        Socket { directory: self.files.directory(), patience: self.host.settings.answer_timeout }
+    }
+
+    /// A session with the serving process.
+    async fn session(&self) -> Result<Session, RuntimeError> {
+        match self.serving() {
+            None => Err(RuntimeError::Absent),
+            Some(_) if self.draining.is_empty() => self.socket().open().await,
+            Some(serving) => self.socket().open_with(serving.process.pid()).await,
+        }
+    }
+}

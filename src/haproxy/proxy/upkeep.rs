@@ -1,0 +1,196 @@
+//! What happens between changes: reading statistics, replacing what has died or hangs, and repairing files.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use tracing::{debug, info, warn};
+
+use super::{Goal, Observation, Proxy, Tended, access_log, draining};
+use crate::haproxy::config::names::{ACCESS_LOG_SOCKET, JAIL};
+use crate::haproxy::layout::{Layout, Server, Target};
+use crate::haproxy::runtime::RuntimeError;
+use crate::haproxy::stats::{self, ServerStats, State, Stats};
+use crate::model::{Id, LoadBalancer, MemberHealth, Method};
+use crate::net::Namespace;
+use crate::store::remove_if_present;
+use crate::supervise::Supervised;
+
+/// One silence may be the agent's own, as when the whole machine was paused.
+const SILENCES_OF_A_HUNG_PROCESS: u8 = 2;
+
+impl Proxy {
+    /// Keeps the last good model served. With nothing wrong it makes a few system calls and asks haproxy nothing.
+    pub async fn tend(&mut self, goal: Goal<'_>) -> Result<Tended> {
+        let Goal { lb, namespace, down } = goal;
+        self.catch_up(namespace).await?;
+        self.end_if_hung().await?;
+        if !lb.needs_haproxy() {
+            return Ok(Tended::default());
+        }
+        let Some(Supervised { process, state, .. }) = self.serving() else { return Box::pin(self.respawn(goal)).await };
+        let (pid, has_retired, probes_differ) = (process.pid(), !state.retired.is_empty(), state.withheld != *down);
+        if !self.is_inherited() && !self.files.path(JAIL).exists() {
+            self.doubt = Some("haproxy's jail was deleted");
+        }
+
+        let mut repaired = self.files.lacks_a_key();
+        if repaired || probes_differ || self.doubt.is_some() || self.files.config().is_none() {
+            if let Some(reason) = Box::pin(self.converge(goal, None)).await?.reason {
+                warn!("reloaded haproxy: {reason}");
+                repaired = true;
+            }
+        } else if self.files.restore(pid)? {
+            warn!("restored haproxy's files");
+            repaired = true;
+        }
+        if has_retired && self.host.capabilities.dynamic_servers() {
+            let deleted = Box::pin(async { self.delete_retired(&mut self.session().await?).await }).await;
+            deleted.unwrap_or_else(|cause| debug!("{cause}"));
+        }
+        self.relay_access_log(lb)?;
+        self.enclose(lb, true).await?;
+        Ok(Tended { respawned: false, repaired })
+    }
+
+    /// What cannot be read keeps its last value.
+    pub async fn observe(&mut self) -> Observation {
+        let mut readings = Vec::new();
+        if let Ok(Stats { listeners, servers }) = self.read_stats().await {
+            self.note_servers(servers);
+            readings = self.serving().map_or(readings, |s| draining::readings(&s.process, listeners));
+        }
+        readings.append(&mut self.last_readings);
+        for draining in &self.draining {
+            readings.extend(draining.readings());
+        }
+
+        // A pool that listeners share may have several backends, each with all its members.
+        let mut members = BTreeMap::<Id, MemberHealth>::new();
+        for server in &self.servers {
+            if let Ok(id) = server.name.parse() {
+                let member = members.entry(id).or_default();
+                member.down |= server.state == State::Down;
+                member.traffic += server.traffic;
+                member.last_check = member.last_check.take().or_else(|| server.last_check.clone());
+            }
+        }
+        Observation { readings, members }
+    }
+
+    /// Learns what has happened to the processes since the last call, or under the last agent.
+    pub(super) async fn catch_up(&mut self, namespace: &Namespace) -> Result<()> {
+        self.finish_adoption().await?;
+        self.reap();
+        let Some(serving) = self.serving() else { return Ok(()) };
+        if serving.state.namespace != Some(namespace.identity()) {
+            // The ports have left that namespace, so its connections are beyond saving.
+            warn!("ending haproxy {}, which is not in {} any more", serving.process.pid(), namespace.name());
+            self.kill_all().await?;
+        } else if !serving.state.is_known && serving.state.silences == 0 {
+            Box::pin(self.read_adopted()).await;
+        }
+        Ok(())
+    }
+
+    /// Reads from an adopted process what its file does not show.
+    async fn read_adopted(&mut self) {
+        let Some(pid) = self.serving().map(|serving| serving.process.pid()) else { return };
+        // The process that served may have died with the agent, which makes a draining one the newest.
+        let asked = async { self.socket().open_with(pid).await?.ask(stats::OF_LISTENERS_AND_SERVERS).await }.await;
+        let Ok(Stats { servers, .. }) = self.note_answer(asked).map(|csv| Stats::parse(&csv)) else { return };
+        let Some(Supervised { state: serving, .. }) = &mut self.supervisor.current else { return };
+        let layout = Layout::parse(self.files.config().unwrap_or_default());
+        for server in servers.iter().filter(|server| server.state == State::Maintenance) {
+            let target = Target { backend: server.backend.clone(), name: server.name.clone() };
+            match layout.servers.get(&target) {
+                Some(Server { disabled: true, .. }) => {}
+                Some(_) => serving.withheld.extend(server.name.parse()),
+                None => drop(serving.retired.insert(target, Server { disabled: true, ..Server::default() })),
+            }
+        }
+        serving.is_known = true;
+        self.note_servers(servers);
+    }
+
+    async fn respawn(&mut self, goal: Goal<'_>) -> Result<Tended> {
+        if !self.supervisor.may_respawn() {
+            return Ok(Tended::default());
+        }
+        let effect = self.converge(goal, None).await.inspect_err(|_| self.supervisor.note_crash(Duration::ZERO))?;
+        info!("started haproxy again");
+        Ok(Tended { respawned: effect.method == Method::Start, repaired: false })
+    }
+
+    async fn end_if_hung(&mut self) -> Result<()> {
+        if self.silences() > 0 {
+            let _ = self.read_stats().await;
+        }
+        let must_end = self.silences() >= SILENCES_OF_A_HUNG_PROCESS && self.supervisor.respawns();
+        if let Some(hung) = self.serving().filter(|_| must_end) {
+            warn!("ending haproxy {}, which has stopped answering", hung.process.pid());
+            hung.process.kill().await?;
+            self.reap();
+        }
+        Ok(())
+    }
+
+    async fn read_stats(&mut self) -> Result<Stats, RuntimeError> {
+        let asked = self.ask(stats::OF_LISTENERS_AND_SERVERS).await;
+        self.note_answer(asked).map(|csv| Stats::parse(&csv))
+    }
+
+    /// One command to the serving process.
+    pub(super) async fn ask(&self, command: &str) -> Result<String, RuntimeError> {
+        if self.serving().is_some() && self.draining.is_empty() {
+            self.socket().ask(command).await
+        } else {
+            Box::pin(self.session()).await?.ask(command).await
+        }
+    }
+
+    fn note_answer<T>(&mut self, answer: Result<T, RuntimeError>) -> Result<T, RuntimeError> {
+        let Some(Supervised { state: serving, .. }) = &mut self.supervisor.current else { return answer };
+        let is_news = match &answer {
+            Ok(_) => {
+                serving.silences = 0;
+                false
+            }
+            Err(RuntimeError::Silent) => {
+                serving.silences = serving.silences.saturating_add(1);
+                serving.silences == 1
+            }
+            Err(RuntimeError::Absent) => self.doubt.replace("haproxy was not listening on its socket").is_none(),
+            Err(RuntimeError::Broken(_)) => false,
+        };
+        if is_news {
+            (self.wake)();
+        }
+        answer
+    }
+
+    /// A new process has a member's state from the state file, but not the words of the check behind it.
+    pub(super) fn note_servers(&mut self, mut servers: Vec<ServerStats>) {
+        if servers.iter().any(|server| server.health.is_some() && server.last_check.is_none()) {
+            let earlier: BTreeMap<_, _> = self.servers.iter().map(|server| (&server.name, server)).collect();
+            for server in servers.iter_mut().filter(|server| server.health.is_some() && server.last_check.is_none()) {
+                let same = earlier.get(&server.name).filter(|earlier| earlier.state == server.state);
+                server.last_check = same.and_then(|earlier| earlier.last_check.clone());
+            }
+        }
+        self.servers = servers;
+    }
+
+    pub(super) fn relay_access_log(&mut self, lb: &LoadBalancer) -> Result<()> {
+        let socket = || self.files.path(JAIL).join(ACCESS_LOG_SOCKET);
+        if !lb.access_log {
+            return self.access_log.take().map_or(Ok(()), |_| remove_if_present(&socket()));
+        }
+        if self.access_log.is_none() || !socket().exists() {
+            self.files.make_jail()?;
+            self.access_log =
+                Some(access_log::relay(&self.id, &self.files.path(JAIL), self.host.users.of(&self.id)?.uid)?);
+        }
+        Ok(())
+    }
+}

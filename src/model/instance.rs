@@ -1,0 +1,79 @@
+//! This host's instance of a load balancer: its ports, its own addresses and its peers.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::fault::Judge;
+use super::{Address, DeviceName, Id, Mac};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    /// On the VIPs' network. It needs no address of its own unless the instance has peers.
+    pub vip_port: Port,
+    /// Ports on members' networks. They carry no listener.
+    pub member_ports: Vec<Port>,
+    /// The own addresses of the other instances. Only an instance with no peers always holds the VIPs.
+    pub peers: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    /// Its first 11 characters name the devices, so they are unique on a host and hold no `:`.
+    pub id: Id,
+    pub plug: Plug,
+    pub mac: Mac,
+    pub mtu: Option<u32>,
+    /// The instance's own addresses, which are never VIPs.
+    pub addresses: Vec<Address>,
+}
+
+/// How a port is wired to its network.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Plug {
+    /// A veth pair. Without a bridge, an L2 agent attaches the outer end.
+    LinuxBridge { bridge: Option<DeviceName> },
+    /// An internal port, or a veth pair.
+    OpenVswitch { bridge: DeviceName, vlan: Vlan, veth: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Vlan {
+    Untagged,
+    Tag(u16),
+    /// An L2 agent chooses the tag once it sees the port.
+    ByL2Agent,
+}
+
+impl Instance {
+    pub fn alone(vip_port: Port, member_ports: Vec<Port>) -> Self {
+        Self { vip_port, member_ports, peers: Vec::new() }
+    }
+
+    /// The VIP port, then the member ports.
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        std::iter::once(&self.vip_port).chain(&self.member_ports)
+    }
+}
+
+impl Plug {
+    /// Whether another program finishes the wiring, some time after the port appears.
+    pub fn is_wired_by_l2_agent(&self) -> bool {
+        matches!(self, Self::LinuxBridge { bridge: None } | Self::OpenVswitch { vlan: Vlan::ByL2Agent, .. })
+    }
+}
+
+impl Port {
+    pub(super) fn check(&self, judge: &mut Judge, field: &'static str) {
+        judge.require(!self.addresses.is_empty(), field, "the port has no address");
+        let least_mtu = if self.addresses.iter().any(|address| address.cidr.is_ipv6()) { 1280 } else { 68 };
+        let mtu_fits = self.mtu.is_none_or(|mtu| (least_mtu..=65535).contains(&mtu));
+        judge.require(mtu_fits, field, format_args!("mtu must be from {least_mtu} to 65535"));
+        if let Plug::OpenVswitch { vlan: Vlan::Tag(tag), .. } = self.plug {
+            judge.require((1..=4094).contains(&tag), field, "vlan must be from 1 to 4094");
+        }
+        self.addresses.iter().for_each(|address| address.check(judge, field));
+    }
+}

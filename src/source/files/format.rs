@@ -1,0 +1,95 @@
+//! The top of a standalone file: what the spec leaves to each source. As there, comments are what an editor shows.
+
+use std::net::IpAddr;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::model;
+use crate::source::spec::{Cidr, Listener, Parsed, Pool, object};
+
+pub fn schema() -> schemars::Schema {
+    schemars::schema_for!(LoadBalancer)
+}
+
+object! {
+    /// One load balancer of `lbaas-agent standalone`. The file's name without its extension is its id.
+    pub struct LoadBalancer {
+        /// Shown by `status`, which also finds a load balancer by it.
+        #[serde(default)]
+        pub name: String,
+        /// The address that clients connect to.
+        pub vip_address: Parsed<IpAddr>,
+        /// The network that `vip_address` is on.
+        pub vip_network: Network,
+        /// More addresses on the same bridge, of either family.
+        #[serde(default)]
+        pub additional_vips: Vec<AdditionalVip>,
+        /// Other networks that members are on. Each gets a port, which carries no listener.
+        #[serde(default)]
+        pub member_networks: Vec<Network>,
+        #[serde(default)]
+        pub listeners: Vec<Listener>,
+        #[serde(default)]
+        pub pools: Vec<Pool>,
+        /// More than the host's defaults, for a busy load balancer.
+        #[serde(default)]
+        pub tuning: Tuning,
+        /// Logs each request or connection through the agent.
+        #[serde(default)]
+        pub access_log: bool,
+        /// Where an editor finds this schema.
+        #[serde(rename = "$schema")]
+        _schema: Option<String>,
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    /// An existing Linux bridge.
+    pub bridge: Option<Parsed<model::DeviceName>>,
+    /// An existing Open vSwitch bridge, instead of `bridge`.
+    pub ovs_bridge: Option<Parsed<model::DeviceName>>,
+    /// The VLAN tag on `ovs_bridge`.
+    pub vlan: Option<u16>,
+    /// The subnet, such as 192.0.2.0/24.
+    pub cidr: Parsed<Cidr>,
+    /// The load balancer's own address. Required on a member network, and only there.
+    pub address: Option<Parsed<IpAddr>>,
+    pub gateway_ip: Option<Parsed<IpAddr>>,
+    #[serde(default)]
+    pub host_routes: Vec<HostRoute>,
+    pub mtu: Option<u32>,
+    /// By default, one derived from the id and the address.
+    pub mac_address: Option<Parsed<model::Mac>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AdditionalVip {
+    pub ip_address: Parsed<IpAddr>,
+    /// By default, that of `vip_network`.
+    pub cidr: Option<Parsed<Cidr>>,
+    pub gateway_ip: Option<Parsed<IpAddr>>,
+    #[serde(default)]
+    pub host_routes: Vec<HostRoute>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HostRoute {
+    pub destination: Parsed<Cidr>,
+    pub nexthop: Parsed<IpAddr>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Tuning {
+    /// haproxy's threads.
+    pub threads: Option<u16>,
+    /// Connections at once, over all listeners.
+    pub max_connections: Option<u32>,
+    /// A memory limit in MiB.
+    pub memory_mib: Option<u32>,
+}

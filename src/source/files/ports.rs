@@ -1,0 +1,120 @@
+//! A file's networks as VIPs and ports, with ids and MAC addresses that stay the same from one reading to the next.
+
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+
+use super::format;
+use crate::digest::{hex, sha256};
+use crate::model::{self, Address, Id, Instance, Mac, Plug, Port, Vlan};
+use crate::source::spec::{Converter, Parsed, Route};
+
+pub struct Ports<'a, 'b> {
+    pub converter: &'a mut Converter<'b>,
+    pub owner: &'a Id,
+    pub ovs_use_veth: bool,
+}
+
+impl Ports<'_, '_> {
+    pub fn convert(&mut self, file: &format::LoadBalancer) -> Option<(Vec<Address>, Instance)> {
+        let (top, network) = (Route::default(), &file.vip_network);
+        let at = top.field("vip_network");
+        if network.address.is_some() {
+            self.converter.refuse::<()>(&at.field("address"), "is only for a member network", "use vip_address");
+        }
+        let mut additional = Vec::new();
+        for (index, vip) in file.additional_vips.iter().enumerate() {
+            let subnet = vip.cidr.as_ref().unwrap_or(&network.cidr).0.0;
+            let inherited = network.gateway_ip.as_ref().filter(|_| subnet == network.cidr.0.0);
+            let cidr =
+                self.within(&top.field("additional_vips").item(index).field("ip_address"), vip.ip_address.0, subnet);
+            additional.extend(cidr.map(|cidr| address(cidr, vip.gateway_ip.as_ref().or(inherited), &vip.host_routes)));
+        }
+        additional.sort_by_key(|address| address.cidr);
+        let cidr = self.within(&top.field("vip_address"), file.vip_address.0, network.cidr.0.0);
+        let vip_port = self.port(&at, network, "vip", cidr);
+
+        let networks = file.member_networks.iter().enumerate();
+        let mut member_ports: Vec<_> = networks
+            .filter_map(|(index, it)| self.member_port(&top.field("member_networks").item(index), it))
+            .collect();
+        member_ports.sort_by_key(|port| port.addresses[0].cidr);
+
+        // A lone instance has no address of its own there, and so takes its MAC from the VIP.
+        let mut vip_port = vip_port?;
+        let vips = vip_port.addresses.drain(..).chain(additional).collect();
+        Some((vips, Instance::alone(vip_port, member_ports)))
+    }
+
+    fn member_port(&mut self, at: &Route, network: &format::Network) -> Option<Port> {
+        let Some(own) = &network.address else {
+            return self.converter.refuse(
+                at,
+                "address is missing",
+                "give the load balancer a free address on this network",
+            );
+        };
+        let cidr = self.within(&at.field("address"), own.0, network.cidr.0.0);
+        self.port(at, network, &own.0.to_string(), cidr)
+    }
+
+    fn port(&mut self, at: &Route, network: &format::Network, role: &str, cidr: Option<IpNetwork>) -> Option<Port> {
+        let owner = self.owner;
+        let (plug, bridge) = match (&network.bridge, &network.ovs_bridge) {
+            (Some(bridge), None) => {
+                self.converter.refuse_given(at, "ovs_bridge", &[("vlan", network.vlan.is_some())]);
+                (Plug::LinuxBridge { bridge: Some(bridge.0.clone()) }, &bridge.0)
+            }
+            (None, Some(bridge)) => {
+                let (vlan, veth) = (network.vlan.map_or(Vlan::Untagged, Vlan::Tag), self.ovs_use_veth);
+                (Plug::OpenVswitch { bridge: bridge.0.clone(), vlan, veth }, &bridge.0)
+            }
+            (None, None) => return self.converter.refuse(at, "no bridge is named", "add bridge or ovs_bridge"),
+            (Some(_), Some(_)) => {
+                return self.converter.refuse(at, "both bridge and ovs_bridge are given", "remove one");
+            }
+        };
+        let cidr = cidr?;
+        Some(Port {
+            id: short_digest(&format!("{owner} {role} {bridge}")).parse().ok()?,
+            plug,
+            mac: network.mac_address.as_ref().map_or_else(|| derived_mac(owner, cidr.ip()), |mac| mac.0),
+            mtu: network.mtu,
+            addresses: vec![address(cidr, network.gateway_ip.as_ref(), &network.host_routes)],
+        })
+    }
+
+    fn within(&mut self, at: &Route, address: IpAddr, subnet: IpNetwork) -> Option<IpNetwork> {
+        let is_reserved =
+            subnet.is_ipv4() && subnet.prefix() < 31 && [subnet.network(), subnet.broadcast()].contains(&address);
+        match IpNetwork::new(address, subnet.prefix()) {
+            Ok(_) if is_reserved => self.converter.refuse(
+                at,
+                format!("{address} is the network or broadcast address of {subnet}"),
+                "choose another",
+            ),
+            Ok(cidr) if subnet.contains(address) => Some(cidr),
+            _ => self.converter.refuse(at, format!("{address} is not in {subnet}"), "correct it, or the cidr"),
+        }
+    }
+}
+
+fn address(cidr: IpNetwork, gateway: Option<&Parsed<IpAddr>>, routes: &[format::HostRoute]) -> Address {
+    let route =
+        |route: &format::HostRoute| model::Route { destination: route.destination.0.0, nexthop: route.nexthop.0 };
+    let mut host_routes: Vec<_> = routes.iter().map(route).collect();
+    host_routes.sort_by_key(|route| (route.destination, route.nexthop));
+    Address { cidr, gateway: gateway.map(|gateway| gateway.0), host_routes }
+}
+
+/// The address is part of it because two hosts on one network may well both have a `web.yaml`.
+fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
+    const LOCALLY_ADMINISTERED: u8 = 0xfa;
+    let random = sha256(format!("{owner} {address}").as_bytes());
+    Mac([LOCALLY_ADMINISTERED, random[0], random[1], random[2], random[3], random[4]])
+}
+
+/// Sixteen hexadecimal digits that stand for `text`.
+pub fn short_digest(text: &str) -> String {
+    hex(&sha256(text.as_bytes())[..8])
+}

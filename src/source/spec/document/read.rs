@@ -1,0 +1,201 @@
+//! The bytes of a file into a tree.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{DuplicateKeyPolicy, Error, Location, NonFiniteFloatPolicy, Spanned};
+
+use super::tree::{Entry, Node, Value};
+use crate::source::spec::problem::{Position, Problem, quoted};
+
+pub const MAX_BYTES: usize = 4 << 20;
+const MAX_DEPTH: usize = 32;
+const MAX_VALUES: usize = 250_000;
+const CHECK_SYNTAX: &str = "check the indentation, quotes and brackets here and on the line before";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syntax {
+    Yaml,
+    Json,
+}
+
+pub fn parse(bytes: &[u8], syntax: Syntax) -> Result<Node, Problem> {
+    if bytes.len() > MAX_BYTES {
+        let cause = format!("the file is larger than {} MiB", MAX_BYTES >> 20);
+        return Err(Problem::new(cause, "split the load balancer into several"));
+    }
+    let (mut text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // A crash can leave a file's tail full of NULs, which a YAML scanner takes for its end.
+    if let Some((before, after)) =
+        text.find(|c| c == '\0' || (is_malformed && c == '\u{fffd}')).map(|at| text.split_at(at))
+    {
+        let cause = if after.starts_with('\0') { "contains a NUL byte" } else { "is not UTF-8 or UTF-16 text" };
+        return Err(Problem::new(format!("the file {cause}"), "save it as UTF-8").at(Position::START.after(before)));
+    }
+    if syntax == Syntax::Json && !text.trim().is_empty() {
+        text = json_as_yaml(&text)?.into();
+    }
+    let options = serde_saphyr::options! {
+        // Twins reach `tree`, which also knows those that differ in letter case.
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        reject_unsupported_tags: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_nodes: MAX_VALUES,
+            max_aliases: MAX_VALUES,
+            max_anchors: MAX_VALUES,
+            max_merge_keys: MAX_VALUES,
+            max_total_scalar_bytes: 2 * MAX_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    let documents = serde_saphyr::from_multiple_with_options::<Spanned<Yaml>>(&text, options);
+    let mut documents = documents.map_err(|error| explain(&error, &text))?.into_iter();
+    match (documents.next(), documents.next()) {
+        (Some(root), None) => tree(root, &text),
+        (None, _) => Err(Problem::new("the file is empty", "describe a load balancer in it, or delete the file")),
+        (_, Some(second)) => {
+            let remedy = "give each load balancer a file of its own";
+            Err(Problem::new("a second YAML document starts here", remedy).at(position(second.referenced)))
+        }
+    }
+}
+
+/// serde_json judges the syntax, but tells no value's place. Valid JSON is YAML, once a few characters are escaped.
+fn json_as_yaml(text: &str) -> Result<String, Problem> {
+    serde_json::from_str::<IgnoredAny>(text).map_err(|error| {
+        let remedy = match error.is_eof() {
+            true => "the file seems cut short: write it again in full",
+            false => "check the commas, quotes and brackets; for comments, use a .yaml file",
+        };
+        let position = Position { line: error.line(), column: error.column().max(1) };
+        Problem::new(format!("invalid JSON: {}", without_place(&error)), remedy).at(position)
+    })?;
+    let escape = |c| match c {
+        '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    Ok(text.chars().map(escape).collect())
+}
+
+fn without_place(error: &impl fmt::Display) -> String {
+    let message = error.to_string();
+    message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause).to_owned()
+}
+
+fn explain(error: &Error, text: &str) -> Problem {
+    let problem = match error.original_error() {
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            Problem::new(format!("values are nested more than {MAX_DEPTH} deep"), "check the brackets and indentation")
+        }
+        Error::Budget { .. } => Problem::new(
+            format!("with aliases expanded, the file has over {MAX_VALUES} values or {} MiB", MAX_BYTES >> 19),
+            "use fewer aliases, or split the load balancer into several",
+        ),
+        Error::UnsupportedTag { tag, .. } => Problem::new(
+            format!("the YAML tag {} has no meaning here", quoted(tag)),
+            "remove it, or put text that starts with ! in quotes",
+        ),
+        Error::RecursiveReferencesRequireWeakTypes { .. } => {
+            Problem::new("this alias is inside the value that it names", "write the value out")
+        }
+        other => {
+            // Text pasted from a web page has these, and no editor shows the difference.
+            let line = text.split_once('\u{a0}').map(|(before, _)| Position::START.after(before).line);
+            let remedy = line.map(|line| format!("line {line} has a no-break space: replace it with a plain one"));
+            Problem::new(format!("invalid YAML: {}", without_place(other)), remedy.as_deref().unwrap_or(CHECK_SYNTAX))
+        }
+    };
+    Problem { position: error.location().map(position), ..problem }
+}
+
+fn position(location: Location) -> Position {
+    Position { line: location.line() as usize, column: location.column() as usize }
+}
+
+fn tree(yaml: Spanned<Yaml>, text: &str) -> Result<Node, Problem> {
+    let span = yaml.defined.span();
+    let place =
+        span.byte_offset().zip(span.byte_len()).map(|(start, length)| start as usize..(start + length) as usize);
+    let written = place.and_then(|place| text.get(place)).unwrap_or_default();
+    let value = match yaml.value {
+        Yaml::Null if written.is_empty() => Value::Blank,
+        Yaml::Null => Value::Null,
+        Yaml::Text(text) => Value::Scalar(text),
+        // Or `value: 1.10` would match 1.1.
+        Yaml::NumberOrBoolean => Value::Scalar(written.to_owned()),
+        Yaml::List(items) => Value::List(items.into_iter().map(|item| tree(item, text)).collect::<Result<_, _>>()?),
+        Yaml::Mapping(fields) => {
+            let (mut entries, mut seen) = (Vec::new(), HashMap::<_, Position>::new());
+            for (key, value) in fields {
+                let is_merged = key.referenced != key.defined;
+                let Node { position, value: name } = tree(key, text)?;
+                let Value::Scalar(key) = name else {
+                    return Err(Problem::new("a field's name must be text", CHECK_SYNTAX).at(position));
+                };
+                match seen.insert(key.to_ascii_lowercase(), position) {
+                    None => entries.push(Entry { key, position, node: tree(value, text)?, may_be_unknown: false }),
+                    Some(_) if is_merged => {}
+                    Some(first) => {
+                        let cause = format!("{} is given twice, first on line {}", quoted(&key), first.line);
+                        return Err(Problem::new(cause, "remove one of the two").at(position));
+                    }
+                }
+            }
+            Value::Mapping(entries)
+        }
+    };
+    Ok(Node { position: position(yaml.referenced), value })
+}
+
+enum Yaml {
+    Null,
+    Text(String),
+    NumberOrBoolean,
+    List(Vec<Spanned<Self>>),
+    Mapping(Vec<(Spanned<Self>, Spanned<Self>)>),
+}
+
+impl<'de> Deserialize<'de> for Yaml {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::Null)
+    }
+}
+
+macro_rules! numbers_and_booleans {
+    ($($visit:ident $type:ty),*) => {$(
+        fn $visit<E>(self, _: $type) -> Result<Self, E> {
+            Ok(Self::NumberOrBoolean)
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Yaml {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    numbers_and_booleans!(visit_bool bool, visit_i64 i64, visit_u64 u64, visit_i128 i128, visit_u128 u128, visit_f64 f64);
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(Self::Null)
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Self::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
+        std::iter::from_fn(|| fields.next_entry().transpose()).collect::<Result<_, _>>().map(Self::Mapping)
+    }
+}

@@ -1,0 +1,145 @@
+//! Listeners.
+
+use std::collections::BTreeMap;
+
+use super::converter::Converter;
+use super::layer7::Policy;
+use super::object;
+use super::problem::Route;
+use super::tls::ALPN;
+use super::values::{Cidr, Container, Parsed, PortNumber, Word};
+use crate::model::{self, Hsts, Id, Label, ListenerProtocol, Termination, Timeouts, keywords};
+
+keywords!(ClientAuthentication { None = "NONE", Optional = "OPTIONAL", Mandatory = "MANDATORY" });
+
+object! {
+    /// Known by its protocol and port.
+    pub struct Listener {
+        #[serde(default)]
+        pub name: String,
+        pub protocol: Word<model::ListenerProtocol>,
+        pub protocol_port: PortNumber,
+        /// The name of the pool for requests that no policy matches.
+        pub default_pool: Option<String>,
+        /// -1, the default, is no limit.
+        pub connection_limit: Option<i64>,
+        /// If given, only these clients may connect.
+        #[serde(default)]
+        pub allowed_cidrs: Vec<Parsed<Cidr>>,
+        /// Milliseconds that a client may stay silent; 50000 by default.
+        pub timeout_client_data: Option<u32>,
+        /// Milliseconds to connect to a member; 5000 by default.
+        pub timeout_member_connect: Option<u32>,
+        /// Milliseconds that a member may stay silent; 50000 by default.
+        pub timeout_member_data: Option<u32>,
+        /// Milliseconds to wait for content to inspect; 0 by default.
+        pub timeout_tcp_inspect: Option<u32>,
+        /// Headers to add to each request.
+        #[serde(default)]
+        pub insert_headers: BTreeMap<Word<model::InsertHeader>, bool>,
+        /// The certificate of a TERMINATED_HTTPS listener.
+        pub default_tls_container_ref: Option<Container>,
+        /// More certificates, chosen by the name that the client asks for.
+        #[serde(default)]
+        pub sni_container_refs: Vec<Container>,
+        /// TLSv1.2 and TLSv1.3 by default.
+        pub tls_versions: Option<Vec<Word<model::TlsVersion>>>,
+        /// An OpenSSL cipher list.
+        pub tls_ciphers: Option<Parsed<model::Ciphers>>,
+        /// In order of preference; h2, http/1.1 and http/1.0 by default.
+        pub alpn_protocols: Option<Vec<Word<model::Alpn>>>,
+        /// NONE by default.
+        pub client_authentication: Option<Word<ClientAuthentication>>,
+        /// A PEM file of the authorities that sign clients' certificates.
+        pub client_ca_tls_container_ref: Option<String>,
+        /// A PEM file of revoked client certificates.
+        pub client_crl_container_ref: Option<String>,
+        /// Seconds. Giving it switches Strict-Transport-Security on.
+        pub hsts_max_age: Option<u32>,
+        #[serde(default)]
+        pub hsts_include_subdomains: bool,
+        #[serde(default)]
+        pub hsts_preload: bool,
+        /// The first that matches wins.
+        #[serde(default)]
+        pub l7policies: Vec<Policy>,
+    }
+}
+
+impl Converter<'_> {
+    /// Without its policies.
+    pub fn listener(&mut self, at: &Route, id: &Id, spec: &Listener) -> model::Listener {
+        let connection_limit = spec.connection_limit.filter(|limit| ![-1, 0].contains(limit)).and_then(|limit| {
+            let remedy = "write a number of connections, or -1 for no limit";
+            let limit = i32::try_from(limit).ok().and_then(|limit| u32::try_from(limit).ok());
+            limit.or_else(|| self.refuse(&at.field("connection_limit"), "is out of range", remedy))
+        });
+        let usual = Timeouts::default();
+        model::Listener {
+            name: Label::new(&spec.name),
+            admin_state_up: spec.admin_state_up,
+            connection_limit,
+            default_pool: spec.default_pool.as_ref().and_then(|name| self.pool_named(&at.field("default_pool"), name)),
+            allowed_cidrs: spec.allowed_cidrs.iter().map(|cidr| cidr.0.0).collect(),
+            timeouts: Timeouts {
+                client_data: spec.timeout_client_data.unwrap_or(usual.client_data),
+                member_connect: spec.timeout_member_connect.unwrap_or(usual.member_connect),
+                member_data: spec.timeout_member_data.unwrap_or(usual.member_data),
+                tcp_inspect: spec.timeout_tcp_inspect.unwrap_or(usual.tcp_inspect),
+            },
+            insert_headers: spec.insert_headers.iter().filter(|(_, on)| **on).map(|(header, _)| header.0).collect(),
+            tls: self.termination(at, spec).map(Box::new),
+            ..model::Listener::new(id.clone(), spec.protocol.0, spec.protocol_port.0)
+        }
+    }
+
+    fn termination(&mut self, at: &Route, spec: &Listener) -> Option<Termination> {
+        use ClientAuthentication as Mode;
+        let mode = spec.client_authentication.map_or(Mode::None, |mode| mode.0);
+        let authorities = ("client_ca_tls_container_ref", spec.client_ca_tls_container_ref.as_deref());
+        let revocations = ("client_crl_container_ref", spec.client_crl_container_ref.as_deref());
+        let trust_fields = [authorities, revocations].map(|(field, name)| (field, name.is_some()));
+        let hsts_fields =
+            [("hsts_include_subdomains", spec.hsts_include_subdomains), ("hsts_preload", spec.hsts_preload)];
+        if spec.protocol.0 != ListenerProtocol::TerminatedHttps {
+            let fields = [
+                ("default_tls_container_ref", spec.default_tls_container_ref.is_some()),
+                ("sni_container_refs", !spec.sni_container_refs.is_empty()),
+                ("tls_versions", spec.tls_versions.is_some()),
+                ("tls_ciphers", spec.tls_ciphers.is_some()),
+                ("alpn_protocols", spec.alpn_protocols.is_some()),
+                ("client_authentication", mode != Mode::None),
+                ("hsts_max_age", spec.hsts_max_age.is_some()),
+            ];
+            self.refuse_given(at, "protocol TERMINATED_HTTPS", &[&fields[..], &trust_fields, &hsts_fields].concat());
+            return None;
+        }
+        if spec.hsts_max_age.is_none() {
+            self.refuse_given(at, "hsts_max_age", &hsts_fields);
+        }
+        let trust = match (mode, authorities.1) {
+            (Mode::None, _) => {
+                self.refuse_given(at, "client_authentication OPTIONAL or MANDATORY", &trust_fields);
+                None
+            }
+            (_, None) => self.refuse(at, format!("{} is missing", authorities.0), "name the clients' CA file"),
+            (_, Some(_)) => self.trust(at, authorities, revocations),
+        };
+        let mut sni = Vec::new();
+        for (index, container) in spec.sni_container_refs.iter().enumerate() {
+            sni.extend(self.identity(&at.field("sni_container_refs").item(index), container));
+        }
+        sni.sort_by(|a, b| a.chain_pem.cmp(&b.chain_pem));
+        sni.dedup();
+        let options = self.options(at, &spec.tls_versions, &spec.tls_ciphers, &spec.alpn_protocols, &ALPN);
+        let (include_subdomains, preload) = (spec.hsts_include_subdomains, spec.hsts_preload);
+        Some(Termination {
+            default: self.identity(&at.field("default_tls_container_ref"), spec.default_tls_container_ref.as_ref()?)?,
+            sni,
+            options,
+            client_authentication: trust
+                .map(|trust| model::ClientAuthentication { required: mode == Mode::Mandatory, trust }),
+            hsts: spec.hsts_max_age.map(|max_age| Hsts { max_age, include_subdomains, preload }),
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! What TLS towards clients and towards members share: options, certificates and authorities.
+
+use super::converter::{Content, Converter, Origin};
+use super::problem::Route;
+use super::values::{Container, Parsed, Word};
+use crate::certs::{self, BadCertificate};
+use crate::model::{Alpn, Ciphers, Identity, TlsOptions, TlsVersion, Trust};
+
+/// Octavia's defaults.
+const VERSIONS: [TlsVersion; 2] = [TlsVersion::Tls12, TlsVersion::Tls13];
+pub const ALPN: [Alpn; 3] = [Alpn::Http2, Alpn::Http11, Alpn::Http10];
+const CIPHERS: &str = "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256:\
+    ECDHE-ECDSA-AES128-GCM-SHA256:ECDHE-RSA-AES128-GCM-SHA256:ECDHE-ECDSA-AES256-GCM-SHA384:\
+    ECDHE-RSA-AES256-GCM-SHA384:ECDHE-ECDSA-CHACHA20-POLY1305:ECDHE-RSA-CHACHA20-POLY1305:\
+    DHE-RSA-AES128-GCM-SHA256:DHE-RSA-AES256-GCM-SHA384:DHE-RSA-CHACHA20-POLY1305";
+
+impl Converter<'_> {
+    pub(super) fn options(
+        &mut self,
+        at: &Route,
+        versions: &Option<Vec<Word<TlsVersion>>>,
+        ciphers: &Option<Parsed<Ciphers>>,
+        alpn: &Option<Vec<Word<Alpn>>>,
+        usual_alpn: &[Alpn],
+    ) -> TlsOptions {
+        let is_file = self.origin == Origin::File;
+        let (usual_versions, usual_alpn) = if is_file { (&VERSIONS[..], usual_alpn) } else { (&[][..], &[][..]) };
+        let mut versions =
+            versions.as_ref().map_or(usual_versions.to_vec(), |words| words.iter().map(|word| word.0).collect());
+        versions.sort();
+        versions.dedup();
+        if versions.is_empty() && is_file {
+            self.refuse::<()>(&at.field("tls_versions"), "is empty", "name a version, or remove the field");
+        }
+        TlsOptions {
+            versions,
+            ciphers: ciphers
+                .as_ref()
+                .map(|ciphers| ciphers.0.clone())
+                .or_else(|| CIPHERS.parse().ok().filter(|_| is_file)),
+            alpn: alpn.as_ref().map_or(usual_alpn.to_vec(), |words| words.iter().map(|word| word.0).collect()),
+        }
+    }
+
+    pub(super) fn identity(&mut self, at: &Route, Container(parts): &Container) -> Option<Identity> {
+        let mut bundle = self.read(at, &parts.certificate, Content::Identity)?;
+        for name in parts.private_key.iter().chain(&parts.intermediates) {
+            bundle.push(b'\n');
+            bundle.extend(self.read(at, name, Content::Identity)?);
+        }
+        let secret = match &parts.passphrase_file {
+            Some(name) => Some(self.read(at, name, Content::Identity)?),
+            None => None,
+        };
+        let passphrase = secret.as_ref().and_then(|secret| secret.split(|byte| b"\r\n".contains(byte)).next());
+        self.accept(at, &parts.certificate, certs::identity(&bundle, passphrase))
+    }
+
+    /// Each argument is a field's name and the file that it gives.
+    pub(super) fn trust(&mut self, at: &Route, ca: (&str, Option<&str>), crl: (&str, Option<&str>)) -> Option<Trust> {
+        let Some(name) = ca.1 else {
+            self.refuse_given(at, ca.0, &[(crl.0, crl.1.is_some())]);
+            return None;
+        };
+        let ca_pem = self.pem(&at.field(ca.0), name, certs::authorities);
+        let crl_pem = crl.1.and_then(|name| self.pem(&at.field(crl.0), name, certs::revocations));
+        Some(Trust { ca_pem: ca_pem?, crl_pem })
+    }
+
+    fn pem(&mut self, at: &Route, name: &str, check: fn(&[u8]) -> Result<String, BadCertificate>) -> Option<String> {
+        let bytes = self.read(at, name, Content::Trust)?;
+        self.accept(at, name, check(&bytes))
+    }
+
+    fn read(&mut self, at: &Route, name: &str, content: Content) -> Option<Vec<u8>> {
+        (self.read)(name, content).map_err(|problem| self.note(at, problem)).ok()
+    }
+
+    fn accept<T>(&mut self, at: &Route, name: &str, result: Result<T, BadCertificate>) -> Option<T> {
+        match result {
+            Ok(accepted) => Some(accepted),
+            Err(bad) => self.refuse(at, format!("{name:?}: {bad}"), "correct that file, or name another"),
+        }
+    }
+}

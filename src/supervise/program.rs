@@ -1,0 +1,61 @@
+//! A program that is run once for each of many directories.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+
+use super::census::{Sighting, census};
+use super::launch::close_inherited_descriptors_on_exec;
+use super::scope::Systemd;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnDeath {
+    Respawn,
+    OnlyReport,
+    EndAgent,
+}
+
+/// Recognises the program by its arguments, and gives the directory that it runs from. Unlike pid files, this finds
+/// replaced processes too, and one whose agent was killed before it learnt the pid.
+pub type DirectoryOf = fn(&[&OsStr]) -> Option<PathBuf>;
+
+pub struct Program {
+    pub(super) name: &'static str,
+    pub(super) on_death: OnDeath,
+    pub(super) systemd: Option<Systemd>,
+    directory_of: DirectoryOf,
+    /// What ran when the agent started, until it is adopted.
+    found: Mutex<BTreeMap<PathBuf, Vec<Sighting>>>,
+}
+
+impl Program {
+    pub fn new(name: &'static str, directory_of: DirectoryOf, on_death: OnDeath) -> Result<Self> {
+        close_inherited_descriptors_on_exec().context("cannot list the agent's descriptors")?;
+        Ok(Self { name, on_death, systemd: Systemd::detect(), directory_of, found: find(directory_of)?.into() })
+    }
+
+    /// The processes that ran from this directory when the agent started, oldest first.
+    pub(super) fn take_found(&self, directory: &Path) -> Vec<Sighting> {
+        self.found.lock().remove(&canonical(directory)).unwrap_or_default()
+    }
+
+    /// The processes that run from this directory now, oldest first. It looks at every process on the host.
+    pub(super) fn find_again(&self, directory: &Path) -> Result<Vec<Sighting>> {
+        Ok(find(self.directory_of)?.remove(&canonical(directory)).unwrap_or_default())
+    }
+}
+
+fn find(directory_of: DirectoryOf) -> Result<BTreeMap<PathBuf, Vec<Sighting>>> {
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for (directory, sighting) in census(directory_of).context("cannot list processes")? {
+        found.entry(canonical(&directory)).or_default().push(sighting);
+    }
+    Ok(found)
+}
+
+fn canonical(directory: &Path) -> PathBuf {
+    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
+}
