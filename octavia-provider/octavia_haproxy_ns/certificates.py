@@ -31,6 +31,10 @@ def references(node: Node) -> Iterator[Reference]:
     yield from (Reference("trust", ref) for ref in map(node.fields.get, TRUST_FIELDS) if ref)
 
 
+def needed_by(tree: Node) -> set[Reference]:
+    return {reference for node in tree.kept("listeners") + tree.kept("pools") for reference in references(node)}
+
+
 class Secrets:
     """One load balancer's, kept in memory so that a failover does not wait for the store or need it."""
 
@@ -44,7 +48,7 @@ class Secrets:
 
     def collect(self, tree: Node) -> Json:
         """What cannot be fetched is left out; the host then keeps what it serves and refuses the object."""
-        wanted = {reference for node in tree.kept("listeners") + tree.kept("pools") for reference in references(node)}
+        wanted = needed_by(tree)
         self._known = {reference: pem for reference, pem in self._known.items() if reference in wanted}
         for reference in wanted - self._known.keys():
             try:

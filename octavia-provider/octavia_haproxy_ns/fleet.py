@@ -26,6 +26,8 @@ class Heartbeat:
     zone: str
     is_draining: bool
     is_stopping: bool
+    # The newest snapshot format that it reads.
+    format: int = 1
 
 
 @dataclass

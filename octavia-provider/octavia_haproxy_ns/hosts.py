@@ -75,6 +75,11 @@ class Hosts:
                 self.place(id, host)
             return host
 
+    def older_than(self, format: int) -> set[str]:
+        """The reachable hosts that cannot read a snapshot of this format."""
+        with self._lock:
+            return {host for host, beat in self._fleet.reachable(time.monotonic()).items() if beat.format < format}
+
     def heartbeat(self, host: str) -> Heartbeat | None:
         """None if the host cannot be reached now."""
         with self._lock:

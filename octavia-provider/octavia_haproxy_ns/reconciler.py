@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from . import Json, neutron, sealing, snapshot, statuses
-from .certificates import Secrets
+from .certificates import Secrets, needed_by
 from .hosts import Hosts
 from .needs import Wiring, needs_of, openings_of
 from .network import BindingFailed, Network
@@ -215,7 +215,9 @@ class Reconciler:
             return old
 
         zone = tree.fields["availability_zone"].get("compute_zone")
-        avoid = {old} if old else set()
+        # A host that could not read the snapshot would take the ports and serve nothing.
+        outdated = self._hosts.older_than(snapshot.SEALED_FORMAT) if needed_by(tree) else set()
+        avoid = outdated | ({old} if old else set())
         while host := self._hosts.choose(tree.id, zone, avoid):
             try:
                 self._network.bind(wiring.ports[0], host)
@@ -231,6 +233,9 @@ class Reconciler:
             progress.report = None
             return host
 
+        if outdated:
+            names = ", ".join(sorted(outdated))
+            LOG.warning("Load balancer %s has keys that these hosts cannot open; upgrade them: %s", tree.id, names)
         if old and not is_dead:
             if old == wiring.asked_to_leave:
                 LOG.warning("Load balancer %s stays on %s: no other host can take it", tree.id, old)

@@ -8,7 +8,9 @@ from .needs import Wiring
 from .tree import Node
 
 # Raised for a change that an earlier host would misread. Hosts ignore keys that they do not know.
-FORMAT = 1
+# A snapshot states the lowest format that holds it, so that hosts which await an upgrade can read most.
+PLAIN_FORMAT = 1
+SEALED_FORMAT = 2
 
 
 def _plain(node: Node, **children: object) -> Json:
@@ -51,7 +53,7 @@ def digest(description: Json) -> str:
 
 def build(tree: Node, description: Json, version: int, sealed: Json | None) -> Json:
     return {
-        "format": FORMAT,
+        "format": SEALED_FORMAT if sealed else PLAIN_FORMAT,
         "id": tree.id,
         "version": version,
         "digest": digest(description),

@@ -1,15 +1,18 @@
 """Orders of events that the lab cannot be made to show."""
 
+import base64
 import time
 
 import pytest
 import trees
-from octavia_haproxy_ns import neutron, reconciler
+from octavia_haproxy_ns import certificates, neutron, reconciler
 from octavia_haproxy_ns.fleet import Fleet, Heartbeat
 from octavia_haproxy_ns.hosts import Hosts
 from octavia_haproxy_ns.network import BindingFailed
 from octavia_haproxy_ns.statuses import Report
 from trees import balancer, listener
+
+KEY = base64.b64encode(bytes([9]) + bytes(31)).decode()
 
 
 class World:
@@ -19,6 +22,7 @@ class World:
         self.now, self.tree, self.bound_to = 0.0, balancer(listener("http", status="PENDING_CREATE")), "a"
         self.tree.provisioning = "PENDING_UPDATE"
         self.orders, self.writes, self.unbindable, self.fault = [], [], set(), None
+        self.formats, self.draining = {"a": 2, "b": 2}, set()
         self.hosts = Hosts(Fleet("controller", 0), lambda *order: self.orders.append(order))
         self.reconciler = reconciler.Reconciler(lambda id: self.tree, self.writes.append, self, self.hosts)
 
@@ -39,7 +43,8 @@ class World:
         self.now += after
         with self.hosts.fleet() as fleet:
             for host in "ab":
-                fleet.hear_host(Heartbeat(host, int(self.now), "", "zone", False, False), self.now)
+                beat = Heartbeat(host, int(self.now), KEY, "zone", host in self.draining, False, self.formats[host])
+                fleet.hear_host(beat, self.now)
         return self.reconciler.step("lb")
 
     def answer(self, **changes):
@@ -101,3 +106,35 @@ def test_a_host_that_neutron_cannot_bind_to_is_passed_over(world):
     world.bound_to, world.unbindable = None, {"a"}
     world.step()
     assert [order[:2] for order in world.orders] == [("b", "apply")]
+
+
+@pytest.fixture
+def secure(world, monkeypatch):
+    monkeypatch.setattr(certificates, "_fetch", lambda reference, project: "PEM")
+    world.tree = balancer(listener("https", default_tls_container_ref="site"), project_id="shop")
+    return world
+
+
+def test_keys_are_not_moved_to_a_host_that_cannot_open_them(secure, caplog):
+    secure.draining, secure.formats["b"] = {"a"}, 1
+    secure.step()
+    assert secure.bound_to == "a" and [order[:2] for order in secure.orders] == [("a", "apply")]
+    assert "cannot open; upgrade them: b" in caplog.text
+    secure.formats["b"] = 2
+    secure.step(after=reconciler.RESEND)
+    assert secure.bound_to == "b"
+
+
+def test_a_load_balancer_without_keys_moves_to_a_host_that_awaits_an_upgrade(world):
+    world.draining, world.formats["b"] = {"a"}, 1
+    world.step()
+    assert world.bound_to == "b"
+
+
+def test_a_host_that_cannot_read_a_snapshot_keeps_its_copy_and_is_asked_again(secure, caplog):
+    secure.formats["a"] = 1
+    secure.step()
+    delay = secure.answer(failure="upgrade the host")
+    assert secure.writes == [] and "a cannot serve it: upgrade the host" in caplog.text
+    secure.step(after=delay)
+    assert [order[:2] for order in secure.orders] == [("a", "apply")] * 2

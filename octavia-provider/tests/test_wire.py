@@ -10,6 +10,15 @@ from octavia_haproxy_ns import agent, sealing, snapshot
 from octavia_haproxy_ns.fleet import Heartbeat
 from octavia_haproxy_ns.statuses import Report
 
+HOST_KEY = X25519PrivateKey.from_private_bytes(bytes([1]) * 32)
+
+
+def opened(built):
+    sender, data = (base64.b64decode(built["sealed"][part]) for part in ("sender", "data"))
+    assert len(sender) == 32
+    plain = sealing.SUITE.decrypt(sender + data, HOST_KEY, info=b"haproxy_ns secrets lb 42")
+    return built | {"sealed": json.loads(plain)}
+
 
 def test_a_snapshot_is_what_hosts_read_and_holds_no_key_in_the_clear():
     tree = trees.shop()
@@ -17,14 +26,19 @@ def test_a_snapshot_is_what_hosts_read_and_holds_no_key_in_the_clear():
     wiring.unreachable["full"] = "no port on subnet full"
     pem = (trees.FIXTURES / "site.pem").read_text()
     secrets = {"identities": {"site": pem}, "trust": {"authority": pem[pem.index("-----BEGIN CERTIFICATE") :]}}
-    host_key, own_key = (X25519PrivateKey.from_private_bytes(bytes([byte]) * 32) for byte in (1, 2))
-    sealed = sealing.seal(secrets, base64.b64encode(host_key.public_key().public_bytes_raw()), "lb", 42, own_key)
+    sealed = sealing.seal(secrets, base64.b64encode(HOST_KEY.public_key().public_bytes_raw()), "lb", 42)
     built = snapshot.build(tree, snapshot.describe(tree, wiring), 42, sealed)
 
     if os.environ.get("UPDATE_FIXTURES"):
         (trees.FIXTURES / "snapshot.json").write_text(json.dumps(built, indent=1) + "\n")
-    assert built == trees.fixture("snapshot.json")
+    # Sealing never gives the same bytes twice.
+    assert opened(built) == opened(trees.fixture("snapshot.json")) == built | {"sealed": secrets}
     assert pem.splitlines()[1] not in json.dumps(built) + base64.b64decode(sealed["data"]).decode("latin-1")
+
+
+def test_a_snapshot_without_secrets_has_the_format_that_every_host_reads():
+    tree = trees.balancer(trees.listener("http"))
+    assert snapshot.build(tree, snapshot.describe(tree, trees.wiring(tree)), 42, None)["format"] == 1
 
 
 def test_traffic_and_statuses_do_not_change_the_digest():

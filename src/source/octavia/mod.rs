@@ -56,7 +56,7 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     let service = oslo::Service { topic: wire::HOSTS.to_owned(), server: settings.agent.host.clone() };
     let plug = super::neutron_plug(&settings.network)?;
     let (transport, mut requests) = oslo::Transport::serve(&messaging, service)?;
-    let (holdings, key) = (Arc::new(Mutex::new(holdings)), HostKey::generate()?);
+    let (holdings, key) = (Arc::new(Mutex::new(holdings)), HostKey::generate());
     let uplink = Uplink::new(engine, transport, holdings.clone(), &settings.agent, key.public());
     let source = Arc::new(Octavia { engine: engine.clone(), plug, key, holdings, uplink });
     engine.start(source.clone());
@@ -93,7 +93,7 @@ impl Octavia {
                 let wire::Apply { clock, snapshot } = request.arguments()?;
                 ensure!(self.holdings.lock().renew(clock), LATE);
                 let (id, version) = (snapshot.id.clone(), snapshot.version);
-                let sealed = snapshot.sealed.as_ref().filter(|_| snapshot.format <= wire::FORMAT);
+                let sealed = snapshot.sealed.as_ref().filter(|_| snapshot.check_format().is_ok());
                 let secrets = sealed.map(|sealed| self.key.open(sealed, &id, version)).transpose()?;
                 self.take(&id, version, Order::Apply(snapshot, secrets.unwrap_or_default()), request);
             }
@@ -155,16 +155,19 @@ impl Octavia {
 
     async fn apply(&self, pass: Pass, snapshot: &Snapshot, secrets: &Secrets, before: Applied) -> Result<Applied> {
         let id = &snapshot.id;
-        let failure = match translate::draft(snapshot, secrets, &self.plug) {
+        let (report, unreadable) = match translate::draft(snapshot, secrets, &self.plug) {
             Err(cause) => {
-                warn!("refused the snapshot: {cause:#}");
-                Some(format!("{cause:#}"))
+                let reason = format!("{cause:#}");
+                warn!("refused the snapshot: {reason}");
+                // The snapshot still says that the load balancer belongs here, where it may not run yet.
+                (Report::of(Want::LastGood).with_error(format!("refused the snapshot: {reason}")), Some(reason))
             }
-            Ok(draft) => match pass.report(Report::of(Want::Serve(draft))).await {
-                Ok(()) => None,
-                Err(ApplyError::Refused(reason)) => Some(reason),
-                Err(ApplyError::Failed(cause)) => return Err(cause),
-            },
+            Ok(draft) => (Report::of(Want::Serve(draft)), None),
+        };
+        let failure = match pass.report(report).await {
+            Ok(()) => unreadable,
+            Err(ApplyError::Refused(reason)) => unreadable.or(Some(reason)),
+            Err(ApplyError::Failed(cause)) => return Err(cause),
         };
         let mut applied = Applied { version: snapshot.version, digest: snapshot.digest.clone(), failure, ..before };
         applied.inherit(&snapshot.totals, &self.engine.view(id).map(|view| view.listeners.clone()).unwrap_or_default());

@@ -1,23 +1,26 @@
-//! Opens the secrets of a snapshot: X25519, HKDF-SHA256 and ChaCha20-Poly1305.
+//! Opens the secrets of a snapshot, which the provider seals with HPKE (RFC 9180) in its base mode.
 //!
 //! The key lives only in this process, so a snapshot that was copied from the broker can never be opened later.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ring::rand::SystemRandom;
-use ring::{aead, hkdf};
+use hpke::aead::ChaCha20Poly1305;
+use hpke::kdf::HkdfSha256;
+use hpke::kem::X25519HkdfSha256 as X25519;
+use hpke::{Deserializable, Kem, OpModeR, Serializable};
 use serde::Deserialize;
-use x25519_dalek::{PublicKey, StaticSecret};
 
 use crate::model::Id;
 
-const PURPOSE: &[u8] = b"haproxy_ns sealed secrets 1";
+/// The oldest snapshot format whose secrets this release can open.
+pub const OLDEST_FORMAT: u32 = 2;
 
+/// Every format has these two fields, so that any host gets as far as saying which side needs an upgrade.
 #[derive(Deserialize)]
 pub struct Sealed {
-    /// The public half of a key that the provider used for this message alone.
+    /// HPKE's encapsulated key.
     sender: String,
     data: String,
 }
@@ -30,40 +33,25 @@ pub struct Secrets {
     pub trust: BTreeMap<String, String>,
 }
 
-pub struct HostKey {
-    secret: StaticSecret,
-    public: PublicKey,
-}
-
-impl From<[u8; 32]> for HostKey {
-    fn from(bytes: [u8; 32]) -> Self {
-        let secret = StaticSecret::from(bytes);
-        Self { public: PublicKey::from(&secret), secret }
-    }
-}
+pub struct HostKey(pub(super) <X25519 as Kem>::PrivateKey);
 
 impl HostKey {
-    pub fn generate() -> Result<Self> {
-        let bytes = ring::rand::generate::<[u8; 32]>(&SystemRandom::new());
-        Ok(bytes.map_err(|_| anyhow!("the kernel gave no random numbers"))?.expose().into())
+    pub fn generate() -> Self {
+        Self(X25519::gen_keypair().0)
     }
 
     pub fn public(&self) -> String {
-        BASE64_STANDARD.encode(self.public)
+        BASE64_STANDARD.encode(X25519::sk_to_pk(&self.0).to_bytes())
     }
 
     /// The error never quotes what was sealed.
     pub fn open(&self, sealed: &Sealed, id: &Id, version: u64) -> Result<Secrets> {
         let open = || {
-            let sender: [u8; 32] = BASE64_STANDARD.decode(&sealed.sender).ok()?.try_into().ok()?;
-            let shared = self.secret.diffie_hellman(&sender.into());
-            let salt = hkdf::Salt::new(hkdf::HKDF_SHA256, &[sender, self.public.to_bytes()].concat());
-            let key = salt.extract(shared.as_bytes()).expand(&[PURPOSE], &aead::CHACHA20_POLY1305).ok()?.into();
-            // Each key seals one message, so the nonce need not vary.
-            let nonce = aead::Nonce::assume_unique_for_key([0; aead::NONCE_LEN]);
-            let mut data = BASE64_STANDARD.decode(&sealed.data).ok()?;
-            let context = aead::Aad::from(format!("{id} {version}"));
-            serde_json::from_slice(aead::LessSafeKey::new(key).open_in_place(nonce, context, &mut data).ok()?).ok()
+            let sender = Deserializable::from_bytes(&BASE64_STANDARD.decode(&sealed.sender).ok()?).ok()?;
+            let data = BASE64_STANDARD.decode(&sealed.data).ok()?;
+            let info = format!("haproxy_ns secrets {id} {version}");
+            let open = hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, X25519>;
+            serde_json::from_slice(&open(&OpModeR::Base, &self.0, &sender, info.as_bytes(), &data, &[]).ok()?).ok()
         };
         open().context("its secrets were not sealed for this snapshot and this run of the agent")
     }

@@ -7,12 +7,16 @@ use serde_json::{Value, json};
 
 use super::holdings::{Applied, Holdings, Order};
 use super::sealing::{HostKey, Secrets};
-use super::wire::{Heartbeat, Report, Snapshot, Totals};
+use super::wire::{FORMAT, Heartbeat, Report, Snapshot, Totals};
 use super::{APPLIED, translate};
 use crate::model::{self, Counters, Draft, Id, OperatingStatus, Plug};
 
 fn id(text: &str) -> Id {
     text.parse().unwrap()
+}
+
+fn host_key(byte: u8) -> HostKey {
+    HostKey(hpke::Deserializable::from_bytes(&[byte; 32]).unwrap())
 }
 
 fn snapshot(edit: impl FnOnce(&mut Value)) -> Snapshot {
@@ -22,7 +26,7 @@ fn snapshot(edit: impl FnOnce(&mut Value)) -> Snapshot {
 }
 
 fn draft(snapshot: &Snapshot) -> anyhow::Result<Draft> {
-    let open = |sealed| HostKey::from([1; 32]).open(sealed, &snapshot.id, snapshot.version).unwrap();
+    let open = |sealed| host_key(1).open(sealed, &snapshot.id, snapshot.version).unwrap();
     let secrets = snapshot.sealed.as_ref().map_or_else(Secrets::default, open);
     translate::draft(snapshot, &secrets, &Plug::LinuxBridge { bridge: None })
 }
@@ -44,7 +48,7 @@ fn every_field_of_the_providers_snapshot_reaches_the_model() {
 #[test]
 fn secrets_open_only_with_this_hosts_key_and_in_their_own_snapshot() {
     let sealed = snapshot(|_| {}).sealed.unwrap();
-    let opens = |key, lb, version| HostKey::from([key; 32]).open(&sealed, &id(lb), version).is_ok();
+    let opens = |key, lb, version| host_key(key).open(&sealed, &id(lb), version).is_ok();
     assert!(opens(1, "lb", 42));
     assert!(!opens(2, "lb", 42) && !opens(1, "other", 42) && !opens(1, "lb", 43));
 }
@@ -52,7 +56,7 @@ fn secrets_open_only_with_this_hosts_key_and_in_their_own_snapshot() {
 #[test]
 fn a_missing_certificate_or_bad_text_refuses_only_its_object() {
     let draft = draft(&snapshot(|snapshot| {
-        snapshot["sealed"] = Value::Null;
+        (snapshot["format"], snapshot["sealed"]) = (json!(1), Value::Null);
         snapshot["load_balancer"]["listeners"][0]["l7policies"][0]["rules"][0]["value"] = json!("a\nb");
     }))
     .unwrap();
@@ -64,14 +68,16 @@ fn a_missing_certificate_or_bad_text_refuses_only_its_object() {
 #[test]
 fn a_later_format_or_a_malformed_snapshot_is_refused_with_the_reason() {
     let reason = |edit: fn(&mut Value)| draft(&snapshot(edit)).unwrap_err().to_string();
-    assert!(reason(|snapshot| snapshot["format"] = json!(2)).contains("upgrade the host"));
+    assert!(reason(|snapshot| snapshot["format"] = json!(3)).contains("upgrade the host"));
+    assert!(reason(|snapshot| snapshot["format"] = json!(1)).contains("upgrade the provider"));
     assert!(reason(|snapshot| snapshot["load_balancer"]["vip_port"]["mac"] = json!("x")).contains("vip_port.mac"));
 }
 
 #[test]
 fn heartbeats_and_reports_are_what_the_provider_reads() {
-    let key = &HostKey::from([1; 32]).public();
-    let heartbeat = Heartbeat { host: "a", clock: 7, key, zone: "nova", is_draining: false, is_stopping: true };
+    let key = &host_key(1).public();
+    let heartbeat =
+        Heartbeat { host: "a", clock: 7, key, format: FORMAT, zone: "nova", is_draining: false, is_stopping: true };
     let report = Report {
         mark: "mark".to_owned(),
         is_removed: false,

@@ -2,18 +2,17 @@
 
 use std::num::NonZeroU16;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::sealing::Secrets;
-use super::wire::{self, FORMAT, Object, Snapshot};
+use super::wire::{self, Object, Snapshot};
 use crate::model::*;
 use crate::source::spec::{Content, Converter, Origin, Problem, Route, document};
 
 pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draft> {
-    let format = snapshot.format;
-    ensure!(format <= FORMAT, "it has format {format}, and this release reads up to {FORMAT}: upgrade the host");
+    snapshot.check_format()?;
     let wire: wire::LoadBalancer = serde_path_to_error::deserialize(&snapshot.load_balancer)
         .map_err(|cause| anyhow!("it is malformed: {}", Printable(&cause.to_string())))?;
     let mut read = |reference: &str, content| {

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
 use super::holdings::Holdings;
-use super::wire::{CONTROLLERS, Heartbeat, Inventory, Statistics};
+use super::wire::{CONTROLLERS, FORMAT, Heartbeat, Inventory, Statistics};
 use crate::engine::Engine;
 use crate::model::Id;
 use crate::oslo::Transport;

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
-use super::sealing::Sealed;
+use super::sealing::{self, Sealed};
 use crate::model::{Address, Counters, Id, Label, Mac, OperatingStatus, Tuning};
 use crate::oslo::Target;
 
 pub const CONTROLLERS: Target = Target { topic: "haproxy_ns_controllers", version: "1.0" };
 pub const HOSTS: &str = "haproxy_ns_hosts";
 /// The newest snapshot format that this release reads.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 /// Traffic by listener.
 pub type Totals = BTreeMap<Id, Counters>;
@@ -21,6 +22,8 @@ pub struct Heartbeat<'a> {
     pub host: &'a str,
     pub clock: u64,
     pub key: &'a str,
+    /// [`FORMAT`], so that the provider moves nothing here that this host could not read.
+    pub format: u32,
     pub zone: &'a str,
     pub is_draining: bool,
     pub is_stopping: bool,
@@ -97,6 +100,19 @@ pub struct Snapshot {
     pub sealed: Option<Sealed>,
     /// What Octavia has on record, some of it counted by other hosts.
     pub totals: Totals,
+}
+
+impl Snapshot {
+    /// Fails if the provider is of a release that this one cannot follow.
+    pub fn check_format(&self) -> anyhow::Result<()> {
+        let format = self.format;
+        ensure!(format <= FORMAT, "it has format {format}, and this release reads up to {FORMAT}: upgrade the host");
+        ensure!(
+            self.sealed.is_none() || format >= sealing::OLDEST_FORMAT,
+            "its keys are sealed in format {format}, which this release cannot open: upgrade the provider"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Deserialize)]
