@@ -14,11 +14,11 @@ OPTIONS :=
 .NOTPARALLEL:
 
 build:
-	scripts/install-packages gcc libc6-dev
+	scripts/install-packages gcc libc6-dev libssl-dev libpcre2-dev pkg-config
 	cargo build --locked
 
 release:
-	scripts/install-packages gcc libc6-dev
+	scripts/install-packages gcc libc6-dev libssl-dev libpcre2-dev pkg-config
 	cargo build --locked --release
 
 demo: build
@@ -26,7 +26,7 @@ demo: build
 	$(AS_ROOT) scripts/demo $(AGENT)
 
 test-packages:
-	scripts/install-packages gcc libc6-dev $$(cat scripts/test-packages)
+	scripts/install-packages gcc libc6-dev libssl-dev libpcre2-dev pkg-config $$(cat scripts/test-packages)
 
 lint: test-packages
 	scripts/lint

@@ -1,7 +1,10 @@
 //! Digests, for names that stay the same and for telling versions apart.
 
-pub fn sha256(bytes: &[u8]) -> Vec<u8> {
-    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec()
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    // OpenSSL's one-call form looks the algorithm up each time, and does not report a failure.
+    let mut hasher = openssl::sha::Sha256::new();
+    hasher.update(bytes);
+    hasher.finish()
 }
 
 pub fn hex(bytes: &[u8]) -> String {

@@ -1,12 +1,16 @@
 //! Reading, checking and ordering certificates, and the stores that Neutron keeps them in.
 //!
 //! What comes out is PEM written afresh from the parts that were understood, so haproxy never reads a tenant's file.
+//! OpenSSL judges each part but does not encode it again: files are named for their content, so a library that wrote a
+//! key differently would reload every load balancer that has one.
 
 mod bundle;
 mod chain;
 mod decrypt;
+mod der;
 mod key;
 mod pem;
+mod pkcs12;
 #[cfg(test)]
 #[path = "../../tests/host/support/pki.rs"]
 pub mod pki;
@@ -14,7 +18,8 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use x509_parser::prelude::{CertificateRevocationList, FromDer, GeneralName, X509Certificate};
+use openssl::error::ErrorStack;
+use openssl::x509::X509Crl;
 
 use self::bundle::Bundle;
 use crate::model::{Identity, Label, PrivateKey};
@@ -77,11 +82,12 @@ pub enum BadCertificate {
 
 /// A certificate, its key and its chain, from PKCS#12 or from PEM blocks in any order.
 pub fn identity(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Identity, BadCertificate> {
-    match read_identity(bytes, passphrase) {
+    let attempt = |passphrase| read(bytes, passphrase, |bundle| identity_in(bundle, passphrase));
+    match attempt(passphrase) {
         // A passphrase from a file usually ends in a line break that is no part of it.
         Err(BadCertificate::WrongPassphrase) => {
             let line = passphrase.and_then(|text| text.strip_suffix(b"\n")).ok_or(BadCertificate::WrongPassphrase)?;
-            read_identity(bytes, Some(line.strip_suffix(b"\r").unwrap_or(line)))
+            attempt(Some(line.strip_suffix(b"\r").unwrap_or(line)))
         }
         result => result,
     }
@@ -89,46 +95,40 @@ pub fn identity(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Identity, Bad
 
 /// The certificates of one or more authorities, for `Trust::ca_pem`.
 pub fn authorities(bytes: &[u8]) -> Result<String, BadCertificate> {
-    Ok(to_pem(&Bundle::read(bytes, None)?.parsed_certificates()?))
+    read(bytes, None, |bundle| Ok(bundle.parsed_certificates()?.into_iter().map(|each| each.pem).collect()))
 }
 
 /// One or more revocation lists, for `Trust::crl_pem`.
 pub fn revocations(bytes: &[u8]) -> Result<String, BadCertificate> {
-    let lists = Bundle::read(bytes, None)?.revocations;
-    if lists.is_empty() {
-        return Err(BadCertificate::NoRevocationList);
-    }
-    let checked = |der: &Vec<u8>| match CertificateRevocationList::from_der(der) {
+    let checked = |der: &Vec<u8>| match X509Crl::from_der(der) {
         Ok(_) => Ok(pem::encode("X509 CRL", der)),
         Err(_) => Err(BadCertificate::DamagedRevocationList),
     };
-    lists.iter().map(checked).collect()
+    read(bytes, None, |bundle| match &bundle.revocations[..] {
+        [] => Err(BadCertificate::NoRevocationList),
+        lists => lists.iter().map(checked).collect(),
+    })
 }
 
-fn read_identity(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Identity, BadCertificate> {
-    let bundle = Bundle::read(bytes, passphrase)?;
+fn read<T>(
+    bytes: &[u8],
+    passphrase: Option<&[u8]>,
+    take: impl FnOnce(Bundle) -> Result<T, BadCertificate>,
+) -> Result<T, BadCertificate> {
+    let result = Bundle::read(bytes, passphrase).and_then(take);
+    // OpenSSL queues errors by thread. One that was left there would fail the next TLS read, such as the broker's.
+    drop(ErrorStack::get());
+    result
+}
+
+fn identity_in(bundle: Bundle, passphrase: Option<&[u8]>) -> Result<Identity, BadCertificate> {
     let certificates = bundle.parsed_certificates()?;
     let key = bundle.key(passphrase)?;
     let chain = chain::order(certificates, &key)?;
-    let leaf = &chain[0];
     Ok(Identity {
-        chain_pem: to_pem(&chain),
-        key_pem: PrivateKey(key.to_pem()),
-        subject: Label::new(subject(leaf).unwrap_or_default()),
-        not_after: leaf.validity().not_after.timestamp(),
+        subject: Label::new(&chain[0].name().unwrap_or_default()),
+        not_after: chain[0].not_after,
+        chain_pem: chain.into_iter().map(|certificate| certificate.pem).collect(),
+        key_pem: PrivateKey(key.pem),
     })
-}
-
-fn subject<'a>(certificate: &'a X509Certificate) -> Option<&'a str> {
-    certificate.subject().iter_common_name().find_map(|name| name.as_str().ok()).or_else(|| {
-        let alternatives = certificate.subject_alternative_name().ok()??;
-        alternatives.value.general_names.iter().find_map(|name| match name {
-            GeneralName::DNSName(name) => Some(*name),
-            _ => None,
-        })
-    })
-}
-
-fn to_pem(certificates: &[X509Certificate]) -> String {
-    certificates.iter().map(|certificate| pem::encode("CERTIFICATE", certificate.as_raw())).collect()
 }

@@ -1,4 +1,6 @@
 //! PEM as people save it: text around the blocks, any line width or ending, and the headers of encrypted keys.
+//!
+//! OpenSSL's own reader loses a block that starts in the middle of a line, as it does after `cat a.crt b.crt`.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;

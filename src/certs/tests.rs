@@ -65,12 +65,17 @@ fn an_encrypted_key_needs_its_passphrase() {
     for command in [
         "pkcs8 -topk8 -v2 aes-256-cbc -in shop.key",
         "pkcs8 -topk8 -v2 des3 -v2prf hmacWithSHA1 -in shop.key",
+        "pkcs8 -topk8 -scrypt -in shop.key",
+        "pkcs8 -topk8 -v1 PBE-SHA1-3DES -in shop.key",
         "ec -aes128 -in shop.key",
         "ec -aes192 -in shop.key",
         "ec -aes256 -in shop.key",
         "ec -des3 -in shop.key",
         "pkcs12 -export -in shop.pem",
         "pkcs12 -export -legacy -in shop.pem",
+        "pkcs12 -export -legacy -descert -nomaciter -in shop.pem",
+        "pkcs12 -export -nomac -certpbe aes-128-cbc -in shop.pem",
+        "pkcs12 -export -keypbe NONE -certpbe NONE -in shop.pem",
     ] {
         let mut bytes = pki.openssl(&format!("{command} -passout pass:sesame"));
         if pem::is_pem(&bytes) {
@@ -78,6 +83,9 @@ fn an_encrypted_key_needs_its_passphrase() {
         }
         assert_eq!(identity(&bytes, None), Err(NoPassphrase), "{command}");
         assert_eq!(identity(&bytes, Some(b"barley")), Err(WrongPassphrase), "{command}");
+        for odd in [&b""[..], b"ses\0ame", b"\xff", &[b'x'; 5000]] {
+            assert_eq!(identity(&bytes, Some(odd)), Err(WrongPassphrase), "{command}");
+        }
         let found = identity(&bytes, Some(b"sesame\n")).unwrap_or_else(|error| panic!("{command}: {error}"));
         std::fs::write(pki.path("found.key"), found.key_pem.0).unwrap();
         assert_eq!(public_key("found.key"), public_key("shop.key"), "{command}");
@@ -91,6 +99,10 @@ fn what_haproxy_could_not_load_is_refused_with_its_cause() {
     pki.create("small", "-newkey rsa:1024 -subj /CN=small");
     pki.create("sha1", &format!("{FROM_CA} -sha1 -subj /CN=sha1"));
     pki.openssl("pkcs8 -topk8 -iter 1000001 -in shop.key -passout pass:x -out slow.key");
+    pki.create("pss", "-newkey rsa-pss -subj /CN=pss");
+    pki.openssl("genpkey -algorithm DH -pkeyopt group:ffdhe2048 -out dh.key");
+    pki.openssl("ec -camellia128 -in shop.key -passout pass:x -out odd.key");
+    pki.openssl("crl2pkcs7 -nocrl -certfile shop.crt -out shop.p7");
     let whole = pki.read("shop.pem");
     for (bytes, expected) in [
         (pki.read("shop.crt"), NoKey),
@@ -99,6 +111,12 @@ fn what_haproxy_could_not_load_is_refused_with_its_cause() {
         (pki.read("small.pem"), SmallKey { bits: 1024, least: 2048 }),
         (pki.read("sha1.pem"), WeakSignature),
         (pki.read("shop.crt slow.key"), CostlyEncryption),
+        (pki.read("pss.pem"), UnknownKeyType),
+        (pki.read("shop.crt dh.key"), UnknownKeyType),
+        (pki.read("shop.crt odd.key"), UnknownEncryption),
+        (pki.read("shop.p7"), Pkcs7),
+        (pki.openssl("pkey -in shop.key -outform der"), UnknownFormat),
+        (pki.read("shop.crt").repeat(1001), TooManyCertificates { limit: 1000 }),
         (whole[..whole.len() - 40].to_vec(), DamagedPem),
         (Vec::new(), UnknownFormat),
         (b"<html>".to_vec(), UnknownFormat),
@@ -135,5 +153,135 @@ fn a_damaged_key_or_certificate_gives_an_error_or_a_chain_but_no_panic() {
         if let Ok(found) = identity(damaged.as_bytes(), None) {
             prop_assert_eq!(found.chain_pem, pem::encode("CERTIFICATE", &parts[0]));
         }
+        prop_assert_eq!(ErrorStack::get().errors().len(), 0);
     });
+}
+
+#[test]
+fn a_damaged_pkcs12_file_gives_no_panic() {
+    let pki = Pki::new();
+    pki.issue("shop");
+    // Without a MAC, the damage reaches every part.
+    let whole = pki.openssl("pkcs12 -export -nomac -iter 1 -certpbe aes-128-cbc -in shop.pem -passout pass:x");
+    assert!(identity(&whole, Some(b"x")).is_ok());
+    for place in 0..whole.len() {
+        for change in [0x01, 0x80] {
+            let mut damaged = whole.clone();
+            damaged[place] ^= change;
+            drop(identity(&damaged, Some(b"x")));
+            assert_eq!(ErrorStack::get().errors().len(), 0);
+        }
+    }
+}
+
+#[test]
+fn a_key_comes_out_as_it_was_written_and_the_latest_certificate_for_it_is_used() {
+    let pki = Pki::new();
+    pki.issue("shop");
+    pki.openssl("ec -in shop.key -no_public -out bare.key");
+    pki.openssl("ec -in bare.key -no_public -aes128 -passout pass:x -out sealed.key");
+    for file in ["bare.key", "sealed.key"] {
+        let found = identity(&pki.read(&format!("shop.crt {file}")), Some(b"x")).unwrap();
+        assert_eq!(found.key_pem.0, text(pki.read("bare.key")), "{file}");
+    }
+    // Windows adds an attribute to the key, which OpenSSL would drop.
+    let windows = pki.openssl("pkcs12 -export -keyex -in shop.pem -passout pass:");
+    assert!(identity(&windows, None).unwrap().key_pem.0.len() > pki.read("shop.key").len());
+
+    pki.openssl("req -config openssl.cnf -x509 -key shop.key -days 20000 -subj /CN=renewed -out renewed.crt");
+    let found = identity(&pki.read("renewed.crt shop.pem"), None).unwrap();
+    assert_eq!(found.chain_pem, text(pki.read("renewed.crt")));
+    assert!((found.not_after - jiff::Timestamp::now().as_second() - 20_000 * 86_400).abs() < 3600);
+}
+
+#[test]
+fn pkcs12_with_no_passphrase_at_all_opens_like_one_with_an_empty_passphrase() {
+    use foreign_types::ForeignType;
+    use std::ptr::{null, null_mut};
+    let pki = Pki::new();
+    pki.issue("shop");
+    let plain = pki.openssl("pkcs12 -export -keypbe NONE -certpbe NONE -in shop.pem -passout pass:");
+    let archive = openssl::pkcs12::Pkcs12::from_der(&plain).unwrap();
+    // SAFETY: the archive is alive, and the passphrase, the salt and the digest may each be null.
+    assert_eq!(unsafe { openssl_sys::PKCS12_set_mac(archive.as_ptr(), null(), 0, null_mut(), 0, 1, null()) }, 1);
+    assert_eq!(identity(&archive.to_der().unwrap(), None).unwrap(), identity(&plain, None).unwrap());
+}
+
+fn tagged(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let content = parts.concat();
+    let mut der = asn1::write_single(&content.as_slice()).unwrap();
+    der[0] = tag;
+    der
+}
+
+fn sequence(parts: &[&[u8]]) -> Vec<u8> {
+    tagged(0x30, parts)
+}
+
+fn oid(dotted: &str) -> Vec<u8> {
+    asn1::write_single(&asn1::ObjectIdentifier::from_string(dotted).unwrap()).unwrap()
+}
+
+/// The shape of PKCS#12's safes and bags.
+fn labelled(kind: &str, value: &[u8]) -> Vec<u8> {
+    sequence(&[&oid(kind), &tagged(0xa0, &[value])])
+}
+
+const DATA: &str = "1.2.840.113549.1.7.1";
+const PBKDF2: &str = "1.2.840.113549.1.5.12";
+const SCRYPT: &str = "1.3.6.1.4.1.11591.4.11";
+
+/// Parameters that `openssl` would take too long to use. The cipher is AES-128-CBC, with an IV of zeros.
+fn pbes2(derivation: &str, salt: &[u8], numbers: &[u64]) -> Vec<u8> {
+    let numbers: Vec<u8> = numbers.iter().flat_map(|number| asn1::write_single(number).unwrap()).collect();
+    let derivation = sequence(&[&oid(derivation), &sequence(&[&tagged(4, &[salt]), &numbers])]);
+    let cipher = sequence(&[&oid("2.16.840.1.101.3.4.1.2"), &tagged(4, &[&[0; 16]])]);
+    sequence(&[&oid("1.2.840.113549.1.5.13"), &sequence(&[&derivation, &cipher])])
+}
+
+/// A safe that is quick to open with the passphrase `x`.
+fn encrypted_safe(bags: &[&[u8]]) -> Vec<u8> {
+    let mut key = [0; 16];
+    openssl::pkcs5::pbkdf2_hmac(b"x", b"salt", 1, openssl::hash::MessageDigest::sha1(), &mut key).unwrap();
+    let data = openssl::symm::encrypt(openssl::symm::Cipher::aes_128_cbc(), &key, Some(&[0; 16]), &sequence(bags));
+    let content = sequence(&[&oid(DATA), &pbes2(PBKDF2, b"salt", &[1]), &tagged(0x80, &[&data.unwrap()])]);
+    labelled("1.2.840.113549.1.7.6", &sequence(&[&[2, 1, 0], &content]))
+}
+
+fn archive(safes: &[u8], mac: &[u8]) -> Vec<u8> {
+    sequence(&[&[2, 1, 3], &labelled(DATA, &tagged(4, &[&sequence(&[safes])])), mac])
+}
+
+#[test]
+fn no_file_can_make_the_agent_derive_keys_for_long() {
+    let pki = Pki::new();
+    let read = |bytes: &[u8]| identity(bytes, Some(b"x"));
+    let endless = 1 << 30;
+    let triple_des = sequence(&[&tagged(4, &[b"salt"]), &asn1::write_single(&endless).unwrap()]);
+    for algorithm in [
+        pbes2(PBKDF2, b"salt", &[endless]),
+        pbes2(SCRYPT, b"salt", &[1 << 20, 8, 1]),
+        pbes2(SCRYPT, b"salt", &[1 << 14, 8, 1 << 14]),
+        pbes2(SCRYPT, b"salt", &[1 << 32, 1 << 32, 1]),
+        pbes2(SCRYPT, &[0; 100_000], &[2, 1, 1 << 17]),
+        sequence(&[&oid("1.2.840.113549.1.12.1.3"), &triple_des]),
+    ] {
+        let key = sequence(&[&algorithm, &tagged(4, &[&[0; 16]])]);
+        let as_pem = text(pki.read("ca.crt")) + &pem::encode("ENCRYPTED PRIVATE KEY", &key);
+        assert_eq!(read(as_pem.as_bytes()), Err(CostlyEncryption));
+        let hidden = encrypted_safe(&[&labelled("1.2.840.113549.1.12.10.1.2", &key)]);
+        assert_eq!(read(&archive(&hidden, &[])), Err(CostlyEncryption));
+    }
+
+    assert_eq!(read(&archive(&encrypted_safe(&[]).repeat(8), &[])), Err(NoCertificate));
+    assert_eq!(read(&archive(&encrypted_safe(&[]).repeat(9), &[])), Err(CostlyEncryption));
+
+    let mac = |algorithm: &[u8], iterations: u64| {
+        let digest = sequence(&[algorithm, &tagged(4, &[&[0; 20]])]);
+        archive(&[], &sequence(&[&digest, &tagged(4, &[b"salt"]), &asn1::write_single(&iterations).unwrap()]))
+    };
+    let sha1 = sequence(&[&oid("1.3.14.3.2.26")]);
+    assert_eq!(read(&mac(&sha1, 2)), Err(WrongPassphrase));
+    assert_eq!(read(&mac(&sha1, endless)), Err(CostlyEncryption));
+    assert_eq!(read(&mac(&pbes2(PBKDF2, b"salt", &[endless]), 1)), Err(UnknownEncryption));
 }

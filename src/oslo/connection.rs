@@ -166,7 +166,10 @@ impl Task {
                 // This also sets TCP_NODELAY.
                 let plain = uri.connect_async(&runtime).await?;
                 Ok(match &tls {
-                    Some(tls) => plain.into_rustls(tls, &uri.authority.host).await?,
+                    Some(tls) => plain
+                        .into_openssl(&tls.connector, &uri.authority.host)
+                        .await
+                        .map_err(|error| tls.explain(error))?,
                     None => plain,
                 })
             },

@@ -1,118 +1,110 @@
 //! TLS towards the broker, with oslo's meanings for the `ssl_*` options.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
-use lapin::tcp::RustlsConnector;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use openssl::pkey::PKey;
+use openssl::ssl::{SslConnector, SslContextBuilder, SslMethod, SslVerifyMode, SslVersion};
+use openssl::x509::X509;
+use openssl::x509::store::X509StoreBuilder;
+use openssl::x509::verify::X509VerifyFlags;
+use openssl_sys::{X509_V_ERR_HOSTNAME_MISMATCH, X509_V_ERR_IP_ADDRESS_MISMATCH};
 
 use crate::settings::Messaging;
 
+/// For one connection.
+pub struct Tls {
+    pub connector: SslConnector,
+    /// Why the broker's certificate was refused, which the handshake's own error does not say.
+    refusal: Arc<OnceLock<String>>,
+}
+
+impl Tls {
+    pub fn explain(&self, error: std::io::Error) -> std::io::Error {
+        self.refusal.get().cloned().map_or(error, std::io::Error::other)
+    }
+}
+
 /// Reads the files afresh, so that a renewed certificate is used at the next connection.
-pub fn connector(settings: &Messaging) -> Result<Option<RustlsConnector>> {
+pub fn connector(settings: &Messaging) -> Result<Option<Tls>> {
     if !settings.ssl {
         return Ok(None);
     }
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is the one provider that is built in")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let verifier = Verifier {
-        roots: settings.ssl_ca_file.as_deref().map(roots).transpose().context("ssl_ca_file")?,
-        check_name: settings.ssl_enforce_hostname_verification,
-        algorithms: builder.crypto_provider().signature_verification_algorithms,
-    };
-    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    let config = match &settings.ssl_cert_file {
-        Some(certificate) => {
-            let key = settings.ssl_key_file.as_ref().unwrap_or(certificate);
-            let key = PrivateKeyDer::from_pem_file(key)
-                .with_context(|| format!("ssl_key_file: cannot read a key from {}", key.display()))?;
-            let chain = certificates(certificate).context("ssl_cert_file")?;
-            builder.with_client_auth_cert(chain, key).context("ssl_cert_file and ssl_key_file")?
-        }
-        None => {
-            ensure!(settings.ssl_key_file.is_none(), "ssl_key_file is set without ssl_cert_file");
-            builder.with_no_client_auth()
-        }
-    };
-    Ok(Some(config.into()))
+    let mut builder = SslConnector::builder(SslMethod::tls_client())?;
+    builder.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+    builder.set_verify(SslVerifyMode::NONE);
+    let refusal = Arc::new(OnceLock::new());
+    if let Some(path) = &settings.ssl_ca_file {
+        let mut authorities = X509StoreBuilder::new()?;
+        certificates(path).context("ssl_ca_file")?.into_iter().try_for_each(|each| authorities.add_cert(each))?;
+        // An intermediate authority is enough, without its root.
+        authorities.set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
+        builder.set_cert_store(authorities.build());
+        let (refusal, checks_name) = (refusal.clone(), settings.ssl_enforce_hostname_verification);
+        builder.set_verify_callback(SslVerifyMode::PEER, move |is_good, context| {
+            let error = context.error();
+            let is_name = matches!(error.as_raw(), X509_V_ERR_HOSTNAME_MISMATCH | X509_V_ERR_IP_ADDRESS_MISMATCH);
+            let is_accepted = is_good || (is_name && !checks_name);
+            if !is_accepted {
+                let option = if is_name { "ssl_enforce_hostname_verification" } else { "ssl_ca_file" };
+                _ = refusal.set(format!("its certificate is refused: {error}; see {option}"));
+            }
+            is_accepted
+        });
+    }
+    match &settings.ssl_cert_file {
+        Some(path) => identify(&mut builder, path, settings.ssl_key_file.as_ref().unwrap_or(path))?,
+        None => ensure!(settings.ssl_key_file.is_none(), "ssl_key_file is set without ssl_cert_file"),
+    }
+    Ok(Some(Tls { connector: builder.build(), refusal }))
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read {}", path.display()))?;
+fn identify(builder: &mut SslContextBuilder, certificate: &Path, key: &Path) -> Result<()> {
+    let mut chain = certificates(certificate).context("ssl_cert_file")?;
+    builder.set_certificate(&chain.remove(0)).context("ssl_cert_file")?;
+    chain.into_iter().try_for_each(|issuer| builder.add_extra_chain_cert(issuer)).context("ssl_cert_file")?;
+    // With no passphrase at all, OpenSSL would ask for one on the terminal.
+    let read = || anyhow::Ok(PKey::private_key_from_pem_passphrase(&std::fs::read(key)?, b"")?);
+    let key = read().with_context(|| format!("ssl_key_file: cannot read a key from {}", key.display()))?;
+    builder.set_private_key(&key).and_then(|()| builder.check_private_key()).context("ssl_cert_file and ssl_key_file")
+}
+
+fn certificates(path: &Path) -> Result<Vec<X509>> {
+    let read = || anyhow::Ok(X509::stack_from_pem(&std::fs::read(path)?)?);
+    let found = read().with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(!found.is_empty(), "{} holds no PEM certificate", path.display());
     Ok(found)
 }
 
-fn roots(path: &Path) -> Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(path)?);
-    ensure!(!roots.is_empty(), "{} holds no usable certificate", path.display());
-    Ok(roots)
-}
+#[cfg(test)]
+mod tests {
+    use crate::certs::pki::Pki;
+    use crate::settings::Settings;
 
-/// rustls's own verifier cannot check a chain without a name, or do without authorities, and oslo allows both.
-#[derive(Debug)]
-struct Verifier {
-    roots: Option<RootCertStore>,
-    check_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp_response: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if let Some(roots) = &self.roots {
-            let blame = |option| move |error| rustls::Error::General(format!("{error}; see {option}"));
-            let leaf = ParsedCertificate::try_from(leaf)?;
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &leaf,
-                roots,
-                intermediates,
-                now,
-                self.algorithms.all,
-            )
-            .map_err(blame("ssl_ca_file"))?;
-            if self.check_name {
-                rustls::client::verify_server_name(&leaf, name).map_err(blame("ssl_enforce_hostname_verification"))?;
+    #[test]
+    fn a_file_that_cannot_be_used_is_named_by_its_option() {
+        let pki = Pki::new();
+        pki.issue("agent");
+        pki.openssl("pkey -in agent.key -aes256 -passout pass:sesame -out sealed.key");
+        pki.openssl("genpkey -algorithm ed25519 -out other.key");
+        let option = |name, file| format!("{name} = {}\n", pki.path(file).display());
+        let with_key = |file| option("ssl_cert_file", "agent.crt") + &option("ssl_key_file", file);
+        for (options, expected) in [
+            (option("ssl_cert_file", "agent.pem"), None),
+            (option("ssl_ca_file", "agent.key"), Some("ssl_ca_file")),
+            (option("ssl_cert_file", "missing"), Some("ssl_cert_file")),
+            (option("ssl_key_file", "agent.key"), Some("ssl_key_file is set without")),
+            (with_key("sealed.key"), Some("ssl_key_file: cannot read a key")),
+            (with_key("ca.key"), Some("ssl_cert_file and ssl_key_file")),
+            (with_key("other.key"), Some("ssl_cert_file and ssl_key_file")),
+        ] {
+            let settings = Settings::parse(&format!("[oslo_messaging_rabbit]\nssl = true\n{options}")).unwrap();
+            match (super::connector(&settings.messaging), expected) {
+                (Ok(Some(_)), None) => {}
+                (Err(error), Some(start)) => assert!(error.to_string().starts_with(start), "{error:#}"),
+                (result, _) => panic!("{options}: {:?}", result.err()),
             }
         }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
     }
 }

@@ -224,7 +224,7 @@ options! {
         [service_auth] endpoint_type: String = "public", text;
         /// Do not verify the certificates of Keystone and Barbican.
         [service_auth] insecure: bool = "false", boolean;
-        /// The authorities that may sign those certificates. If empty, the system's.
+        /// The root authorities of those certificates. If empty, the system's.
         [service_auth] cafile: Option<PathBuf> = "", optional(path);
         /// A client certificate for Keystone and Barbican.
         [service_auth] certfile: Option<PathBuf> = "", optional(path);

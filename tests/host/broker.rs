@@ -133,10 +133,14 @@ fn tls_follows_the_options(pki: &Pki, plugin: &Plugin) {
     let trusting = |authority| format!("{client}\nssl_ca_file = {}", path(authority));
 
     assert_works(&start(&["127.0.0.1:5671"], &trusting("ca.crt")), plugin);
+    // What the file holds is trusted, also without its root.
+    assert_works(&start(&["127.0.0.1:5671"], &trusting("broker.crt")), plugin);
     start(&["127.0.0.1:5671"], &trusting("stranger.crt")).wait_for_log("see ssl_ca_file");
     start(&["127.0.0.2:5671"], &trusting("ca.crt")).wait_for_log("see ssl_enforce_hostname_verification");
     let any_name = trusting("ca.crt") + "\nssl_enforce_hostname_verification = false";
     assert_works(&start(&["127.0.0.2:5671"], &any_name), plugin);
+    let any_name_but_a_stranger = trusting("stranger.crt") + "\nssl_enforce_hostname_verification = false";
+    start(&["127.0.0.2:5671"], &any_name_but_a_stranger).wait_for_log("see ssl_ca_file");
     let unchecked = start(&["127.0.0.2:5671"], &client);
     assert_works(&unchecked, plugin);
     assert!(unchecked.log().contains("certificate is not checked"));

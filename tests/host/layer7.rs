@@ -88,7 +88,7 @@ fn each_rule_matches_what_it_names_and_odd_text_stays_text() {
 
         let reason =
             agent.refuse("lb", &file(&[json!({"action": "REJECT", "rules": [rule("PATH", "REGEX", "*.php")]})]));
-        assert!(reason.contains("a quantifier has nothing to repeat"), "{reason}");
+        assert!(reason.contains("quantifier does not follow a repeatable item"), "{reason}");
         assert_eq!(outcome(host, "/a", &["X-Case: 0"]), "api");
     });
 }

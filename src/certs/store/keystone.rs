@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use openssl::pkey::PKey;
 use reqwest::header::HeaderValue;
 use reqwest::{Certificate, Client, Identity, Response, redirect};
 use serde_json::{Value, json};
@@ -105,9 +106,6 @@ fn endpoints<'a>(catalog: &'a Value, region: &'a str) -> impl Iterator<Item = &'
 }
 
 fn client(auth: &ServiceAuth) -> Result<Client> {
-    // It fails only when the provider is installed already.
-    #[expect(deprecated, reason = "ring needs no C toolchain beyond cc, and is in the binary already")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     // A redirect would take the token or the password to another host.
     let mut builder = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
@@ -121,9 +119,11 @@ fn client(auth: &ServiceAuth) -> Result<Client> {
         builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?).context("[service_auth] cafile")?);
     }
     if let Some(path) = &auth.certfile {
-        let key = auth.keyfile.as_deref().map(read).transpose()?.unwrap_or_default();
-        let pem = [read(path)?, key].join(&b'\n');
-        builder = builder.identity(Identity::from_pem(&pem).context("[service_auth] certfile and keyfile")?);
+        let (chain, key) = (read(path)?, read(auth.keyfile.as_ref().unwrap_or(path))?);
+        // With no passphrase at all, OpenSSL would ask for one on the terminal.
+        let key = PKey::private_key_from_pem_passphrase(&key, b"").and_then(|key| key.private_key_to_pem_pkcs8());
+        let identity = || anyhow::Ok(Identity::from_pkcs8_pem(&chain, &key?)?);
+        builder = builder.identity(identity().context("[service_auth] certfile and keyfile")?);
     }
     builder.build().context("cannot set up TLS for Keystone")
 }

@@ -156,6 +156,8 @@ async fn keystone_is_verified_and_shown_a_certificate_as_the_settings_say() {
     let pki = Pki::new();
     pki.issue("agent");
     pki.create("keystone", "-CA ca.crt -CAkey ca.key -subj /CN=keystone -addext subjectAltName=IP:127.0.0.1");
+    pki.openssl("ec -in agent.key -out sec1.key");
+    pki.openssl("pkey -in agent.key -aes256 -passout pass:sesame -out sealed.key");
     let config = "global\nmaxconn 20\nfrontend keystone\nmode http\ntimeout client 60s\n\
                   bind fd@0 ssl crt keystone.pem verify required ca-file ca.crt\nhttp-request return status 418\n";
     fs::write(pki.path("keystone.cfg"), config).unwrap();
@@ -171,7 +173,10 @@ async fn keystone_is_verified_and_shown_a_certificate_as_the_settings_say() {
     for (options, expected) in [
         (format!("{trusting}{identified}"), "Keystone answered 418"),
         (format!("{distrusting}{identified}insecure = true"), "Keystone answered 418"),
-        (format!("{distrusting}{identified}"), "UnknownIssuer"),
+        (format!("{distrusting}{identified}"), "unable to get local issuer certificate"),
+        (format!("{trusting}{}", option("certfile", "agent.pem")), "Keystone answered 418"),
+        (format!("{trusting}{identified}{}", option("keyfile", "sec1.key")), "Keystone answered 418"),
+        (format!("{trusting}{identified}{}", option("keyfile", "sealed.key")), "certfile and keyfile"),
         (trusting, "cannot reach Keystone"),
     ] {
         let store = store(&format!("[service_auth]\nauth_url = {url}\nadmin_password = x\n{options}"));

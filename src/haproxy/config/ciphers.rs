@@ -1,33 +1,18 @@
 //! TLS versions and cipher lists, as OpenSSL will take them.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use openssl::error::ErrorStack;
+use openssl::ssl::{Ssl, SslContext, SslMethod};
 
 use crate::model::{Keyword, TlsOptions, TlsVersion};
 
-/// The ciphers for TLS 1.2 and older that OpenSSL 1.1.1 and 3 can use with an RSA or an ECDSA certificate.
-/// A hardened build may lack some. If that leaves a list with none, it is haproxy that refuses it.
-pub const CIPHERS: &str = "\
-    AES128-CCM AES128-CCM8 AES128-GCM-SHA256 AES128-SHA AES128-SHA256 AES256-CCM AES256-CCM8 AES256-GCM-SHA384 \
-    AES256-SHA AES256-SHA256 ARIA128-GCM-SHA256 ARIA256-GCM-SHA384 CAMELLIA128-SHA CAMELLIA128-SHA256 \
-    CAMELLIA256-SHA CAMELLIA256-SHA256 DHE-RSA-AES128-CCM DHE-RSA-AES128-CCM8 DHE-RSA-AES128-GCM-SHA256 \
-    DHE-RSA-AES128-SHA DHE-RSA-AES128-SHA256 DHE-RSA-AES256-CCM DHE-RSA-AES256-CCM8 DHE-RSA-AES256-GCM-SHA384 \
-    DHE-RSA-AES256-SHA DHE-RSA-AES256-SHA256 DHE-RSA-ARIA128-GCM-SHA256 DHE-RSA-ARIA256-GCM-SHA384 \
-    DHE-RSA-CAMELLIA128-SHA DHE-RSA-CAMELLIA128-SHA256 DHE-RSA-CAMELLIA256-SHA DHE-RSA-CAMELLIA256-SHA256 \
-    DHE-RSA-CHACHA20-POLY1305 ECDHE-ARIA128-GCM-SHA256 ECDHE-ARIA256-GCM-SHA384 ECDHE-ECDSA-AES128-CCM \
-    ECDHE-ECDSA-AES128-CCM8 ECDHE-ECDSA-AES128-GCM-SHA256 ECDHE-ECDSA-AES128-SHA ECDHE-ECDSA-AES128-SHA256 \
-    ECDHE-ECDSA-AES256-CCM ECDHE-ECDSA-AES256-CCM8 ECDHE-ECDSA-AES256-GCM-SHA384 ECDHE-ECDSA-AES256-SHA \
-    ECDHE-ECDSA-AES256-SHA384 ECDHE-ECDSA-ARIA128-GCM-SHA256 ECDHE-ECDSA-ARIA256-GCM-SHA384 \
-    ECDHE-ECDSA-CAMELLIA128-SHA256 ECDHE-ECDSA-CAMELLIA256-SHA384 ECDHE-ECDSA-CHACHA20-POLY1305 \
-    ECDHE-RSA-AES128-GCM-SHA256 ECDHE-RSA-AES128-SHA ECDHE-RSA-AES128-SHA256 ECDHE-RSA-AES256-GCM-SHA384 \
-    ECDHE-RSA-AES256-SHA ECDHE-RSA-AES256-SHA384 ECDHE-RSA-CAMELLIA128-SHA256 ECDHE-RSA-CAMELLIA256-SHA384 \
-    ECDHE-RSA-CHACHA20-POLY1305";
+/// Takes out the ciphers that encrypt nothing, or that need something other than an RSA or ECDSA certificate.
+const USABLE: &str = "!eNULL:!aNULL:!aDSS:!PSK:!SRP";
+const SSL_R_INVALID_COMMAND: i32 = 280;
 
-/// Words that select several ciphers, some of which TLS 1.0 can use. `+` joins words to narrow the choice.
-const FAMILIES: &str = "ALL DEFAULT HIGH RSA kRSA aRSA DH DHE EDH kDHE kEDH ECDH ECDHE EECDH kECDHE kEECDH ECDSA \
-                        aECDSA AES AES128 AES256 CAMELLIA CAMELLIA128 CAMELLIA256 SHA SHA1 SSLv3 TLSv1 TLSv1.0";
-/// Those that select only ciphers of TLS 1.2.
-const NEWER_FAMILIES: &str = "AESGCM AESCCM AESCCM8 ARIA ARIA128 ARIA256 ARIAGCM CHACHA20 SHA256 SHA384 TLSv1.2";
-
+/// Those of TLS 1.3.
 const SUITES: &str = "TLS_AES_128_GCM_SHA256 TLS_AES_256_GCM_SHA384 TLS_CHACHA20_POLY1305_SHA256 \
                       TLS_AES_128_CCM_SHA256 TLS_AES_128_CCM_8_SHA256";
 
@@ -42,8 +27,8 @@ pub struct Offer {
 impl Offer {
     pub fn new(options: &TlsOptions) -> Offer {
         let (mut oldest, newest) = range(options);
-        let (suites, mut ciphers): (Vec<_>, Vec<_>) = entries(options).partition(|entry| is_in(SUITES, entry));
-        if !suites.is_empty() && ciphers.iter().all(|entry| oldest_version(entry).is_none()) {
+        let (suites, mut ciphers) = entries(options);
+        if !suites.is_empty() && oldest_version(&ciphers).is_none() {
             oldest = TlsVersion::Tls13;
             ciphers.clear();
         }
@@ -77,10 +62,11 @@ fn versions_fault(options: &TlsOptions) -> Option<String> {
 
 fn ciphers_fault(options: &TlsOptions) -> Option<String> {
     options.ciphers.as_ref()?;
-    if let Some(entry) = entries(options).find(|entry| !is_well_formed(entry)) {
+    let (suites, ciphers) = entries(options);
+    if let Some(entry) = ciphers.iter().find(|entry| !is_well_formed(entry)) {
         return Some(format!("OpenSSL cannot read \"{entry}\"; `openssl ciphers` lists the names"));
     }
-    let Some(reach) = entries(options).filter_map(oldest_version).min() else {
+    let Some(reach) = oldest_version(&ciphers).or(suites.first().map(|_| TlsVersion::Tls13)) else {
         return Some("names no cipher that OpenSSL can use; `openssl ciphers` lists the names".to_owned());
     };
     let (oldest, newest) = range(options);
@@ -95,35 +81,27 @@ fn range(options: &TlsOptions) -> (TlsVersion, TlsVersion) {
     (versions().min().unwrap_or(TlsVersion::Tls12), versions().max().unwrap_or(TlsVersion::Tls13))
 }
 
-fn entries(options: &TlsOptions) -> impl Iterator<Item = &str> {
-    options.ciphers.as_deref().unwrap_or_default().split(':').filter(|entry| !entry.is_empty())
-}
-
-fn is_in(list: &str, name: &str) -> bool {
-    list.split(' ').any(|known| known == name)
+/// The suites of TLS 1.3, and all other entries.
+fn entries(options: &TlsOptions) -> (Vec<&str>, Vec<&str>) {
+    let entries = options.ciphers.as_deref().unwrap_or_default().split(':').filter(|entry| !entry.is_empty());
+    entries.partition(|entry| SUITES.split(' ').any(|suite| suite == *entry))
 }
 
 /// OpenSSL skips a name that it does not know, as lists written for other builds rely on, but not bad syntax.
 fn is_well_formed(entry: &str) -> bool {
-    if let Some(command) = entry.strip_prefix('@') {
-        return command == "STRENGTH"
-            || matches!(command.strip_prefix("SECLEVEL="), Some("0" | "1" | "2" | "3" | "4" | "5"));
-    }
-    let selection = entry.strip_prefix(['!', '-', '+']).unwrap_or(entry);
-    selection.split('+').all(|name| !name.is_empty() && !name.contains(['!', '@']))
+    select(entry).err().is_none_or(|stack| stack.errors().iter().all(|it| it.reason_code() != SSL_R_INVALID_COMMAND))
 }
 
-/// The oldest version that can use what this entry adds, or `None` if it adds nothing.
-fn oldest_version(entry: &str) -> Option<TlsVersion> {
-    if is_in(SUITES, entry) {
-        return Some(TlsVersion::Tls13);
-    }
-    let of_name = |name: &str| {
-        if is_in(FAMILIES, name) || (is_in(CIPHERS, name) && name.ends_with("-SHA")) {
-            Some(TlsVersion::Tls10)
-        } else {
-            (is_in(NEWER_FAMILIES, name) || is_in(CIPHERS, name)).then_some(TlsVersion::Tls12)
-        }
-    };
-    entry.split('+').try_fold(TlsVersion::Tls10, |oldest, name| Some(oldest.max(of_name(name)?)))
+/// The oldest version that can use one of these ciphers, or `None` if they amount to none.
+fn oldest_version(ciphers: &[&str]) -> Option<TlsVersion> {
+    let list = ciphers.join(":");
+    select(&list).ok()?;
+    Some(if select(&format!("{list}:!TLSv1.2")).is_ok() { TlsVersion::Tls10 } else { TlsVersion::Tls12 })
+}
+
+/// Fails if the list is malformed, or leaves no usable cipher for TLS 1.2 or older.
+fn select(list: &str) -> Result<(), ErrorStack> {
+    static CONTEXT: LazyLock<Result<SslContext, ErrorStack>> =
+        LazyLock::new(|| Ok(SslContext::builder(SslMethod::tls())?.build()));
+    Ssl::new(CONTEXT.as_ref().map_err(Clone::clone)?)?.set_cipher_list(&format!("{list}:{USABLE}"))
 }

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use ring::digest::{SHA256, digest};
-
 use super::names::Backend;
 use super::tls::{self, TlsFiles};
 use crate::model::{Check, Id, Member, Monitor, Persistence, Pool, PoolProtocol};
@@ -36,8 +34,8 @@ pub fn own_monitor(pool: &Pool) -> Option<&Monitor> {
 /// Hashes and stick tables go by haproxy's numeric `id`. Taken from the member's own, it is the same whether the server
 /// was added at run time or read from the file, and whichever others come and go.
 fn preferred_number(id: &Id) -> u32 {
-    let hash = digest(&SHA256, id.as_bytes());
-    hash.as_ref().iter().take(4).fold(0, |number, &byte| number << 8 | u32::from(byte)) % NUMBERS + 1
+    let hash = crate::digest::sha256(id.as_bytes());
+    hash.iter().take(4).fold(0, |number, &byte| number << 8 | u32::from(byte)) % NUMBERS + 1
 }
 
 fn own_arguments(backend: &Backend, member: &Member, number: u32) -> String {

@@ -4,7 +4,7 @@ use super::{ciphers, layer7, regex};
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{
     Algorithm, Check, Comparison, Fault, Invalid, Kind, Listener, ListenerProtocol, LoadBalancer, Policy, Pool,
-    PoolProtocol, TlsOptions,
+    PoolProtocol, RuleType, TlsOptions,
 };
 
 const NO_TLS: &str = "this host's haproxy was built without TLS";
@@ -41,7 +41,7 @@ fn policy(policy: &Policy, found: &mut Vec<Fault>) {
         found.push(Fault { object: Kind::Policy.of(&policy.id), field: "rules", reason });
     }
     for rule in policy.rules.iter().filter(|rule| rule.comparison == Comparison::Regex) {
-        if let Err(mistake) = regex::check(&rule.value) {
+        if let Err(mistake) = regex::check(&rule.value, rule.kind == RuleType::HostName) {
             let reason = Invalid::new(&rule.value, format!("is not a regular expression: {mistake}")).to_string();
             found.push(Fault { object: Kind::Rule.of(&rule.id), field: "value", reason });
         }

@@ -78,8 +78,8 @@ pub fn verdict_map(key: Value, entries: Vec<Value>) -> Value {
 
 /// The same on every host and in every release.
 pub fn digest(content: &str) -> u64 {
-    let digest = ring::digest::digest(&ring::digest::SHA256, content.as_bytes());
-    digest.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+    let digest = crate::digest::sha256(content.as_bytes());
+    digest.iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
 }
 
 pub fn digest_name(role: &str, content: &str) -> String {

@@ -174,8 +174,8 @@ impl Agent {
 
     #[track_caller]
     fn wait_for_verdict(&self, id: &str, what: &str, is_expected: impl Fn(&Value) -> bool) -> Value {
-        let digest = ring::digest::digest(&ring::digest::SHA256, &fs::read(self.file(id)).unwrap());
-        let digest: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = openssl::sha::sha256(&fs::read(self.file(id)).unwrap());
+        let digest: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
         self.wait_for_status(id, what, |status| status["file_sha256"] == digest && is_expected(status))
     }
 

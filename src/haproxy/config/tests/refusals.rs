@@ -36,6 +36,9 @@ fn a_regular_expression_is_refused_only_if_haproxy_would_refuse_it() {
         "[a-a]",
         r"\c(",
         "é+",
+        "(*UTF)é+",
+        r"(?-n)(a)\1",
+        "(?J)(?<x>a)|(?<x>b)",
     ];
     assert_eq!(refused(&with_patterns(good), renderer.options.capabilities), [""; 0]);
     renderer.try_on(haproxy, &with_patterns(good)).unwrap();
@@ -44,12 +47,21 @@ fn a_regular_expression_is_refused_only_if_haproxy_would_refuse_it() {
         "*.jpg", "(a", "a)", "[a", "[]", "[z-a]", r"a\", r"\y", r"\u0041", "a**", "a|+", "(?:?)", "^*", "$+", "a{2,1}",
         "a{70000}", "{2}", r"(a)\1", r"\p{L", "(?=a", "a{2}{3}",
     ];
-    for pattern in bad {
+    // The last two compile, and then fail in the just-in-time compiler.
+    let rare = ["(?u)x", "(?<=a+)b", r"\p{Nope}", "[[:nope:]]", "(?x)(", "(a|b){65535}", r"(*UTF)\C", "(?(?C1)(?=a)b)"];
+    for pattern in bad.into_iter().chain(rare) {
         let lb = with_patterns([pattern]);
         let found = refused(&lb, renderer.options.capabilities);
         assert!(found.len() == 1 && found[0].starts_with("l7rule rule value: "), "{pattern}: {found:?}");
         assert!(renderer.try_on(haproxy, &lb).is_err(), "haproxy accepts {pattern}");
     }
+}
+
+/// Without `libpcre2-dev`, the build would quietly use a copy that is not haproxy's.
+#[test]
+fn the_systems_libraries_are_the_judges() {
+    let mapped = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(mapped.contains("/libpcre2-8.so") && mapped.contains("/libssl.so"), "{mapped}");
 }
 
 #[test]
@@ -67,6 +79,13 @@ fn tls_options_that_cannot_work_are_refused_by_name() {
         (&[Ssl3, Tls10], "", Some("tls_versions: SSLv3 is not supported")),
         (&[Tls10, Tls12], "", Some("tls_versions: OpenSSL offers a range of versions, so TLSv1.1 cannot")),
         (&[], "NO-SUCH-CIPHER:!HIGH", Some("tls_ciphers: names no cipher")),
+        (&[], "HIGH:!HIGH", Some("tls_ciphers: names no cipher")),
+        (&[], "AES128-SHA+SHA384", Some("tls_ciphers: names no cipher")),
+        (&[], "NULL-SHA:AECDH-AES128-SHA:PSK:SRP:DSS", Some("tls_ciphers: names no cipher")),
+        (&[], "HIGH:!", Some("tls_ciphers: OpenSSL cannot read \"!\"")),
+        (&[], "HIGH:@SECLEVEL=9", Some("tls_ciphers: OpenSSL cannot read \"@SECLEVEL=9\"")),
+        (&[Tls10], "HIGH:!SHA1", Some("tls_ciphers: has no cipher that TLSv1 can use")),
+        (&[Tls10], "DEFAULT:!aNULL", None),
         (&[], "HIGH:@FASTEST", Some("tls_ciphers: OpenSSL cannot read \"@FASTEST\"")),
         (&[Tls11, Tls12], "ECDHE+AESGCM", Some("tls_ciphers: has no cipher that TLSv1.1 can use")),
         (&[Tls12], "TLS_AES_128_GCM_SHA256", Some("tls_ciphers: has no cipher that TLSv1.2 can use")),
@@ -87,7 +106,38 @@ fn tls_options_that_cannot_work_are_refused_by_name() {
     }
 }
 
-/// The host's own OpenSSL is no reference: a hardened one leaves ciphers out.
+/// The ciphers for TLS 1.2 and older that OpenSSL 1.1.1 and 3 can use with an RSA or an ECDSA certificate.
+const CIPHERS: &str = "\
+    AES128-CCM AES128-CCM8 AES128-GCM-SHA256 AES128-SHA AES128-SHA256 AES256-CCM AES256-CCM8 AES256-GCM-SHA384 \
+    AES256-SHA AES256-SHA256 ARIA128-GCM-SHA256 ARIA256-GCM-SHA384 CAMELLIA128-SHA CAMELLIA128-SHA256 \
+    CAMELLIA256-SHA CAMELLIA256-SHA256 DHE-RSA-AES128-CCM DHE-RSA-AES128-CCM8 DHE-RSA-AES128-GCM-SHA256 \
+    DHE-RSA-AES128-SHA DHE-RSA-AES128-SHA256 DHE-RSA-AES256-CCM DHE-RSA-AES256-CCM8 DHE-RSA-AES256-GCM-SHA384 \
+    DHE-RSA-AES256-SHA DHE-RSA-AES256-SHA256 DHE-RSA-ARIA128-GCM-SHA256 DHE-RSA-ARIA256-GCM-SHA384 \
+    DHE-RSA-CAMELLIA128-SHA DHE-RSA-CAMELLIA128-SHA256 DHE-RSA-CAMELLIA256-SHA DHE-RSA-CAMELLIA256-SHA256 \
+    DHE-RSA-CHACHA20-POLY1305 ECDHE-ARIA128-GCM-SHA256 ECDHE-ARIA256-GCM-SHA384 ECDHE-ECDSA-AES128-CCM \
+    ECDHE-ECDSA-AES128-CCM8 ECDHE-ECDSA-AES128-GCM-SHA256 ECDHE-ECDSA-AES128-SHA ECDHE-ECDSA-AES128-SHA256 \
+    ECDHE-ECDSA-AES256-CCM ECDHE-ECDSA-AES256-CCM8 ECDHE-ECDSA-AES256-GCM-SHA384 ECDHE-ECDSA-AES256-SHA \
+    ECDHE-ECDSA-AES256-SHA384 ECDHE-ECDSA-ARIA128-GCM-SHA256 ECDHE-ECDSA-ARIA256-GCM-SHA384 \
+    ECDHE-ECDSA-CAMELLIA128-SHA256 ECDHE-ECDSA-CAMELLIA256-SHA384 ECDHE-ECDSA-CHACHA20-POLY1305 \
+    ECDHE-RSA-AES128-GCM-SHA256 ECDHE-RSA-AES128-SHA ECDHE-RSA-AES128-SHA256 ECDHE-RSA-AES256-GCM-SHA384 \
+    ECDHE-RSA-AES256-SHA ECDHE-RSA-AES256-SHA384 ECDHE-RSA-CAMELLIA128-SHA256 ECDHE-RSA-CAMELLIA256-SHA384 \
+    ECDHE-RSA-CHACHA20-POLY1305";
+
+/// A hardened OpenSSL leaves some of them out, and its haproxy then refuses those.
+#[test]
+fn a_cipher_is_accepted_if_this_hosts_openssl_has_it_and_for_the_versions_that_can_use_it() {
+    let known = String::from_utf8(Pki::new().openssl("ciphers ALL:@SECLEVEL=0")).unwrap();
+    for cipher in CIPHERS.split(' ') {
+        let is_accepted = |version| {
+            let options = TlsOptions { versions: vec![version], ciphers: cipher.parse().ok(), alpn: Vec::new() };
+            ciphers::fault(&options).is_none()
+        };
+        let is_known = known.trim().split(':').any(|name| name == cipher);
+        assert_eq!(is_accepted(TlsVersion::Tls12), is_known, "{cipher}");
+        assert_eq!(is_accepted(TlsVersion::Tls10), is_known && cipher.ends_with("-SHA"), "{cipher}");
+    }
+}
+
 #[test]
 fn every_listed_cipher_is_known_to_openssl_1_1_and_3() {
     for openssl in ["openssl-bullseye", "openssl-trixie"] {
@@ -95,7 +145,7 @@ fn every_listed_cipher_is_known_to_openssl_1_1_and_3() {
             std::process::Command::new(fetched(openssl)).args(["ciphers", "ALL:@SECLEVEL=0"]).output().unwrap();
         assert!(output.status.success(), "{openssl}: {}", String::from_utf8_lossy(&output.stderr));
         let known = String::from_utf8(output.stdout).unwrap();
-        for cipher in ciphers::CIPHERS.split(' ') {
+        for cipher in CIPHERS.split(' ') {
             assert!(known.trim().split(':').any(|name| name == cipher), "{openssl} has no {cipher}");
         }
     }
