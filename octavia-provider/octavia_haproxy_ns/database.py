@@ -12,28 +12,9 @@ import sqlalchemy as sa
 from octavia.db import api, models
 
 from . import PROVIDER, Json
+from .limits import FIELDS, PERSISTENCE
 from .tree import DELETED, PENDING, Node
 
-# Columns under their names in the API; "name=column" where the two differ.
-FIELDS = {
-    "loadbalancers": "name admin_state_up=enabled project_id",
-    "listeners": """name admin_state_up=enabled protocol protocol_port connection_limit default_pool_id insert_headers
-        timeout_client_data timeout_member_connect timeout_member_data timeout_tcp_inspect
-        default_tls_container_ref=tls_certificate_id client_authentication
-        client_ca_tls_container_ref=client_ca_tls_certificate_id client_crl_container_ref=client_crl_container_id
-        tls_ciphers tls_versions alpn_protocols hsts_max_age hsts_include_subdomains hsts_preload""",
-    "l7policies": """name admin_state_up=enabled action redirect_pool_id redirect_url redirect_prefix
-        redirect_http_code""",
-    "l7rules": "admin_state_up=enabled type compare_type key value invert",
-    "pools": """name admin_state_up=enabled protocol lb_algorithm tls_enabled tls_container_ref=tls_certificate_id
-        ca_tls_container_ref=ca_tls_certificate_id crl_container_ref=crl_container_id
-        tls_ciphers tls_versions alpn_protocols""",
-    "members": """name admin_state_up=enabled address=ip_address protocol_port subnet_id weight backup
-        monitor_address monitor_port""",
-    "healthmonitors": """admin_state_up=enabled type delay timeout max_retries=rise_threshold
-        max_retries_down=fall_threshold http_method http_version url_path domain_name expected_codes""",
-}
-PERSISTENCE = ("type", "cookie_name", "persistence_timeout", "persistence_granularity")
 COUNTERS = ("active_connections", "total_connections", "bytes_in", "bytes_out", "request_errors")
 
 BALANCER = models.LoadBalancer.__table__

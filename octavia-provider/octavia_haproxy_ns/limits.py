@@ -1,6 +1,7 @@
-"""What hosts cannot serve, so that the API call is refused with the reason.
+"""The fields that hosts serve, and the values that they cannot, so that the API call is refused with the reason.
 
-Hosts check every snapshot again. What depends on a host, such as its haproxy's version, ends in ERROR instead.
+Hosts check every snapshot again, and tests/fixtures/octavia/limits.json holds the two to the same rules. What depends
+on a host, such as its haproxy's version or its libraries, ends in ERROR instead.
 """
 
 import ipaddress
@@ -9,11 +10,33 @@ import unicodedata
 
 from . import Json
 
+# Octavia's columns under their names in the API; "name=column" where the two differ.
+FIELDS = {
+    "loadbalancers": "name admin_state_up=enabled project_id",
+    "listeners": """name admin_state_up=enabled protocol protocol_port connection_limit default_pool_id insert_headers
+        timeout_client_data timeout_member_connect timeout_member_data timeout_tcp_inspect
+        default_tls_container_ref=tls_certificate_id client_authentication
+        client_ca_tls_container_ref=client_ca_tls_certificate_id client_crl_container_ref=client_crl_container_id
+        tls_ciphers tls_versions alpn_protocols hsts_max_age hsts_include_subdomains hsts_preload""",
+    "l7policies": """name admin_state_up=enabled action redirect_pool_id redirect_url redirect_prefix
+        redirect_http_code""",
+    "l7rules": "admin_state_up=enabled type compare_type key value invert",
+    "pools": """name admin_state_up=enabled protocol lb_algorithm tls_enabled tls_container_ref=tls_certificate_id
+        ca_tls_container_ref=ca_tls_certificate_id crl_container_ref=crl_container_id
+        tls_ciphers tls_versions alpn_protocols""",
+    "members": """name admin_state_up=enabled address=ip_address protocol_port subnet_id weight backup
+        monitor_address monitor_port""",
+    "healthmonitors": """admin_state_up=enabled type delay timeout max_retries=rise_threshold
+        max_retries_down=fall_threshold http_method http_version url_path domain_name expected_codes""",
+}
+PERSISTENCE = ("type", "cookie_name", "persistence_timeout", "persistence_granularity")
+
 TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+\-.^_`|~]+")
 CIPHERS = re.compile(r"[A-Za-z0-9\-_:+!@=.]+")
 TLS_VERSIONS = ("TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3")
 # haproxy keeps times as milliseconds in 31 bits.
 LONGEST_MILLISECONDS = 2**31 - 1
+LONGEST_TEXT = 2048
 NO_SCTP = "SCTP is not supported, because haproxy cannot proxy it and the hosts do not forward it"
 
 FLAVOR = {
@@ -55,6 +78,7 @@ def _printable(fields: Json, *names: str) -> None:
 
     for name in names:
         _require(not any(map(steers, fields.get(name) or "")), f"{name} may not hold a control character")
+        _require(len((fields.get(name) or "").encode()) <= LONGEST_TEXT, f"{name} is longer than {LONGEST_TEXT} bytes")
 
 
 def _tls(fields: Json) -> None:
@@ -117,6 +141,8 @@ def rule(fields: Json) -> None:
     _printable(fields, "value")
     if fields["type"] in ("HEADER", "COOKIE", "SSL_DN_FIELD"):
         _token(fields.get("key"), "key")
+    if fields["type"] == "SSL_VERIFY_RESULT":
+        _require(re.fullmatch("[0-9]{1,9}", fields["value"]), "value must be OpenSSL's result as a number; 0 is success")
 
 
 def pool(fields: Json) -> None:
@@ -140,17 +166,23 @@ def member(fields: Json, pool_protocol: str, vips: list[str]) -> None:
     for name in ("address", "monitor_address"):
         if fields.get(name):
             address = ipaddress.ip_address(fields[name])
+            address = getattr(address, "ipv4_mapped", None) or address
             is_many = address.is_unspecified or address.is_multicast or str(address) == "255.255.255.255"
             _require(not is_many, f"{name} must be the address of one host")
     if pool_protocol == "UDP":
         families = {ipaddress.ip_address(vip).version for vip in vips}
         reason = "UDP cannot be forwarded between IPv4 and IPv6, and no VIP is of this member's family"
         _require(ipaddress.ip_address(fields["address"]).version in families, reason)
+        _require(not ipaddress.ip_address(fields["address"]).is_loopback, "the kernel does not forward UDP to loopback")
 
 
 def monitor(fields: Json) -> None:
     _require(fields["type"] != "SCTP", NO_SCTP)
     _printable(fields, "url_path")
+    for codes in (fields.get("expected_codes") or "200").split(","):
+        match = re.fullmatch(r"\s*([1-9][0-9]{2})\s*(?:-\s*([0-9]{3})\s*)?", codes)
+        is_valid = match and match[1] <= (match[2] or match[1])
+        _require(is_valid, "expected_codes must be a list of HTTP statuses such as 200,202 or 200-204")
     longest = LONGEST_MILLISECONDS // 1000
     for name in ("delay", "timeout"):
         _require(1 <= fields[name] <= longest, f"{name} must be from 1 to {longest} seconds")

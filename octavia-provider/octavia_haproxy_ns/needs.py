@@ -52,6 +52,8 @@ class Wiring:
     asked_to_leave: str | None = None
     # Why Neutron gave no port on a subnet.
     unreachable: dict[str, str] = field(default_factory=dict)
+    # The ids of member ports that are no longer needed, but that the host may still be using.
+    spare_ports: set[str] = field(default_factory=set)
 
     @property
     def host(self) -> str | None:

@@ -51,7 +51,7 @@ class Network:
         return self._client.create("port", fields)
 
     def prepare(self, needs: Needs) -> Wiring:
-        """Makes everything but the bindings and the group's rules match the needs."""
+        """Makes everything but the bindings and the group's rules match the needs. It deletes nothing."""
         vip = self.port(needs.vip_port_id)
         if vip["device_id"] not in ("", DEVICE + needs.id):
             raise neutron.Error(403, "", f"the VIP port is in use by device {vip['device_id']}")
@@ -91,7 +91,7 @@ class Network:
             if subnet in needs.member_subnets and subnet not in present:
                 present[subnet] = port
             else:
-                self._client.delete("port", port["id"])
+                wiring.spare_ports.add(port["id"])
         for subnet in sorted(needs.member_subnets):
             try:
                 port = present.get(subnet) or self._create_member_port(ours, subnet, wiring.group_id)
@@ -102,6 +102,11 @@ class Network:
                 continue
             address = next(fixed["ip_address"] for fixed in port["fixed_ips"] if fixed["subnet_id"] == subnet)
             wiring.ports.append(self._describe(port, ((subnet, address),)))
+
+    def delete_spare_ports(self, wiring: Wiring, in_use: list[str]) -> None:
+        for id in wiring.spare_ports.difference(in_use):
+            self._client.delete("port", id)
+            wiring.spare_ports.remove(id)
 
     def _create_member_port(self, ours: Json, subnet_id: str, group_id: str) -> Json:
         network = self._client.show("network", self._client.show("subnet", subnet_id)["network_id"])

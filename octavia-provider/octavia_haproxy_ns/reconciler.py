@@ -196,6 +196,7 @@ class Reconciler:
                 raise Waiting(f"the L2 agent on {host} has not connected the ports", WIRING_POLL)
             if beat := self._hosts.heartbeat(host):
                 self._hosts.order(beat, "announce", id=tree.id)
+        self._network.delete_spare_ports(wiring, in_use=report.leftover_ports)
         update = statuses.served(tree, report)
         for node in tree.walk():
             if node.id in report.refusals and node.is_pending:

@@ -32,6 +32,8 @@ class Report:
     # Both by object id.
     operating: dict[str, str] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
+    # The ids of ports of earlier snapshots that old connections still use.
+    leftover_ports: list[str] = field(default_factory=list)
 
 
 def _update(wanted: Iterable[tuple[Node, str, str]]) -> Update:

@@ -8,7 +8,7 @@ import trees
 from octavia_haproxy_ns import certificates, neutron, reconciler
 from octavia_haproxy_ns.fleet import Fleet, Heartbeat
 from octavia_haproxy_ns.hosts import Hosts
-from octavia_haproxy_ns.network import BindingFailed
+from octavia_haproxy_ns.network import BindingFailed, Network
 from octavia_haproxy_ns.statuses import Report
 from trees import balancer, listener
 
@@ -22,6 +22,7 @@ class World:
         self.now, self.tree, self.bound_to = 0.0, balancer(listener("http", status="PENDING_CREATE")), "a"
         self.tree.provisioning = "PENDING_UPDATE"
         self.orders, self.writes, self.unbindable, self.fault = [], [], set(), None
+        self.spare_ports = set()
         self.formats, self.draining = {"a": 2, "b": 2}, set()
         self.hosts = Hosts(Fleet("controller", 0), lambda *order: self.orders.append(order))
         self.reconciler = reconciler.Reconciler(lambda id: self.tree, self.writes.append, self, self.hosts)
@@ -29,7 +30,15 @@ class World:
     def prepare(self, needs):
         if self.fault:
             raise self.fault
-        return trees.wiring(self.tree, self.bound_to)
+        wiring = trees.wiring(self.tree, self.bound_to)
+        wiring.spare_ports = set(self.spare_ports)
+        return wiring
+
+    def delete_spare_ports(self, wiring, in_use):
+        Network(self).delete_spare_ports(wiring, in_use)
+
+    def delete(self, kind, id):
+        self.spare_ports.remove(id)
 
     def open(self, wiring, openings):
         pass
@@ -72,6 +81,17 @@ def test_only_a_report_on_this_snapshot_from_its_host_ends_a_change(world, stale
     world.step(after=reconciler.RESEND)
     world.answer()
     assert world.written() == {"lb": "ACTIVE", "http": "ACTIVE"}
+
+
+def test_a_spare_port_is_deleted_only_once_its_host_has_let_go_of_it(world):
+    world.spare_ports = {"idle", "busy"}
+    world.step()
+    assert world.spare_ports == {"idle", "busy"}
+    world.answer(leftover_ports=["busy"])
+    assert world.spare_ports == {"busy"} and world.written()["lb"] == "ACTIVE"
+    world.tree = balancer(listener("http"))
+    world.answer()
+    assert world.spare_ports == set()
 
 
 def test_a_host_that_should_not_have_it_is_told_to_remove_it(world):

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from octavia_haproxy_ns import database
+from octavia_haproxy_ns import database, limits
 from octavia_haproxy_ns.needs import Port, Wiring, needs_of
 from octavia_haproxy_ns.tree import Node
 
@@ -16,7 +16,7 @@ def fixture(name):
 
 
 def node(kind, id, *children, status="ACTIVE", **fields):
-    unset = {word.partition("=")[0]: None for word in database.FIELDS[kind].split()}
+    unset = {word.partition("=")[0]: None for word in limits.FIELDS[kind].split()}
     return Node(kind, id, status, "OFFLINE", unset | {"admin_state_up": True} | fields, list(children))
 
 

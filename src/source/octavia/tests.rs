@@ -9,6 +9,7 @@ use super::holdings::{Applied, Holdings, Order};
 use super::sealing::{HostKey, Secrets};
 use super::wire::{FORMAT, Heartbeat, Report, Snapshot, Totals};
 use super::{APPLIED, translate};
+use crate::haproxy::{self, capabilities::Capabilities};
 use crate::model::{self, Counters, Draft, Id, OperatingStatus, Plug};
 
 fn id(text: &str) -> Id {
@@ -74,6 +75,51 @@ fn a_later_format_or_a_malformed_snapshot_is_refused_with_the_reason() {
 }
 
 #[test]
+fn a_host_refuses_what_the_providers_api_refuses_and_no_more() {
+    let table: Value = serde_json::from_str(include_str!("../../../tests/fixtures/octavia/limits.json")).unwrap();
+    for case in table["cases"].as_array().unwrap() {
+        let object = |kind: &str, children: Value| {
+            let parts = [&table["usual"][kind], &case[kind], &children];
+            Value::Object(
+                parts.into_iter().filter_map(Value::as_object).flatten().map(|(k, v)| (k.clone(), v.clone())).collect(),
+            )
+        };
+        let leaf = |kind| object(kind, Value::Null);
+        let draft = draft(&snapshot(|snapshot| {
+            let lb = &mut snapshot["load_balancer"];
+            let policy = object("l7policy", json!({"rules": [leaf("l7rule")]}));
+            lb["listeners"] = json!([object("listener", json!({"l7policies": [policy]}))]);
+            lb["pools"] =
+                json!([object("pool", json!({"members": [leaf("member")], "healthmonitor": leaf("healthmonitor")}))]);
+            lb["flavor"] = leaf("flavor");
+        }));
+        let unsupported = |lb: &_| haproxy::config::unsupported(lb, &Capabilities::for_version(3, 0));
+        let refusals =
+            model::effective(draft.unwrap(), None, unsupported).map_or_else(|whole| vec![whole], |it| it.refusals);
+        match (refusals.first(), case["refused"].as_str()) {
+            (Some(refusal), Some(words)) => assert!(refusal.reason.contains(words), "{case}: {}", refusal.reason),
+            (refusal, words) => assert!(refusal.is_none() && words.is_none(), "{case}: {refusal:?}"),
+        }
+    }
+}
+
+#[test]
+fn what_octavias_database_spells_its_own_way_is_understood() {
+    let draft = draft(&snapshot(|snapshot| {
+        let lb = &mut snapshot["load_balancer"];
+        lb["listeners"][0]["default_tls_container_ref"] = json!("");
+        lb["listeners"][0]["insert_headers"]["X-Forwarded-Port"] = json!("yes");
+        lb["listeners"][1]["connection_limit"] = json!(0);
+        lb["listeners"][1]["added_by_a_later_release"] = json!({"a": 1});
+        lb["pools"][0]["healthmonitor"]["http_version"] = json!(f64::from(1.1_f32));
+        lb["pools"][1]["session_persistence"]["cookie_name"] = json!("");
+    }));
+    let mut expected = self::draft(&snapshot(|_| {})).unwrap();
+    expected.model.load_balancer.listeners[0].tls.as_mut().unwrap().sni.clear();
+    assert_eq!(draft.map(|draft| (draft.model, draft.refusals)).unwrap(), (expected.model, expected.refusals));
+}
+
+#[test]
 fn heartbeats_and_reports_are_what_the_provider_reads() {
     let key = &host_key(1).public();
     let heartbeat =
@@ -83,6 +129,7 @@ fn heartbeats_and_reports_are_what_the_provider_reads() {
         is_removed: false,
         operating: [(id("one"), OperatingStatus::NoMonitor)].into(),
         refusals: [(id("stray"), "no port".to_owned())].into(),
+        leftover_ports: vec![id("on-back")],
         ..stored().report("a", &id("lb"), None)
     };
     let fixture: Value = serde_json::from_str(include_str!("../../../tests/fixtures/octavia/from-host.json")).unwrap();

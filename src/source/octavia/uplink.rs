@@ -86,6 +86,7 @@ impl Uplink {
             host: &self.host,
             clock: self.holdings.lock().clock.now(),
             key: &self.public_key,
+            format: FORMAT,
             zone: &self.zone,
             is_draining: drain_marker(self.engine.state_directory()).exists(),
             is_stopping,

@@ -42,7 +42,6 @@ pub struct Report {
     pub operating: BTreeMap<Id, OperatingStatus>,
     pub refusals: BTreeMap<Id, String>,
     /// Ports of earlier snapshots that old connections still use. The provider deletes them once they are not listed.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub leftover_ports: Vec<Id>,
 }
 
