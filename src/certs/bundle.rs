@@ -29,7 +29,8 @@ impl Bundle {
         } else if X509Crl::from_der(bytes).is_ok() {
             Bundle { revocations: vec![bytes.to_vec()], ..Bundle::default() }
         } else {
-            pkcs12::read(bytes, passphrase)?
+            let pkcs12::Archive { certificates, keys } = pkcs12::read(bytes, passphrase)?;
+            Bundle { certificates, keys, revocations: Vec::new() }
         };
         if bundle.certificates.len() > MAX_CERTIFICATES {
             return Err(BadCertificate::TooManyCertificates { limit: MAX_CERTIFICATES });

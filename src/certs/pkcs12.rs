@@ -6,7 +6,6 @@
 use asn1::Tlv;
 
 use super::BadCertificate::{self, CostlyEncryption, Pkcs12, UnknownFormat, WrongPassphrase};
-use super::bundle::Bundle;
 use super::der::{at, children, oid};
 use super::pem::Block;
 use super::{decrypt, key};
@@ -20,7 +19,13 @@ const KEY_BAG: &str = "1.2.840.113549.1.12.10.1.1";
 const ENCRYPTED_KEY_BAG: &str = "1.2.840.113549.1.12.10.1.2";
 const CERTIFICATE_BAG: &str = "1.2.840.113549.1.12.10.1.3";
 
-pub fn read(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Bundle, BadCertificate> {
+#[derive(Default)]
+pub struct Archive {
+    pub certificates: Vec<Vec<u8>>,
+    pub keys: Vec<Block>,
+}
+
+pub fn read(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Archive, BadCertificate> {
     let archive = asn1::parse_single(bytes).map_err(|_| UnknownFormat)?;
     let phrase = passphrase.unwrap_or_default();
     let result = match unpack(archive, Some(phrase)) {
@@ -34,7 +39,7 @@ pub fn read(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Bundle, BadCertif
     }
 }
 
-fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Bundle, BadCertificate> {
+fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Archive, BadCertificate> {
     decrypt::verify(archive, passphrase)?;
     let damaged = || Pkcs12("a part is damaged, or of an unknown kind".to_owned());
     let mut allowance = 0..MAX_ENCRYPTED_PARTS;
@@ -45,7 +50,7 @@ fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Bundle, BadCertific
         asn1::parse_single::<asn1::Sequence>(&plain).map_err(|_| WrongPassphrase)?;
         Ok::<_, BadCertificate>(plain)
     };
-    let mut bundle = Bundle::default();
+    let mut contents = Archive::default();
     // Each safe and each bag is an identifier, and then a value inside an explicit tag.
     for safe in children(at(archive, &[1, 1, 0, 0]).ok_or_else(damaged)?) {
         let bags = match oid(safe, &[0]).as_deref() {
@@ -57,14 +62,14 @@ fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Bundle, BadCertific
             let value: Tlv = at(bag, &[1, 0]).ok_or_else(damaged)?;
             let key = |der| Block { label: key::PKCS8.to_owned(), encryption: None, der };
             match oid(bag, &[0]).as_deref() {
-                Some(KEY_BAG) => bundle.keys.push(key(value.full_data().to_vec())),
-                Some(ENCRYPTED_KEY_BAG) => bundle.keys.push(key(open(value, 0)?)),
+                Some(KEY_BAG) => contents.keys.push(key(value.full_data().to_vec())),
+                Some(ENCRYPTED_KEY_BAG) => contents.keys.push(key(open(value, 0)?)),
                 Some(CERTIFICATE_BAG) => {
-                    bundle.certificates.push(at::<&[u8]>(value, &[1, 0]).ok_or_else(damaged)?.to_vec());
+                    contents.certificates.push(at::<&[u8]>(value, &[1, 0]).ok_or_else(damaged)?.to_vec());
                 }
                 _ => {}
             }
         }
     }
-    Ok(bundle)
+    Ok(contents)
 }

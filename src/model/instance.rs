@@ -56,6 +56,10 @@ impl Instance {
     pub fn ports(&self) -> impl Iterator<Item = &Port> {
         std::iter::once(&self.vip_port).chain(&self.member_ports)
     }
+
+    pub fn ports_mut(&mut self) -> impl Iterator<Item = &mut Port> {
+        std::iter::once(&mut self.vip_port).chain(&mut self.member_ports)
+    }
 }
 
 impl Plug {

@@ -47,6 +47,8 @@ pub struct Device {
     pub addresses: Vec<IpNetwork>,
     /// VIPs that move between this instance and its peers. They are neither added nor removed here.
     pub floating: Vec<IpNetwork>,
+    /// Only an earlier model has it, so it is kept as it is for as long as it works, and never plugged again.
+    pub is_leftover: bool,
 }
 
 /// An address that only an earlier model has, or has with these routes.
@@ -64,6 +66,11 @@ impl Layout {
     /// With what it can keep of ports as earlier models had them, newest first. Connections that exist go on through
     /// those, and new ones to the model's members go the model's way.
     pub fn keeping(model: &Model, earlier_ports: &[Port]) -> Self {
+        Self::adding_to(model, earlier_ports, &[])
+    }
+
+    /// The same, but the addresses of the ports `in_force` stay exactly as they are. Changing one ends its UDP flows.
+    pub fn adding_to(model: &Model, earlier_ports: &[Port], in_force: &[Port]) -> Self {
         let (lb, ports) = (&model.load_balancer, model.ports_with_vips());
         let mut devices: Vec<Device> = model.instance.ports().map(Device::of).collect();
         for vip in &lb.vips {
@@ -84,7 +91,8 @@ impl Layout {
             let keeps_subnet = main.routes[known..].iter().any(|route| route.destination == subnet(address.cidr));
             // The kernel already prefers a device's newest IPv6 address, and would prefer a /128 to it.
             let is_passed_over = address.cidr.is_ipv6() && names.contains(device);
-            if *is_given_up && !keeps_subnet && !is_passed_over {
+            let is_in_force = in_force.iter().any(|port| port.addresses.contains(address));
+            if *is_given_up && !keeps_subnet && !is_passed_over && !is_in_force {
                 // Without its subnet, an address is not chosen as the source of new connections.
                 let held = devices.iter_mut().flat_map(|device| &mut device.addresses);
                 held.filter(|cidr| **cidr == address.cidr).for_each(|cidr| *cidr = cidr.ip().into());
@@ -149,13 +157,14 @@ impl Layout {
 fn add_earlier_ports<'a>(devices: &mut Vec<Device>, ports: &'a [Port]) -> Vec<Earlier<'a>> {
     let mut earlier = Vec::new();
     for port in ports {
-        let bare = Device { addresses: Vec::new(), ..Device::of(port) };
+        let bare = Device { addresses: Vec::new(), is_leftover: true, ..Device::of(port) };
         let same = devices.iter().position(|device| device.outer == bare.outer);
         if same.map_or(devices.iter().any(|device| device.mac == bare.mac), |same| devices[same].plug != bare.plug) {
             continue;
         }
         let place = same.unwrap_or(devices.len());
-        for address in &port.addresses {
+        let has_room_for_ipv6 = devices.get(place).is_none_or(|device| device.mtu >= 1280);
+        for address in port.addresses.iter().filter(|address| address.cidr.is_ipv4() || has_room_for_ipv6) {
             let has_it = |device: &Device| device.all_addresses().any(|cidr| cidr.ip() == address.cidr.ip());
             let holder = devices.iter().position(has_it);
             if holder.is_none() {
@@ -197,6 +206,7 @@ impl Device {
             mtu: port.mtu.unwrap_or(DEFAULT_MTU),
             addresses: Vec::new(),
             floating: Vec::new(),
+            is_leftover: false,
         };
         port.addresses.iter().for_each(|address| device.hold(address.cidr));
         device

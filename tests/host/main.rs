@@ -5,6 +5,7 @@
 
 mod support;
 
+mod architecture;
 mod broker;
 mod changes;
 mod cli;
@@ -23,8 +24,11 @@ mod ovs;
 mod package;
 mod ping;
 mod pools;
+mod provider;
 mod standalone;
 mod supervision;
 mod tls;
+mod transitions;
 mod udp;
+mod upgrade;
 mod versions;

@@ -4,6 +4,7 @@
 //! because its reload is the one step that cannot be taken back unseen. Until it has succeeded nothing is lost, and
 //! converging on the record rolls back. After it, the model is recorded and what only the old one needed is taken away.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -110,12 +111,19 @@ impl Balancer {
         self.note_intent(&model).await?;
 
         self.network = NetworkState::Changed;
-        let mut layout = Layout::keeping(&model, &[replaced.clone(), self.leftover_ports()].concat());
-        layout.forwards_udp |= old.as_ref().is_some_and(|old| old.load_balancer.has_udp_listener());
-        let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout).await?;
+        let (interim, earlier) =
+            (with_old_macs(&model, old.as_deref()), [replaced.clone(), self.leftover_ports()].concat());
+        let forwards_udp =
+            lb.has_udp_listener() || old.as_ref().is_some_and(|old| old.load_balancer.has_udp_listener());
+        let layout = |in_force| Layout { forwards_udp, ..Layout::adding_to(&interim, &earlier, in_force) };
+        let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout(&replaced)).await?;
         self.namespace = Some(namespace.clone());
         let down = self.probe(&namespace, lb);
         steps.extend(self.forwarder.switch(&namespace, lb, &down).await?);
+        if !replaced.is_empty() {
+            // The connections that haproxy makes from here on must not depend on an address that is about to go.
+            steps.extend(shared.net.converge(&self.id, layout(&[])).await?.steps);
+        }
         let goal = Goal { lb, namespace: &namespace, down: &down };
         let effect = self.proxy.converge(goal, reason_to_reload(old.as_deref(), &model)).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
@@ -210,6 +218,22 @@ fn replaced_ports(old: &Model, new: &Model) -> Vec<Port> {
     }
     ports.retain(|port| !staying.iter().any(|same| same.id == port.id && same.addresses == port.addresses));
     ports
+}
+
+/// A port has one MAC, and a new one cuts off the old model's traffic until neighbours have heard of it.
+fn with_old_macs<'a>(new: &'a Model, old: Option<&Model>) -> Cow<'a, Model> {
+    let mut interim = Cow::Borrowed(new);
+    for before in old.iter().flat_map(|old| old.instance.ports()) {
+        if new.instance.ports().any(|port| port.id == before.id && port.mac != before.mac) {
+            interim
+                .to_mut()
+                .instance
+                .ports_mut()
+                .filter(|port| port.id == before.id)
+                .for_each(|port| port.mac = before.mac);
+        }
+    }
+    interim
 }
 
 /// A process reuses its connections to members for as long as it runs, so only a new one can let go of a port.

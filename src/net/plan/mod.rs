@@ -22,6 +22,7 @@ use crate::model::{Plug, Vlan};
 const DEAD_VLAN: u16 = 4095;
 
 pub fn plan(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
+    let layout = &without_lost_leftovers(layout, observed);
     let mut planner = Planner { layout, observed, steps: Vec::new(), kept: BTreeSet::new() };
     let mut names = observed.port_names(layout);
     names.extend(observed.switch_ports.iter().map(|port| port.name.clone()));
@@ -32,13 +33,23 @@ pub fn plan(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
         planner.push(KernelStep::RaiseLoopback);
     }
     for device in &layout.devices {
-        planner.plug(device)?;
+        if device.is_leftover { _ = planner.kept.insert(&device.inner) } else { planner.plug(device)? }
     }
     if !layout.devices.is_empty() {
         planner.addresses();
         planner.routes_and_rules();
     }
     Ok(planner.steps)
+}
+
+fn without_lost_leftovers(layout: &Layout, observed: &Observed) -> Layout {
+    let mut layout = layout.clone();
+    let is_lost =
+        |device: &mut Device| device.is_leftover && !observed.inner(&device.inner).is_some_and(|link| link.is_up);
+    for lost in layout.devices.extract_if(.., is_lost) {
+        layout.routes.retain(|route| route.device != lost.inner);
+    }
+    layout
 }
 
 struct Planner<'a> {

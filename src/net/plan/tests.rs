@@ -94,7 +94,9 @@ fn pretend(host: &mut Observed, step: Step) {
         }
         Step::Kernel(RemoveAddress { device, cidr }) => {
             host.addresses.retain(|held| held.cidr != cidr);
-            host.routes.remove(&connected(&device, cidr));
+            if host.addresses.iter().all(|held| connected(&held.device, held.cidr) != connected(&device, cidr)) {
+                host.routes.remove(&connected(&device, cidr));
+            }
         }
         Step::Kernel(AddRoute { route, .. }) => {
             host.routes.retain(|old| (old.table, old.destination) != (route.table, route.destination));
@@ -202,7 +204,7 @@ proptest! {
     #[test]
     fn any_path_with_any_crashes_ends_as_a_fresh_build_or_as_nothing(
         path in prop::collection::vec((any_layout(), 0..20usize), 1..5),
-        last in any_layout(),
+        last in any_model().prop_map(|model| Layout::of(&model)),
     ) {
         let mut host = empty_host();
         for (layout, steps_before_crash) in path {

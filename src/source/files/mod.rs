@@ -56,7 +56,7 @@ pub fn check(loader: &Loader, path: &Path) -> Vec<Result<PathBuf, Refused>> {
 
 /// What saving the file that gave `model` would do. Whoever read the file may not have known the agent's settings.
 pub async fn plan(engine: &Engine, mut model: Model, ovs_use_veth: bool) -> Result<Plan> {
-    for port in std::iter::once(&mut model.instance.vip_port).chain(&mut model.instance.member_ports) {
+    for port in model.instance.ports_mut() {
         if let Plug::OpenVswitch { veth, .. } = &mut port.plug {
             *veth = ovs_use_veth;
         }

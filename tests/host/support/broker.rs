@@ -1,4 +1,4 @@
-//! A private RabbitMQ, and a stand-in for a neutron-server that has no load balancers.
+//! A private RabbitMQ, and a stand-in for the server at its other end.
 
 use std::fs::{self, File};
 use std::net::TcpStream;
@@ -78,7 +78,7 @@ fn command(program: &str) -> Command {
     command
 }
 
-/// Answers an agent's calls on a broker that has `Broker::ACCOUNT`, and records them.
+/// Records an agent's messages on a broker that has `Broker::ACCOUNT`, and answers its calls.
 pub struct Plugin {
     channel: Channel,
     calls: Arc<Mutex<Vec<Value>>>,
@@ -86,18 +86,26 @@ pub struct Plugin {
 }
 
 impl Plugin {
+    /// A neutron-server that has no load balancers.
     pub fn start() -> Self {
+        Self::listen("neutron", ExchangeKind::Topic, PLUGIN_TOPIC)
+    }
+
+    /// The Octavia provider, whose hosts send only casts.
+    pub fn as_provider() -> Self {
+        Self::listen("haproxy_ns_controllers_fanout", ExchangeKind::Fanout, "haproxy_ns_controllers")
+    }
+
+    fn listen(exchange: &str, kind: ExchangeKind, topic: &str) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let url = format!("amqp://{}/{}", Broker::host("127.0.0.1"), Broker::VHOST);
         let connection = eventually("a connection", || runtime.block_on(Connection::connect(&url, Default::default())));
         let set_up = async {
             let channel = connection.create_channel().await?;
-            channel
-                .exchange_declare("neutron".into(), ExchangeKind::Topic, Default::default(), Default::default())
-                .await?;
-            channel.queue_declare(PLUGIN_TOPIC.into(), Default::default(), Default::default()).await?;
-            let topic = || PLUGIN_TOPIC.into();
-            channel.queue_bind(topic(), "neutron".into(), topic(), Default::default(), Default::default()).await?;
+            channel.exchange_declare(exchange.into(), kind, Default::default(), Default::default()).await?;
+            let topic = || topic.into();
+            channel.queue_declare(topic(), Default::default(), Default::default()).await?;
+            channel.queue_bind(topic(), exchange.into(), topic(), Default::default(), Default::default()).await?;
             let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
             let consumer = channel.basic_consume(topic(), topic(), options, Default::default()).await?;
             lapin::Result::Ok((channel, consumer))
@@ -110,7 +118,9 @@ impl Plugin {
                 let envelope: Value = serde_json::from_slice(&delivery.data).unwrap();
                 let call: Value = serde_json::from_str(envelope["oslo.message"].as_str().unwrap()).unwrap();
                 record.lock().push(call.clone());
-                publish(&replies, "", call["_reply_q"].as_str().unwrap(), &seal(&answer(&call))).await;
+                if let Some(queue) = call["_reply_q"].as_str() {
+                    publish(&replies, "", queue, &seal(&answer(&call))).await;
+                }
             }
         });
         Self { channel, calls, runtime }

@@ -45,6 +45,7 @@ pub fn parse(bytes: &[u8], syntax: Syntax) -> Result<Node, Problem> {
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
+            flow_nesting_limit: MAX_VALUES,
             max_nodes: MAX_VALUES,
             max_aliases: MAX_VALUES,
             max_anchors: MAX_VALUES,
@@ -96,10 +97,13 @@ fn explain(error: &Error, text: &str) -> Problem {
             format!("with aliases expanded, the file has over {MAX_VALUES} values or {} MiB", MAX_BYTES >> 19),
             "use fewer aliases, or split the load balancer into several",
         ),
-        Error::UnsupportedTag { tag, .. } => Problem::new(
-            format!("the YAML tag {} has no meaning here", quoted(tag)),
-            "remove it, or put text that starts with ! in quotes",
-        ),
+        Error::UnsupportedTag { tag, location } => {
+            // The location is that of the value after the tag.
+            let before = text.get(..location.span().byte_offset().unwrap_or(0) as usize).unwrap_or_default();
+            let at = before.rsplit_once(tag.as_str()).map_or(position(*location), |(it, _)| Position::START.after(it));
+            let cause = format!("the YAML tag {} has no meaning here", quoted(tag));
+            return Problem::new(cause, "remove it, or put text that starts with ! in quotes").at(at);
+        }
         Error::RecursiveReferencesRequireWeakTypes { .. } => {
             Problem::new("this alias is inside the value that it names", "write the value out")
         }

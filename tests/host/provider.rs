@@ -1,0 +1,145 @@
+//! The Octavia mode against a real RabbitMQ, for orders of events that `tests/octavia` cannot arrange.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// One test, because the broker takes longer to start than any part takes to run.
+#[test]
+fn a_host_refuses_only_what_haproxy_rejects_and_yields_until_it_has() {
+    isolated(|host| {
+        let (_broker, provider) = (Broker::start(Broker::ACCOUNT), Plugin::as_provider());
+        let _member = host.http_member("a", "192.0.2.21:8000");
+        only_the_culprits_are_refused_on_a_host_with_no_history(host, &provider);
+        a_yield_that_fails_is_tried_again(&provider);
+    });
+}
+
+/// An agent that is the host `name`.
+fn start(name: &str, ini: &str) -> Agent {
+    let url = format!("rabbit://{}/{}", Broker::host("127.0.0.1"), Broker::VHOST);
+    let agent = Agent::new(&format!("host = {name}\ntransport_url = {url}\n{ini}"));
+    let mut command = Command::new(BINARY);
+    command.arg("octavia").arg("--config-file").arg(&agent.config).arg("--state-dir").arg(&agent.state);
+    agent.spawn(command);
+    agent
+}
+
+fn last_from(provider: &Plugin, host: &str, method: &str) -> Result<Value, String> {
+    let last = provider.calls().into_iter().rfind(|cast| cast["method"] == method && cast["args"]["host"] == host);
+    last.map(|cast| cast["args"].clone()).ok_or(format!("no {method}"))
+}
+
+/// Sends the snapshot until the host reports on it, as the provider does.
+#[track_caller]
+fn apply(provider: &Plugin, host: &str, id: &str, version: u64, listeners: Value, pools: Value) -> Value {
+    let addresses = json!([{"cidr": "192.0.2.10/24", "gateway": null, "host_routes": []}]);
+    let load_balancer = json!({
+        "admin_state_up": true, "flavor": {}, "member_ports": [], "listeners": listeners, "pools": pools,
+        "vip_port": {"id": format!("{id}-port"), "mac": "fa:16:3e:00:00:10", "addresses": addresses},
+    });
+    let snapshot =
+        json!({"format": 1, "id": id, "version": version, "digest": "", "load_balancer": load_balancer, "totals": {}});
+    let mut last_clock = Value::Null;
+    eventually("a report", || {
+        let clock = last_from(provider, host, "heartbeat")?["clock"].clone();
+        if std::mem::replace(&mut last_clock, clock.clone()) != clock {
+            let order = json!({"method": "apply", "args": {"clock": clock, "snapshot": snapshot}});
+            provider.publish("", &format!("haproxy_ns_hosts.{host}"), &seal(&order));
+        }
+        let report = last_from(provider, host, "report")?;
+        if report["version"] == version { Ok(report) } else { Err(report.to_string()) }
+    })
+}
+
+fn only_the_culprits_are_refused_on_a_host_with_no_history(host: &Host, provider: &Plugin) {
+    // Validation cannot see into an operator's templates, so these stand for whatever else it may miss.
+    let templates = format!("{SCRATCH}/templates");
+    fs::create_dir(&templates).unwrap();
+    let for_rule = "{% for policy in listener.policies %}{% for acl in policy.acls if 'poison' in acl %}\n";
+    fs::write(format!("{templates}/frontend.j2"), format!("{for_rule}    bad-rule\n{{% endfor %}}{{% endfor %}}\n"))
+        .unwrap();
+    fs::write(format!("{templates}/backend.j2"), "{% if pool.algorithm == 'SOURCE_IP' %}\n    bad-pool\n{% endif %}\n")
+        .unwrap();
+    let agent = start("first", &format!("interface_driver = linuxbridge\n[haproxy]\ntemplate_dir = {templates}"));
+
+    let listener = |port: u16, pool: &str, comparison: &str, value: &str| {
+        let rule = json!({"id": format!("rule{port}"), "type": "PATH", "compare_type": comparison, "value": value});
+        let policy = json!({"id": format!("policy{port}"), "action": "REJECT", "rules": [rule]});
+        json!({"id": format!("on{port}"), "protocol": "HTTP", "protocol_port": port, "default_pool_id": pool,
+               "l7policies": [policy]})
+    };
+    let pool = |id: &str, algorithm: &str| {
+        let member = json!({"id": format!("in-{id}"), "address": "192.0.2.21", "protocol_port": 8000});
+        json!({"id": id, "protocol": "HTTP", "lb_algorithm": algorithm, "members": [member]})
+    };
+    let listeners = |on_80, on_82| {
+        let on_83 = listener(83, "good", "REGEX", "(?u)x");
+        let rest = [listener(81, "bad", "EQUAL_TO", "/no"), listener(82, "good", "EQUAL_TO", on_82), on_83];
+        Value::from_iter([listener(80, "good", "EQUAL_TO", on_80)].into_iter().chain(rest))
+    };
+    let pools = json!([pool("bad", "SOURCE_IP"), pool("good", "ROUND_ROBIN")]);
+    let refused = |report: &Value| report["refusals"].as_object().unwrap().keys().cloned().collect::<Vec<_>>();
+    let status =
+        |port: u16, path| host.client.try_get(&format!("{VIP}:{port}"), path, &[]).ok().map(|reply| reply.status);
+
+    let report = apply(provider, "first", "web", 1, listeners("/no", "/poison"), pools.clone());
+    assert_eq!(refused(&report), ["bad", "rule82", "rule83"], "{report}");
+    for (id, words) in [("bad", "'bad-pool'"), ("rule82", "'bad-rule'"), ("rule83", "not a regular expression")] {
+        assert!(report["refusals"][id].as_str().unwrap().contains(words), "{report}");
+    }
+    // The L2 agent's part.
+    sh("ip link set tapweb-port master br-lb");
+    host.client.wait_for_member(&format!("{VIP}:80"), "a");
+    assert_eq!(
+        [status(80, "/no"), status(81, "/"), status(82, "/"), status(83, "/")],
+        [Some(403), Some(503), None, None]
+    );
+
+    // One culprit is mended, and an object that was good goes bad: its last good version stands in.
+    let load = Load::start(&host.client, &format!("http://{VIP}/"), true);
+    agent.wait_for_status("web", "to be under load", |status| status["stats"]["bytes_in"].as_u64() > Some(5000));
+    let report = apply(provider, "first", "web", 2, listeners("/poison", "/mended"), pools.clone());
+    assert_eq!(refused(&report), ["bad", "rule80", "rule83"], "{report}");
+    assert_eq!([status(80, "/no"), status(82, "/"), status(82, "/mended")], [Some(403), Some(200), Some(403)]);
+    let again = apply(provider, "first", "web", 3, listeners("/poison", "/mended"), pools);
+    assert_eq!(again["refusals"], report["refusals"]);
+    load.assert_no_failure();
+    assert_eq!(sh(&format!("find {} -name 'lbaas-*'", agent.directory("web").display())), "");
+    drop(agent);
+    sh("ip link del tapweb-port");
+}
+
+fn a_yield_that_fails_is_tried_again(provider: &Plugin) {
+    let mut switch = OpenVswitch::start();
+    switch.add_bridge("br-int");
+    let agent = start(
+        "second",
+        "interface_driver = openvswitch\novs_use_veth = true\n[ovs]\novsdb_connection = unix:/run/openvswitch/db.sock",
+    );
+    let listeners = json!([{"id": "http", "protocol": "HTTP", "protocol_port": 80}]);
+    apply(provider, "second", "moved", 1, listeners, json!([]));
+    assert_eq!((haproxy_pids("moved").len(), sh("ovs-vsctl list-ports br-int").trim()), (1, "tapmoved-port"));
+
+    // No roll call follows, so the lease ends. Then the new host's gratuitous ARP comes in through the port.
+    switch.stop_database();
+    let (mac, vip) = ("fa163e000010", "c000020a");
+    let announce = || {
+        let frame = format!("ffffffffffff{mac}08060001080006040001{mac}{vip}000000000000{vip}");
+        let script =
+            format!("s = socket(AF_PACKET, SOCK_RAW); s.sendto(bytes.fromhex('{frame}'), ('tapmoved-port', 0))");
+        try_sh(&format!("python3 -c \"from socket import *; {script}\""));
+    };
+    wait_for("the first try to fail", || {
+        announce();
+        agent.status("moved")["error"].as_str().is_some_and(|error| error.contains("Open vSwitch"))
+    });
+
+    switch.resume_database();
+    let status = agent.wait_for_status("moved", "to have yielded", |status| status["error"].is_null());
+    assert_eq!(status["warning"], "another host has taken it over");
+    assert_eq!(sh("ovs-vsctl list-ports br-int; ls /run/netns | sed -n /moved/p"), "");
+}

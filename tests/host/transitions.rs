@@ -1,0 +1,252 @@
+//! A change is all or nothing, and it adds before it takes away.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// An agent whose `nft` first runs `SCRATCH/before-nft`, if there is such a script.
+fn agent_with_hook(ini: &str) -> Agent {
+    let real = sh("command -v nft");
+    let script =
+        format!("#!/bin/sh\n[ ! -e {SCRATCH}/before-nft ] || . {SCRATCH}/before-nft\nexec {} \"$@\"\n", real.trim());
+    fs::write(format!("{SCRATCH}/nft"), script).unwrap();
+    sh(&format!("chmod +x {SCRATCH}/nft"));
+    let agent = Agent::new(ini);
+    let mut command = agent.command();
+    command.env("PATH", format!("{SCRATCH}:{}", std::env::var("PATH").unwrap()));
+    agent.spawn(command);
+    eventually("the agent to answer", || agent.cli(&["status"]).ok());
+    agent
+}
+
+/// HTTP and UDP at 192.0.2.1n, with members at 192.0.2.2n.
+fn version(n: u8, algorithm: &str) -> String {
+    let member = |port| format!("192.0.2.2{n}:{port}");
+    json!({
+        "vip_address": format!("192.0.2.1{n}"),
+        "vip_network": {"bridge": "br-lb", "cidr": "192.0.2.0/24"},
+        "listeners": [listener("HTTP", 80, "web", json!({})), listener("UDP", 52 + u16::from(n), "dns", json!({}))],
+        "pools": [
+            pool("web", "HTTP", &[&member(8000)], json!({"lb_algorithm": algorithm})),
+            pool("dns", "UDP", &[&member(53)], json!({})),
+        ],
+    })
+    .to_string()
+}
+
+fn start_members(host: &Host) -> [[Member; 2]; 2] {
+    [1, 2].map(|n| {
+        let name = format!("m{n}");
+        [host.http_member(&name, &format!("192.0.2.2{n}:8000")), host.udp_member(&name, &format!("192.0.2.2{n}:53"))]
+    })
+}
+
+fn addresses() -> Vec<String> {
+    let listed = sh("ip -n qlbaas-web -oneline address show scope global | awk '{print $4}' | sort");
+    listed.lines().map(str::to_owned).collect()
+}
+
+#[track_caller]
+fn assert_serves_only(host: &Host, agent: &Agent, n: u8) {
+    let (vip, member) = (format!("192.0.2.1{n}"), format!("m{n}"));
+    let reply = host.client.get(&format!("{vip}:80"), "/");
+    assert_eq!(reply.member(), member);
+    assert!(reply.head.header("x-peer").unwrap().starts_with(&vip), "{reply:?}");
+    let flow = host.client.udp_flow(&format!("{vip}:{}", 52 + n));
+    assert_eq!(eventually("an answer over UDP", || flow.ask()), member);
+    // A failed change is tried again and again, and for a moment each try has both addresses.
+    wait_for_eq("the addresses", addresses, [format!("{vip}/24")]);
+    assert_eq!(agent.status("web")["vip_address"], vip);
+}
+
+fn start_load(host: &Host, agent: &Agent, vip: &str) -> [Load; 2] {
+    let loads = [true, false].map(|keeps_alive| Load::start(&host.client, &format!("http://{vip}/"), keeps_alive));
+    await_traffic(agent);
+    loads
+}
+
+fn await_traffic(agent: &Agent) {
+    let bytes = |status: &Value| status["stats"]["bytes_in"].as_u64().unwrap();
+    let before = bytes(&agent.status("web"));
+    agent.wait_for_status("web", "to carry more traffic", |status| bytes(status) > before + 5000);
+}
+
+#[test]
+fn a_change_that_fails_in_udp_or_in_haproxy_leaves_every_part_as_it_was() {
+    isolated(|host| {
+        let _members = start_members(host);
+        fs::create_dir(format!("{SCRATCH}/templates")).unwrap();
+        let template = "{% if pool.algorithm == 'LEAST_CONNECTIONS' %}\n    nonsense\n{% endif %}\n";
+        fs::write(format!("{SCRATCH}/templates/backend.j2"), template).unwrap();
+        let agent = agent_with_hook(&format!("[haproxy]\ntemplate_dir = {SCRATCH}/templates"));
+
+        agent.expect_error("web", &version(1, "LEAST_CONNECTIONS"), "haproxy rejects");
+        assert_eq!(Machine::existing("qlbaas-web").sh("nft list ruleset"), "", "half of a first build serves");
+        agent.apply("web", &version(1, "ROUND_ROBIN"));
+        let (pid, config) = (agent.only_haproxy("web"), agent.haproxy_config("web"));
+        let flow = host.client.udp_flow("192.0.2.11:53");
+        eventually("an answer over UDP", || flow.ask());
+        let loads = start_load(host, &agent, "192.0.2.11");
+        let flows = || agent.status("web")["listeners"][1]["stats"]["total_connections"].clone();
+
+        let assert_flow_goes_on = || assert_eq!((flow.ask().unwrap(), flows()), ("m1".to_owned(), json!(1)));
+
+        agent.expect_error(
+            "web",
+            &version(2, "LEAST_CONNECTIONS").replace("192.0.2.12", "192.0.2.11"),
+            "haproxy rejects",
+        );
+        assert_flow_goes_on();
+
+        fs::write(format!("{SCRATCH}/before-nft"), "echo out of order >&2; exit 1").unwrap();
+        let mut without_udp: Value = serde_json::from_str(&version(2, "ROUND_ROBIN")).unwrap();
+        without_udp["listeners"].as_array_mut().unwrap().pop();
+        for change in [without_udp.to_string(), version(2, "ROUND_ROBIN")] {
+            agent.expect_error("web", &change, "out of order");
+            await_traffic(&agent);
+            assert_flow_goes_on();
+        }
+        assert_serves_only(host, &agent, 1);
+        agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "out of order");
+        fs::remove_file(format!("{SCRATCH}/before-nft")).unwrap();
+        agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "haproxy rejects");
+        assert_serves_only(host, &agent, 1);
+        await_traffic(&agent);
+        loads.into_iter().for_each(Load::assert_no_failure);
+        assert_eq!((agent.only_haproxy("web"), agent.haproxy_config("web")), (pid, config));
+
+        agent.apply("web", &version(2, "ROUND_ROBIN"));
+        assert_serves_only(host, &agent, 2);
+    });
+}
+
+#[test]
+fn a_change_that_a_crash_cut_short_is_rolled_back_whole_if_its_file_is_broken_by_then() {
+    isolated(|host| {
+        let _members = start_members(host);
+        let agent = agent_with_hook("");
+        agent.apply("web", &version(1, "ROUND_ROBIN"));
+        // The second call tidies up, after haproxy has changed and before the record is saved.
+        let once = format!("{SCRATCH}/once");
+        let hook = format!("if [ -e {once} ]; then kill -KILL {}; exit 1; fi; touch {once}", agent.pid());
+        fs::write(format!("{SCRATCH}/before-nft"), hook).unwrap();
+        agent.write("web", &version(2, "ROUND_ROBIN"));
+        wait_for("the agent to be killed", || agent.exit_status().is_some());
+        host.client.wait_for_member("192.0.2.12:80", "m2");
+
+        agent.write("web", "vip_address: [");
+        agent.launch();
+        agent.expect_error("web", "vip_address: [", "invalid YAML");
+        assert_serves_only(host, &agent, 1);
+    });
+}
+
+/// The member is at `member`, and the load balancer has `own` on br-app, if anything.
+fn with_member_at(member: &str, own: Option<&str>, generation: u32) -> String {
+    let networks =
+        Vec::from_iter(own.map(|own| json!({"bridge": "br-app", "cidr": "198.51.100.0/24", "address": own})));
+    let patient = json!({"timeout_client_data": 600_000 + generation, "timeout_member_data": 600_000});
+    balancer(json!({
+        "member_networks": networks,
+        "listeners": [listener("HTTP", 80, "web", json!({})), listener("TCP", 81, "echo", patient)],
+        "pools": [
+            pool("web", "HTTP", &[&format!("{member}:8000")], json!({})),
+            pool("echo", "TCP", &[&format!("{member}:8001")], json!({})),
+        ],
+    }))
+}
+
+const NEAR: &str = "192.0.2.21";
+const FAR: &str = "198.51.100.21";
+
+fn start_near_and_far(host: &Host) -> [Member; 4] {
+    add_bridge("br-app");
+    let app = Machine::new("app", "br-app", &[&format!("{FAR}/24")]);
+    [
+        host.http_member("near", &format!("{NEAR}:8000")),
+        host.tcp_member("near", &format!("{NEAR}:8001")),
+        Member::http(&app, "far", &format!("{FAR}:8000")),
+        Member::tcp(&app, "far", &format!("{FAR}:8001")),
+    ]
+}
+
+fn ports_on_the_member_network() -> usize {
+    sh("ls /sys/class/net/br-app/brif").matches("tap").count()
+}
+
+#[test]
+fn no_request_fails_while_members_leave_a_network_or_its_port_is_replaced() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        let agent = Agent::start("");
+        agent.apply("web", &with_member_at(FAR, Some("198.51.100.2"), 0));
+        let loads = start_load(host, &agent, VIP);
+        let steps = [
+            (NEAR, None, 0, "live"),
+            (FAR, Some("198.51.100.2"), 0, "live"),
+            (FAR, Some("198.51.100.3"), 0, "reload"),
+            (NEAR, None, 1, "reload"),
+            (FAR, Some("198.51.100.2"), 0, "reload"),
+        ];
+        for (member, own, generation, method) in steps.into_iter().cycle().take(3 * steps.len()) {
+            let status = agent.apply("web", &with_member_at(member, own, generation));
+            assert_eq!(status["last_change"]["method"], method, "{member} {own:?}");
+            wait_for_eq("the ports", ports_on_the_member_network, own.iter().len());
+            await_traffic(&agent);
+            let reply = host.client.get(&format!("{VIP}:80"), "/");
+            assert!(reply.head.header("x-peer").unwrap().starts_with(&format!("{}:", own.unwrap_or(VIP))), "{reply:?}");
+        }
+        loads.into_iter().for_each(Load::assert_no_failure);
+        assert!(!agent.log().contains("repaired"), "{}", agent.log());
+    });
+}
+
+#[test]
+fn a_network_whose_bridge_is_gone_can_still_be_left() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        let agent = Agent::start("");
+        agent.apply("web", &with_member_at(FAR, Some("198.51.100.2"), 0));
+        sh("ip link del br-app");
+        agent.wait_for_status("web", "to miss its bridge", |status| status["error"].is_string());
+        agent.apply("web", &with_member_at(NEAR, None, 0));
+        assert_eq!(host.client.get(&format!("{VIP}:80"), "/").member(), "near");
+        assert_eq!(addresses(), ["192.0.2.10/24", "2001:db8::10/64"]);
+    });
+}
+
+fn a_port_stays_while_a_connection_uses_it(host: &Host, ini: &str) {
+    let _members = start_near_and_far(host);
+    let agent = Agent::start(ini);
+    let other = "vip_address: 198.51.100.2\nvip_network: {bridge: br-app, cidr: 198.51.100.0/24}";
+    // The connection is first a removed member's in the serving process, and then a draining process's.
+    for generation in [0, 1] {
+        agent.apply("web", &with_member_at(FAR, Some("198.51.100.2"), 0));
+        let mut connection = host.client.connect(&format!("{VIP}:81")).unwrap();
+        assert_eq!(connection.read_line().unwrap(), "far");
+        agent.apply("web", &with_member_at(NEAR, None, generation));
+        assert_eq!(host.client.get(&format!("{VIP}:80"), "/").member(), "near");
+        agent.restart();
+        agent.wait_until_applied("web");
+        agent.expect_error("other", other, "belongs to the load balancer web");
+        assert_eq!((connection.echo("hello").unwrap(), ports_on_the_member_network()), ("hello".to_owned(), 1));
+
+        drop(connection);
+        agent.wait_until_applied("other");
+        assert_eq!(addresses(), ["192.0.2.10/24", "2001:db8::10/64"]);
+        agent.remove("other");
+        assert_eq!(ports_on_the_member_network(), 0);
+    }
+}
+
+#[test]
+fn a_port_and_its_address_stay_for_as_long_as_a_connection_uses_them() {
+    isolated(|host| a_port_stays_while_a_connection_uses_it(host, ""));
+}
+
+#[test]
+fn a_port_stays_with_the_oldest_haproxy_too() {
+    isolated(|host| a_port_stays_while_a_connection_uses_it(host, &haproxy_version("2.2")));
+}
