@@ -134,9 +134,7 @@ impl Session {
                 _ => {}
             }
         }
-        let reply = reply.trim_ascii();
-        // The strict check is many times quicker than the lossy one.
-        Ok(str::from_utf8(reply).map_or_else(|_| String::from_utf8_lossy(reply).into_owned(), str::to_owned))
+        Ok(encoding_rs::UTF_8.decode_without_bom_handling(reply.trim_ascii()).0.into_owned())
     }
 }
 

@@ -3,8 +3,8 @@
 //! The files are shared with other services, so an unknown option is normal. It is reported only if it looks like a
 //! slip for one of ours, or stands in the section that is ours alone.
 
-use super::options::{OPTIONS, Spec};
-use super::resolve::{Assignment, Assignments};
+use super::options::OPTIONS;
+use super::resolve::{Assignment, Assignments, Spec};
 use super::values::boolean;
 
 const OUR_SECTION: &str = "haproxy";

@@ -21,7 +21,7 @@ pub fn parse(text: &str) -> Result<Vec<Entry>, SyntaxError> {
     let mut section = None;
     let mut may_continue = false;
 
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = text.replace("\r\n", "\n");
     for (raw, line) in text.split(['\n', '\r']).zip(1..) {
         let error = |cause| SyntaxError { line, cause };
         let content = raw.trim();

@@ -1,4 +1,6 @@
-//! Configuration files in oslo's dialect, and flags, into the typed settings of all three modes.
+//! Turns flags, and configuration files in oslo's dialect, into the typed settings of all three modes.
+//!
+//! Each file uses only those before it: `ini`, `values`, `resolve`, `options`, `advice`.
 
 mod advice;
 mod ini;
@@ -15,17 +17,6 @@ use anyhow::Result;
 pub use self::options::*;
 use self::resolve::Assignments;
 pub use self::values::{CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress};
-
-/// Where a standalone agent keeps its state unless told otherwise.
-pub const STANDALONE_STATE_DIR: &str = "/var/lib/lbaas-agent";
-
-/// Where the load balancers come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mode {
-    Neutron,
-    Standalone,
-    Octavia,
-}
 
 /// The flags of every command that reads settings.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -51,11 +42,11 @@ pub struct Flags {
 impl Settings {
     /// Reads the files that `flags` name. The flags themselves win over every file.
     pub fn load(flags: &Flags, mode: Mode) -> Result<Self> {
-        let mut assignments = Assignments::new(mode);
+        let mut assignments = Assignments::new(defaults(mode), FORMER_NAMES);
         for path in &flags.config {
             assignments.add_path(path)?;
         }
-        let mut settings = Self::from_assignments(&assignments)?;
+        let mut settings = Self::with_warnings(&assignments, mode)?;
 
         if let Some(directory) = &flags.state_dir {
             settings.haproxy.loadbalancer_state_path = std::path::absolute(directory)?;
@@ -70,8 +61,12 @@ impl Settings {
     /// The settings that one file with this text gives.
     #[cfg(test)]
     pub fn parse(text: &str) -> Result<Self> {
-        let mut assignments = Assignments::new(Mode::Neutron);
-        assignments.add_text("test.conf".as_ref(), text)?;
-        Self::from_assignments(&assignments)
+        let mut assignments = Assignments::new(defaults(Mode::Neutron), FORMER_NAMES);
+        assignments.add_content("test.conf".as_ref(), text.as_bytes())?;
+        Self::with_warnings(&assignments, Mode::Neutron)
+    }
+
+    fn with_warnings(assignments: &Assignments, mode: Mode) -> Result<Self> {
+        Ok(Self { warnings: advice::warnings(assignments), ..Self::from_assignments(assignments, mode)? })
     }
 }

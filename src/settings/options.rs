@@ -6,21 +6,30 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::resolve::Assignments;
+use super::resolve::{Assignments, Name, Spec};
 use super::values::*;
 
-pub(super) struct Spec {
-    pub section: &'static str,
-    pub name: &'static str,
-    pub default: &'static str,
-    #[cfg(test)]
-    pub help: &'static [&'static str],
+/// Where a standalone agent keeps its state unless told otherwise.
+pub const STANDALONE_STATE_DIR: &str = "/var/lib/lbaas-agent";
+
+/// Where the load balancers come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Mode {
+    Neutron,
+    Standalone,
+    Octavia,
 }
 
-impl Spec {
-    pub fn is(&self, section: &str, name: &str) -> bool {
-        self.name.eq_ignore_ascii_case(name) && self.section.eq_ignore_ascii_case(section)
-    }
+/// Every option, with the default that it has in this mode.
+pub(super) fn defaults(mode: Mode) -> Vec<Spec> {
+    let default = |spec: &Spec| match (mode, spec.name) {
+        (Mode::Standalone, "state_path") => STANDALONE_STATE_DIR,
+        (Mode::Standalone, "loadbalancer_state_path") => "$state_path",
+        (Mode::Standalone, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
+        (Mode::Octavia, "control_exchange") => "octavia",
+        _ => spec.default,
+    };
+    OPTIONS.iter().map(|spec| Spec { default: default(spec), ..*spec }).collect()
 }
 
 /// Each option is `[section] name: Type = "default", parser;` under its help text.
@@ -31,7 +40,7 @@ macro_rules! options {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub $group: $Group,)+
-            pub mode: super::Mode,
+            pub mode: Mode,
             /// Options that are misspelt, or set but not honoured. `logging::start` logs them.
             pub warnings: Vec<String>,
         }
@@ -52,13 +61,13 @@ macro_rules! options {
         },)+)+];
 
         impl Settings {
-            pub(super) fn from_assignments(assignments: &Assignments) -> anyhow::Result<Self> {
+            pub(super) fn from_assignments(assignments: &Assignments, mode: Mode) -> anyhow::Result<Self> {
                 Ok(Self {
                     $($group: $Group {
                         $($name: assignments.value(stringify!($section), stringify!($name), $parse)?,)+
                     },)+
-                    mode: assignments.mode,
-                    warnings: super::advice::warnings(assignments),
+                    mode,
+                    warnings: Vec::new(),
                 })
             }
         }
@@ -232,8 +241,6 @@ options! {
         [service_auth] keyfile: Option<PathBuf> = "", optional(path);
     }
 }
-
-type Name = (&'static str, &'static str);
 
 const RABBIT: &str = "oslo_messaging_rabbit";
 

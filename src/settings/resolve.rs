@@ -6,13 +6,30 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::options::{FORMER_NAMES, OPTIONS, Spec};
-use super::{Mode, STANDALONE_STATE_DIR, ini};
+use super::ini;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_VALUE_BYTES: usize = 64 << 10;
-/// Substitutions for one option. This also ends a cycle.
+/// The most `$name` references that are followed for one option, which also stops a cycle of them.
 const MAX_SUBSTITUTIONS: u32 = 100;
+
+/// A section, and an option's name in it.
+pub type Name = (&'static str, &'static str);
+
+/// An option that the agent reads.
+pub struct Spec {
+    pub section: &'static str,
+    pub name: &'static str,
+    pub default: &'static str,
+    #[cfg(test)]
+    pub help: &'static [&'static str],
+}
+
+impl Spec {
+    pub fn is(&self, section: &str, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name) && self.section.eq_ignore_ascii_case(section)
+    }
+}
 
 pub struct Assignment {
     pub section: String,
@@ -30,13 +47,15 @@ impl Assignment {
 
 /// Every assignment of every file, in the order read.
 pub struct Assignments {
-    pub mode: Mode,
+    options: Vec<Spec>,
+    /// Older names, each with its present one.
+    former_names: &'static [(Name, Name)],
     all: Vec<Assignment>,
 }
 
 impl Assignments {
-    pub fn new(mode: Mode) -> Self {
-        Self { mode, all: Vec::new() }
+    pub fn new(options: Vec<Spec>, former_names: &'static [(Name, Name)]) -> Self {
+        Self { options, former_names, all: Vec::new() }
     }
 
     /// Adds a file, or the `*.conf` files of a directory in the order of their names.
@@ -61,15 +80,16 @@ impl Assignments {
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than {} MiB", path.display(), MAX_FILE_BYTES >> 20);
-        // Lossy, so that a comment in another encoding does no harm. A value that we read is checked later.
-        self.add_text(path, &String::from_utf8_lossy(&bytes))
+        self.add_content(path, &bytes)
     }
 
-    pub fn add_text(&mut self, path: &Path, text: &str) -> Result<()> {
+    pub fn add_content(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        // This follows a byte-order mark, UTF-16's too. A bad byte becomes U+FFFD, which is harmless in a comment.
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let path = path.display();
-        for ini::Entry { section, name, value, line } in ini::parse(text).map_err(|error| anyhow!("{path}:{error}"))? {
+        for ini::Entry { section, name, value, line } in ini::parse(&text).map_err(|error| anyhow!("{path}:{error}"))? {
             let mut assignment = Assignment { section, name, value, place: format!("{path}:{line}") };
-            if let Some((_, (section, name))) = FORMER_NAMES.iter().find(|(old, _)| assignment.is(old.0, old.1)) {
+            if let Some((_, (section, name))) = self.former_names.iter().find(|(old, _)| assignment.is(old.0, old.1)) {
                 (assignment.section, assignment.name) = (section.to_ascii_lowercase(), (*name).to_owned());
             }
             self.all.push(assignment);
@@ -105,17 +125,7 @@ impl Assignments {
 
     fn text(&self, section: &str, name: &str) -> Option<&str> {
         let assigned = self.last(section, name).map(|assignment| assignment.value.as_str());
-        assigned.or_else(|| OPTIONS.iter().find(|spec| spec.is(section, name)).map(|spec| self.default(spec)))
-    }
-
-    fn default(&self, spec: &Spec) -> &'static str {
-        match (self.mode, spec.name) {
-            (Mode::Standalone, "state_path") => STANDALONE_STATE_DIR,
-            (Mode::Standalone, "loadbalancer_state_path") => "$state_path",
-            (Mode::Octavia, "control_exchange") => "octavia",
-            (Mode::Standalone, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
-            _ => spec.default,
-        }
+        assigned.or_else(|| self.options.iter().find(|spec| spec.is(section, name)).map(|spec| spec.default))
     }
 
     /// Errors do not quote the name that was not found: it is most often the tail of a password.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::resolve::Spec;
 use super::*;
 
 fn error(text: &str) -> String {
