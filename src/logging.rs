@@ -1,38 +1,33 @@
 //! The log: to the journal with fields, or to a file or standard error as text or JSON.
 //!
-//! A line carries the fields of the spans around it, so work on a load balancer runs in
-//! `info_span!("pass", lb_id = %id, request_id)`. Every value is escaped here, once for all destinations, so that
-//! tenant text can neither forge a line nor drive a terminal.
+//! A line carries the fields of the spans around it, such as `lb_id`. tracing's `fmt` layer gathers them, and hands
+//! each event over as JSON. Every value is then escaped here, once for all destinations, so that tenant text can
+//! neither forge a line nor steer a terminal. Neither `fmt` nor `tracing-journald` would do that.
 
-use std::fmt::{self, Write as _};
-use std::fs::{self, File};
-use std::io::{self, Write as _};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tracing::field::{Field, Visit};
-use tracing::{Event, Level, Subscriber, span};
+use serde_json::{Map, Value};
+use tracing::{Level, Subscriber};
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::layer::SubscriberExt;
 
 use crate::model::Printable;
 use crate::settings::{Logging, Settings};
 
 const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
-/// Longer values are cut, so that a line always fits one datagram.
+/// Longer values are cut, so that a line always fits one of the journal's datagrams.
 const MAX_VALUE_BYTES: usize = 8 << 10;
 
 /// Starts the log, and writes to it the warnings about the settings.
 pub fn start(settings: &Settings) -> Result<()> {
-    let options = &settings.logging;
-    // Libraries stay silent: their failures reach us as errors, and their debug lines hold whole messages, keys included.
-    let filter =
-        Targets::new().with_target(env!("CARGO_CRATE_NAME"), if options.debug { Level::DEBUG } else { Level::INFO });
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Log::open(options)?).with(filter))?;
+    tracing::subscriber::set_global_default(subscriber(&settings.logging)?)?;
     for warning in &settings.warnings {
         tracing::warn!("{warning}");
     }
@@ -46,161 +41,131 @@ pub fn write_above(bar: Option<indicatif::ProgressBar>) {
     *PROGRESS.lock() = bar;
 }
 
-struct Log {
-    file: Option<Mutex<LogFile>>,
+fn subscriber(options: &Logging) -> Result<impl Subscriber + use<>> {
+    let file = match (&options.log_dir, &options.log_file) {
+        (Some(directory), Some(file)) => Some(directory.join(file)),
+        (Some(directory), None) => Some(directory.join(format!("{}.log", program_name()))),
+        (None, file) => file.clone(),
+    };
+    if let Some(path) = &file {
+        open(path).with_context(|| format!("cannot open the log file {}", path.display()))?;
+    }
+    let is_service = file.is_none() && !options.use_stderr && !options.use_json && stderr_is_journal();
+    let journal = (options.use_journal || is_service).then(UnixDatagram::unbound).transpose()?;
+    let stderr = options.use_stderr || (file.is_none() && journal.is_none());
+    let destinations = Arc::new(Destinations { file, journal, stderr, json: options.use_json });
+
+    let layer = tracing_subscriber::fmt::layer().json().without_time().with_writer(destinations);
+    // Libraries stay silent: their failures reach us as errors, and their debug lines can hold private keys.
+    let filter =
+        Targets::new().with_target(env!("CARGO_CRATE_NAME"), if options.debug { Level::DEBUG } else { Level::INFO });
+    Ok(tracing_subscriber::registry().with(layer).with(filter))
+}
+
+struct Destinations {
+    /// Opened for each line, so that logrotate may move it without a signal.
+    file: Option<PathBuf>,
     journal: Option<UnixDatagram>,
     stderr: bool,
     json: bool,
 }
 
-impl Log {
-    fn open(options: &Logging) -> Result<Self> {
-        let path = match (&options.log_dir, &options.log_file) {
-            (Some(directory), Some(file)) => Some(directory.join(file)),
-            (Some(directory), None) => Some(directory.join(format!("{}.log", program_name()))),
-            (None, file) => file.clone(),
-        };
-        let file = path
-            .map(|path| LogFile::open(&path).with_context(|| format!("cannot open the log file {}", path.display())))
-            .transpose()?;
-        let is_service = file.is_none() && !options.use_stderr && !options.use_json && stderr_is_journal();
-        let journal = (options.use_journal || is_service).then(UnixDatagram::unbound).transpose()?;
-        let stderr = options.use_stderr || (file.is_none() && journal.is_none());
-        Ok(Self { file: file.map(Mutex::new), journal, stderr, json: options.use_json })
-    }
-
-    fn write(&self, level: Level, fields: &Fields) {
-        let line = || if self.json { fields.json(level) } else { fields.text(level) };
+/// `fmt` writes one whole event in each call.
+impl Write for &Destinations {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let line = Line::from(serde_json::from_slice::<Event>(event)?);
+        let text = if self.json { line.json() } else { line.text() };
         let mut is_lost = false;
         if let Some(journal) = &self.journal {
-            is_lost |= journal.send_to(fields.journal(level).as_bytes(), JOURNAL_SOCKET).is_err();
+            is_lost |= journal.send_to(line.journal_entry().as_bytes(), JOURNAL_SOCKET).is_err();
         }
-        if let Some(file) = &self.file {
-            is_lost |= file.lock().append(&line()).is_err();
+        if let Some(path) = &self.file {
+            is_lost |= open(path).and_then(|mut file| file.write_all(text.as_bytes())).is_err();
         }
         if self.stderr || is_lost {
             // There is nowhere left to report a failure.
-            let write = || drop(io::stderr().write_all(line().as_bytes()));
+            let write = || drop(io::stderr().write_all(text.as_bytes()));
             PROGRESS.lock().as_ref().map_or_else(write, |bar| bar.suspend(write));
         }
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Log {
-    fn on_new_span(&self, attributes: &span::Attributes<'_>, id: &span::Id, context: Context<'_, S>) {
-        let mut fields = Fields::default();
-        attributes.record(&mut fields);
-        if let Some(span) = context.span(id) {
-            span.extensions_mut().insert(fields);
-        }
-    }
-
-    fn on_record(&self, id: &span::Id, values: &span::Record<'_>, context: Context<'_, S>) {
-        if let Some(span) = context.span(id)
-            && let Some(fields) = span.extensions_mut().get_mut::<Fields>()
-        {
-            values.record(fields);
-        }
-    }
-
-    fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let mut fields = Fields::default();
-        for span in context.event_scope(event).into_iter().flat_map(|scope| scope.from_root()) {
-            for (name, value) in span.extensions().get::<Fields>().into_iter().flat_map(|outer| &outer.named) {
-                fields.set(name, value.clone());
-            }
-        }
-        event.record(&mut fields);
-        self.write(*event.metadata().level(), &fields);
-    }
+/// An event as `fmt` writes it. Each span has its own name under `name`, beside its fields.
+#[derive(serde::Deserialize)]
+struct Event {
+    level: String,
+    fields: Map<String, Value>,
+    #[serde(default)]
+    spans: Vec<Map<String, Value>>,
 }
 
-/// What a line or a span says, already escaped.
-#[derive(Default)]
-struct Fields {
+/// An event with its values escaped and cut.
+struct Line {
+    level: String,
     message: String,
-    named: Vec<(&'static str, String)>,
+    fields: Vec<(String, String)>,
 }
 
-impl Fields {
-    fn set(&mut self, name: &'static str, value: String) {
-        if name == "message" {
-            self.message = value;
-        } else {
-            self.named.retain(|(other, _)| *other != name);
-            self.named.push((name, value));
+impl From<Event> for Line {
+    fn from(Event { level, mut fields, spans }: Event) -> Self {
+        let message = fields.remove("message").map(printable).unwrap_or_default();
+        let mut line = Self { level, message, fields: Vec::new() };
+        for (name, value) in spans.into_iter().flatten().filter(|(name, _)| name != "name").chain(fields) {
+            line.fields.retain(|(outer, _)| *outer != name);
+            line.fields.push((name, printable(value)));
         }
+        line
+    }
+}
+
+impl Line {
+    fn message_with_fields(&self) -> String {
+        let fields =
+            self.fields.iter().map(|(name, value)| match value.is_empty() || value.contains([' ', '"', '=']) {
+                true => format!(" {name}=\"{}\"", value.replace('"', "\\\"")),
+                false => format!(" {name}={value}"),
+            });
+        self.message.clone() + &fields.collect::<String>()
     }
 
-    fn sentence(&self) -> String {
-        let mut sentence = self.message.clone();
-        for (name, value) in &self.named {
-            let _ = if value.is_empty() || value.contains([' ', '"', '=']) {
-                write!(sentence, " {name}=\"{}\"", value.replace('"', "\\\""))
-            } else {
-                write!(sentence, " {name}={value}")
-            };
-        }
-        sentence
+    fn text(&self) -> String {
+        format!("{:.3} {:5} {}\n", jiff::Timestamp::now(), self.level, self.message_with_fields())
     }
 
-    fn text(&self, level: Level) -> String {
-        format!("{:.3} {level:5} {}\n", jiff::Timestamp::now(), self.sentence())
-    }
-
-    fn json(&self, level: Level) -> String {
+    fn json(&self) -> String {
         let time = format!("{:.3}", jiff::Timestamp::now());
-        let fixed = [("time", time.as_str()), ("level", level.as_str()), ("message", self.message.as_str())];
-        let named = self.named.iter().map(|(name, value)| (*name, value.as_str()));
-        format!("{}\n", named.chain(fixed).collect::<serde_json::Value>())
+        let fixed = [("time", time.as_str()), ("level", &self.level), ("message", &self.message)];
+        let fields = self.fields.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        format!("{}\n", fields.chain(fixed).collect::<Value>())
     }
 
     /// The journal's native protocol, in the simple form that values without newlines allow.
-    fn journal(&self, level: Level) -> String {
-        let priority = match level {
-            Level::ERROR => 3,
-            Level::WARN => 4,
-            Level::INFO => 6,
+    fn journal_entry(&self) -> String {
+        let priority = match self.level.as_str() {
+            "ERROR" => 3,
+            "WARN" => 4,
+            "INFO" => 6,
             _ => 7,
         };
-        let mut entry = format!("PRIORITY={priority}\nSYSLOG_IDENTIFIER=lbaas-agent\nMESSAGE={}\n", self.sentence());
-        for (name, value) in &self.named {
-            let _ = writeln!(entry, "{}={value}", name.to_ascii_uppercase().replace('.', "_"));
-        }
-        entry
+        let fields = self.fields.iter().map(|(name, value)| format!("{}={value}\n", name.to_ascii_uppercase()));
+        let (message, fields) = (self.message_with_fields(), fields.collect::<String>());
+        format!("PRIORITY={priority}\nSYSLOG_IDENTIFIER=lbaas-agent\nMESSAGE={message}\n{fields}")
     }
 }
 
-impl Visit for Fields {
-    fn record_str(&mut self, field: &Field, value: &str) {
-        let kept = &value[..value.floor_char_boundary(MAX_VALUE_BYTES)];
-        self.set(field.name(), Printable(kept).to_string() + if kept.len() < value.len() { "…" } else { "" });
-    }
-
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.record_str(field, &format!("{value:?}"));
-    }
+fn printable(value: Value) -> String {
+    let text = if let Value::String(text) = value { text } else { value.to_string() };
+    let kept = &text[..text.floor_char_boundary(MAX_VALUE_BYTES)];
+    Printable(kept).to_string() + if kept.len() < text.len() { "…" } else { "" }
 }
 
-/// A file that is opened again once its path names another, so that rotation needs no signal.
-struct LogFile {
-    path: PathBuf,
-    file: File,
-    inode: u64,
-}
-
-impl LogFile {
-    fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().create(true).append(true).mode(0o640).open(path)?;
-        Ok(Self { path: path.to_owned(), inode: file.metadata()?.ino(), file })
-    }
-
-    fn append(&mut self, line: &str) -> io::Result<()> {
-        if !fs::metadata(&self.path).is_ok_and(|present| present.ino() == self.inode) {
-            *self = Self::open(&self.path)?;
-        }
-        self.file.write_all(line.as_bytes())
-    }
+fn open(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).mode(0o640).open(path)
 }
 
 /// The name that the program was started by, which may be the Python agent's.
@@ -209,7 +174,8 @@ fn program_name() -> String {
     program.file_name().map_or("lbaas-agent".into(), |name| name.to_string_lossy().into_owned())
 }
 
-/// systemd names the stream that it gave us. A mere descendant of a service inherits the name but not the stream.
+/// systemd puts the device and inode of its stream in `JOURNAL_STREAM`. That the variable is set is not enough: a
+/// process inherits it even if its standard error is redirected.
 fn stderr_is_journal() -> bool {
     let stream = rustix::fs::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
     stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
@@ -217,14 +183,16 @@ fn stderr_is_journal() -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     /// Runs `work` with a log in `agent.log` of a new directory, and returns the directory.
     fn logged(options: &str, work: impl FnOnce(&Path)) -> tempfile::TempDir {
         let directory = tempfile::tempdir().unwrap();
         let text = format!("[DEFAULT]\nlog_dir = {}\nlog_file = agent.log\n{options}", directory.path().display());
-        let log = Log::open(&Settings::parse(&text).unwrap().logging).unwrap();
-        tracing::subscriber::with_default(tracing_subscriber::registry().with(log), || work(directory.path()));
+        let log = subscriber(&Settings::parse(&text).unwrap().logging).unwrap();
+        tracing::subscriber::with_default(log, || work(directory.path()));
         directory
     }
 
@@ -253,6 +221,37 @@ mod tests {
             serde_json::from_str(&read(&logged("use_json = true", log_tenant_text), "agent.log")).unwrap();
         assert_eq!([&line["level"], &line["lb_id"], &line["request_id"]], ["WARN", "web", "req-1"]);
         assert_eq!(line["message"], r"one\nINFO two \u{1b}[2J");
+    }
+
+    #[test]
+    fn an_inner_field_replaces_an_outer_one_and_every_value_is_text() {
+        let directory = logged("use_json = true", |_| {
+            let _span = tracing::info_span!("pass", lb_id = "outer", request_id = None::<&str>).entered();
+            tracing::info!(lb_id = "inner", milliseconds = 5, "done");
+        });
+        let mut line: Map<String, Value> = serde_json::from_str(&read(&directory, "agent.log")).unwrap();
+        line.remove("time").unwrap().as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+        let expected = serde_json::json!({"level": "INFO", "message": "done", "lb_id": "inner", "milliseconds": "5"});
+        assert_eq!(Value::Object(line), expected);
+    }
+
+    #[test]
+    fn a_value_cannot_add_a_field_to_a_journal_entry() {
+        let event = r#"{"level": "WARN", "fields": {"message": "a\nPRIORITY=0"}, "spans": [{"lb_id": "web"}]}"#;
+        assert_eq!(
+            Line::from(serde_json::from_str::<Event>(event).unwrap()).journal_entry(),
+            "PRIORITY=4\nSYSLOG_IDENTIFIER=lbaas-agent\nMESSAGE=a\\nPRIORITY=0 lb_id=web\nLB_ID=web\n"
+        );
+    }
+
+    #[test]
+    fn debug_adds_our_own_lines_and_never_a_librarys() {
+        let work = |_: &Path| {
+            tracing::debug!("ours");
+            tracing::error!(target: "lapin", "theirs");
+        };
+        assert_eq!(read(&logged("", work), "agent.log"), "");
+        assert!(read(&logged("debug = true", work), "agent.log").ends_with(" DEBUG ours\n"));
     }
 
     #[test]
