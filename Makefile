@@ -8,8 +8,8 @@ TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --prese
 # Passed on to the test runner or the benchmark, as in `make test OPTIONS=udp`.
 OPTIONS :=
 
-.PHONY: build release demo lint test test-packages interop interop-neutron interop-octavia tempest deb \
-	lab-environments bench bench-scale bench-tuning bench-neutron bench-octavia
+.PHONY: build release demo lint test test-packages interop interop-neutron interop-octavia tempest \
+	deb lab-environments bench bench-scale bench-tuning bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
 
@@ -29,11 +29,13 @@ test-packages:
 	scripts/install-packages gcc libc6-dev libssl-dev libpcre2-dev pkg-config $$(cat scripts/test-packages)
 
 lint: test-packages
+	scripts/install-tool cargo-deny
 	scripts/lint
 
 test: lint
 	$(AS_ROOT) scripts/fetch-haproxies
 	$(AS_ROOT) scripts/fetch-systemd-root
+	scripts/install-tool cargo-deb
 	cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest
 	cargo nextest run --locked $(TEST_RUNNER) $(OPTIONS)
 
@@ -53,7 +55,9 @@ tempest: build test-packages
 	$(AS_ROOT) tests/octavia/run-tempest $(AGENT) $(OPTIONS)
 
 deb: release
-	packaging/build-deb $(RELEASE)
+	scripts/install-packages dpkg-dev
+	scripts/install-tool cargo-deb
+	scripts/cargo-deb $(RELEASE) --output target/debian/
 
 bench: bench-scale bench-tuning bench-neutron bench-octavia
 

@@ -1,6 +1,8 @@
 //! The Debian package and its units, under a real systemd.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
@@ -35,12 +37,8 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
             host.udp_member("dns", "192.0.2.21:53"),
         ];
         let system = Container::boot();
-        for (directory, revision) in [("root", 1), ("root/upgrade", 2)] {
-            let (project, output) = (env!("CARGO_MANIFEST_DIR"), system.root.join(directory));
-            let mut build = std::process::Command::new(format!("{project}/packaging/build-deb"));
-            build.arg(BINARY).arg(output).arg(revision.to_string()).env("DPKG_DEB_COMPRESSOR_TYPE", "none");
-            run(&mut build).ok().unwrap();
-        }
+        build_package(&system.root.join("root/"), "1");
+        build_package(&system.root.join("root/upgrade/"), "2");
         system.sh("echo python >/usr/bin/neutron-lbaasv2-agent");
 
         system.sh(&documented("## Install"));
@@ -80,6 +78,15 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
     });
 }
 
+fn build_package(directory: &Path, revision: &str) {
+    let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cargo-deb"));
+    build.args([BINARY, "--deb-revision", revision, "--fast", "--compress-type", "gz", "--compress-system"]);
+    // cargo-deb runs cargo, which sudo has taken off the PATH.
+    let cargo = Path::new(env!("CARGO")).parent().unwrap().display();
+    build.env("PATH", format!("{cargo}:{}", std::env::var("PATH").unwrap()));
+    run(build.arg("--output").arg(directory)).ok().unwrap();
+}
+
 /// The first block of commands under a heading of the manual.
 fn documented(heading: &str) -> String {
     let (_, section) = include_str!("../../docs/operations.md").split_once(&format!("\n{heading}\n")).unwrap();
@@ -87,7 +94,12 @@ fn documented(heading: &str) -> String {
 }
 
 fn check_installation(system: &Container) {
+    assert!(system.sh("dpkg-query --control-show lbaas-agent md5sums").contains("usr/bin/lbaas-agent"));
     assert_eq!(system.sh("dpkg --verify lbaas-agent"), "");
+    // cargo-deb only warns when it cannot find the libraries.
+    assert!(system.sh("dpkg-query --show --showformat='${Depends}' lbaas-agent").contains("libc6 (>= "));
+    let modes = system.sh(&format!("stat --format=%a /etc/lbaas-agent/agent.conf {FILES} /var/log/lbaas-agent"));
+    assert_eq!(modes, "600\n755\n755");
     assert_eq!(system.sh("systemd-analyze verify --man=no /lib/systemd/system/lbaas-agent-*.service 2>&1"), "");
     assert!(system.sh("neutron-lbaasv2-agent --version").starts_with("lbaas-agent "));
     assert!(system.sh("zcat /usr/share/man/man8/lbaas-agent.8.gz").contains("doctor"));
