@@ -8,7 +8,7 @@ TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --prese
 # Passed on to the test runner or the benchmark, as in `make test OPTIONS=udp`.
 OPTIONS :=
 
-.PHONY: build release demo lint test test-packages interop interop-neutron interop-octavia tempest \
+.PHONY: build release demo lint test test-provider test-packages interop interop-neutron interop-octavia tempest \
 	deb lab-environments bench bench-scale bench-tuning bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
@@ -38,6 +38,10 @@ test: lint
 	scripts/install-tool cargo-deb
 	cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest
 	cargo nextest run --locked $(TEST_RUNNER) $(OPTIONS)
+	$(if $(OPTIONS),,$(MAKE) --no-print-directory test-provider)
+
+test-provider: test-packages
+	$(AS_ROOT) scripts/test-provider
 
 lab-environments: test-packages
 	$(AS_ROOT) tests/neutron/lab/neutron-lab install-python
