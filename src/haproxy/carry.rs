@@ -13,7 +13,7 @@ use crate::model::{Id, Persistence, Pool, PoolProtocol};
 /// The server state file for `new`.
 ///
 /// haproxy's own dump would override a changed port and keep a lifted maintenance. So every value here comes from the
-/// new configuration, except the verdicts of checks on members that have not moved.
+/// new configuration, except the check results of members whose address and port are the same.
 pub fn server_states(old: &Layout, new: &Layout, seen: &[ServerStats], withheld: &BTreeSet<Id>) -> String {
     const STOPPED: u8 = 0;
     const RUNNING: u8 = 2;
@@ -26,12 +26,12 @@ pub fn server_states(old: &Layout, new: &Layout, seen: &[ServerStats], withheld:
         let Some(endpoint) = server.endpoint() else { continue };
         let checked = server.has("check");
         let unmoved = old.servers.get(target).is_some_and(|old| old.endpoint() == Some(endpoint));
-        let verdict = seen.get(&(&**backend, &**name)).filter(|_| checked && unmoved).map(|s| (s.state, s.health));
+        let last_result = seen.get(&(&**backend, &**name)).filter(|_| checked && unmoved).map(|s| (s.state, s.health));
         let (rise, fall) = (server.number("rise").unwrap_or(2).max(1), server.number("fall").unwrap_or(3).max(1));
-        let (state, maintenance, health) = match verdict {
+        let (state, maintenance, health) = match last_result {
             _ if withheld.contains(&**name) => (STOPPED, 1, 0),
             Some((State::Down, Some(health))) => (STOPPED, 0, health.min(rise - 1)),
-            Some((State::Up, Some(health))) => (RUNNING, 0, health.clamp(rise, rise + fall - 1)),
+            Some((State::Up, Some(health))) => (RUNNING, 0, health.clamp(rise, rise.saturating_add(fall - 1))),
             _ => continue,
         };
         let check = if checked { CHECK_CONFIGURED_AND_ENABLED } else { 0 };
@@ -71,7 +71,8 @@ pub async fn read_stick_tables(session: &mut Session) -> Result<BTreeMap<String,
 }
 
 impl StickTable {
-    fn parse(dump: &str) -> Self {
+    /// Reads the reply to `show table NAME`.
+    pub fn parse(dump: &str) -> Self {
         let mut lines = dump.lines();
         let header = lines.next().unwrap_or_default();
         let capacity = header.split(", ").find_map(|field| field.strip_prefix("size:")?.parse().ok()).unwrap_or(0);
@@ -96,7 +97,7 @@ impl StickTable {
         let room = if self.capacity == 0 { usize::MAX } else { self.capacity };
         let entries = self.members.iter().map(|(key, member)| (&**key, &**member));
         let entries = entries.chain(earlier.filter(|(key, _)| !self.members.contains_key(*key)));
-        entries.filter(suits(pool)).take(room).flat_map(|(key, member)| [key, " ", member, "\n"]).collect()
+        entries.filter(is_usable_by(pool)).take(room).flat_map(|(key, member)| [key, " ", member, "\n"]).collect()
     }
 
     /// The commands that bring the `loaded` map, known to haproxy as `file`, up to date with this table.
@@ -106,12 +107,18 @@ impl StickTable {
             None => Some(format!("add map {file} {key} {member}")),
             Some(known) => (*known != member).then(|| format!("set map {file} {key} {member}")),
         };
-        self.members.iter().map(|(key, member)| (&**key, &**member)).filter(suits(pool)).filter_map(amend).collect()
+        self.members
+            .iter()
+            .map(|(key, member)| (&**key, &**member))
+            .filter(is_usable_by(pool))
+            .filter_map(amend)
+            .collect()
     }
 }
 
-/// Clients choose the keys, and one of the wrong kind would make haproxy refuse the map.
-fn suits(pool: &Pool) -> impl Fn(&(&str, &str)) -> bool {
+/// Whether an entry names one of the pool's members and has its kind of key. Clients choose the keys, and one of the
+/// wrong kind would make haproxy refuse the map.
+fn is_usable_by(pool: &Pool) -> impl Fn(&(&str, &str)) -> bool {
     let members: BTreeSet<&str> = pool.members.iter().map(|member| &*member.id).collect();
     move |(key, member)| {
         members.contains(member)
@@ -122,7 +129,7 @@ fn suits(pool: &Pool) -> impl Fn(&(&str, &str)) -> bool {
     }
 }
 
-/// From the escapes of `show table` to the output of haproxy's `hex` converter.
+/// Turns a key as `show table` escapes it into what haproxy's `hex` converter gives for the same bytes.
 fn hexadecimal(escaped: &str) -> Option<String> {
     let mut bytes = escaped.bytes();
     let mut text = String::new();
@@ -146,6 +153,7 @@ fn hexadecimal(escaped: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::haproxy::stats::Stats;
     use crate::model::example::{self, id};
 
     #[test]
@@ -179,6 +187,13 @@ mod tests {
              0 web 0 pinged - 0 1 1 1 0 1 0 0 0 0 0 0 - 80 -\n\
              0 web 0 well - 2 0 1 1 0 1 0 2 6 0 0 0 - 80 -\n"
         );
+    }
+
+    #[test]
+    fn the_largest_rise_and_fall_do_not_overflow() {
+        let layout = Layout::parse("backend web\nserver m 192.0.2.1:80 check rise 4294967295 fall 4294967295");
+        let seen = Stats::parse("# pxname,svname,type,status,check_health\nweb,m,2,UP,1").servers;
+        assert!(server_states(&layout, &layout, &seen, &BTreeSet::new()).contains(" 4294967295 "));
     }
 
     #[test]

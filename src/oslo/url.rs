@@ -56,11 +56,10 @@ impl TransportUrl {
         let brokers = (if hosts.is_empty() { vec!["localhost"] } else { hosts }.into_iter().zip(1..))
             .map(|(host, position)| broker(host).with_context(|| format!("host number {position}")))
             .collect::<Result<_>>()?;
-        Ok(Self {
-            brokers,
-            vhost: if path.is_empty() { "/".into() } else { unescape(path)? },
-            query: url::form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
-        })
+        let vhost = if path.is_empty() { "/".into() } else { unescape(path)? };
+        // lapin panics at a longer one.
+        ensure!(vhost.len() <= 255, "its vhost is longer than the 255 bytes that AMQP allows");
+        Ok(Self { brokers, vhost, query: url::form_urlencoded::parse(query.as_bytes()).into_owned().collect() })
     }
 
     /// As in oslo, the query string overrides `[oslo_messaging_rabbit]`.
@@ -98,6 +97,10 @@ fn broker(text: &str) -> Result<Broker> {
         None => address.split_once(':').unwrap_or((address, "")),
     };
     ensure!(!host.is_empty(), "it has no name");
+    ensure!(
+        !host.contains(|c: char| c.is_control() || "[]".contains(c)),
+        "its name holds a control character or a stray bracket"
+    );
     let port = match port {
         "" => DEFAULT_PORT,
         digits => digits.parse().ok().with_context(|| format!("its port is not a number up to 65535; {ESCAPING}"))?,
@@ -138,6 +141,16 @@ mod tests {
         let url = TransportUrl::parse("rabbit://mq/?ssl=True&ssl_ca_file=%2Fca.pem").unwrap();
         url.override_settings(&mut settings).unwrap();
         assert_eq!((settings.ssl, settings.ssl_ca_file), (true, Some("/ca.pem".into())));
+    }
+
+    #[test]
+    fn what_cannot_be_sent_or_shown_is_refused() {
+        let refusal = |text: &str| TransportUrl::parse(text).err().map(|error| format!("{error:#}"));
+        for text in ["rabbit://\x7f", "rabbit://[[]:1", "rabbit://mq]"] {
+            assert!(refusal(text).unwrap().starts_with("host number 1: its name holds a"), "{text:?}");
+        }
+        assert_eq!(refusal(&format!("rabbit://mq/{}", "%76".repeat(255))), None);
+        assert!(refusal(&format!("rabbit://mq/{}", "v".repeat(256))).unwrap().contains("longer than the 255 bytes"));
     }
 
     #[test]

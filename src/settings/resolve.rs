@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 
 use super::ini;
 
@@ -12,6 +12,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_VALUE_BYTES: usize = 64 << 10;
 /// The most `$name` references that are followed for one option, which also stops a cycle of them.
 const MAX_SUBSTITUTIONS: u32 = 100;
+const UNKNOWN_REFERENCE: &str = "a `$` is followed by a name that is not an option; write `$$` for a dollar sign";
 
 /// A section, and an option's name in it.
 pub type Name = (&'static str, &'static str);
@@ -107,30 +108,32 @@ impl Assignments {
 
     /// The typed value of one of our options.
     pub fn value<T>(&self, section: &str, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
-        let text = self.text(section, name).unwrap_or_default();
-        let checked = || {
-            if text.contains('\n') {
-                return Err("an indented line below continues its value; remove the indentation".to_owned());
-            }
-            if text.contains(char::REPLACEMENT_CHARACTER) {
-                return Err("the value is not UTF-8 text; save the file as UTF-8".to_owned());
-            }
-            parse(&self.substitute(section, text, &mut { MAX_SUBSTITUTIONS })?)
-        };
-        checked().map_err(|cause| match self.last(section, name) {
+        let text = self.substituted(section, name, &mut { MAX_SUBSTITUTIONS })?;
+        parse(&text).map_err(|cause| self.error(section, name, &cause))
+    }
+
+    fn error(&self, section: &str, name: &str, cause: &str) -> Error {
+        match self.last(section, name) {
             Some(assignment) => anyhow!("{}: [{section}] {name}: {cause}", assignment.place),
             None => anyhow!("[{section}] {name}: {cause}"),
-        })
+        }
     }
 
-    fn text(&self, section: &str, name: &str) -> Option<&str> {
-        let assigned = self.last(section, name).map(|assignment| assignment.value.as_str());
-        assigned.or_else(|| self.options.iter().find(|spec| spec.is(section, name)).map(|spec| spec.default))
+    fn written_or_default(&self, section: &str, name: &str) -> Option<&str> {
+        let written = self.last(section, name).map(|assignment| assignment.value.as_str());
+        written.or_else(|| self.options.iter().find(|spec| spec.is(section, name)).map(|spec| spec.default))
     }
 
-    /// Errors do not quote the name that was not found: it is most often the tail of a password.
-    fn substitute(&self, section: &str, text: &str, budget: &mut u32) -> Result<String, String> {
-        let text = text.replace("\\$", "$$");
+    /// An option's text with its `$` references replaced. A fault in an option that it refers to is reported there.
+    fn substituted(&self, section: &str, name: &str, budget: &mut u32) -> Result<String> {
+        let error = |cause: &str| self.error(section, name, cause);
+        let text = self.written_or_default(section, name).unwrap_or_default().replace("\\$", "$$");
+        if text.contains('\n') {
+            return Err(error("an indented line below continues its value; remove the indentation"));
+        }
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(error("the value is not UTF-8 text; save the file as UTF-8"));
+        }
         let mut result = String::new();
         let mut rest = text.as_str();
         while let Some((before, after)) = rest.split_once('$') {
@@ -140,19 +143,20 @@ impl Assignments {
                 rest = after.strip_prefix('$').unwrap_or(after);
                 continue;
             };
-            *budget = budget.checked_sub(1).ok_or("its `$` references form a cycle, or are too many")?;
+            *budget = budget.checked_sub(1).ok_or_else(|| error("its `$` references form a cycle, or are too many"))?;
             let candidates =
                 reference.split_once('.').map_or([(section, reference), ("DEFAULT", reference)], |one| [one; 2]);
-            let (section, value) = candidates
+            // The error does not quote the unknown name, which is most often the tail of a password.
+            let (section, name) = candidates
                 .into_iter()
-                .find_map(|(section, name)| Some((section, self.text(section, name)?)))
-                .ok_or("a `$` is followed by a name that is not an option; write `$$` for a dollar sign")?;
-            result.push_str(&self.substitute(section, value, budget)?);
+                .find(|(section, name)| self.written_or_default(section, name).is_some())
+                .ok_or_else(|| error(UNKNOWN_REFERENCE))?;
+            result.push_str(&self.substituted(section, name, budget)?);
             rest = after;
         }
         result.push_str(rest);
         if result.len() > MAX_VALUE_BYTES {
-            return Err(format!("the value is longer than {} KiB", MAX_VALUE_BYTES >> 10));
+            return Err(error(&format!("the value is longer than {} KiB", MAX_VALUE_BYTES >> 10)));
         }
         Ok(result)
     }

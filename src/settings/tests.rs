@@ -66,6 +66,37 @@ fn files_as_people_save_them_read_the_same() {
     }
 }
 
+fn load_bytes(bytes: &[u8]) -> Result<Settings> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    Settings::load(&Flags { config: vec![file.path().into()], ..Flags::default() }, Mode::Neutron)
+}
+
+#[test]
+fn a_byte_order_mark_gives_the_encoding_and_a_comment_may_be_in_any() {
+    let units = || "\u{feff}[agent]\r\navailability_zone = café".encode_utf16();
+    for bytes in [
+        units().flat_map(u16::to_le_bytes).collect(),
+        units().flat_map(u16::to_be_bytes).collect(),
+        b"[agent]\n# caf\xe9\navailability_zone = caf\xc3\xa9".to_vec(),
+    ] {
+        assert_eq!(load_bytes(&bytes).unwrap().agent.availability_zone, "café");
+    }
+}
+
+#[test]
+fn a_damaged_value_is_refused_at_its_own_line_even_if_a_reference_brings_it_in() {
+    for (bytes, expected) in [
+        (&b"[agent]\navailability_zone = caf\xe9"[..], ":2: [agent] availability_zone: the value is not UTF-8"),
+        (b"[agent]\navailability_zone = $z\nz = caf\xe9", ":3: [agent] z: the value is not UTF-8"),
+        (b"[agent]\navailability_zone = $z\nz = a\n b", ":3: [agent] z: an indented line below"),
+        (b"[haproxy]\nstate_path = /caf\xe9", ":2: [haproxy] state_path: the value is not UTF-8"),
+    ] {
+        let error = load_bytes(bytes).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
 #[test]
 fn references_are_substituted() {
     let user = |value: &str| {
@@ -133,7 +164,7 @@ fn a_password_reaches_no_message() {
 }
 
 #[test]
-fn slips_and_unhonoured_options_are_named() {
+fn misspelt_misplaced_and_unhonoured_options_are_named() {
     let text = "[DEFAULT]\nperiodic_intervall = 1\nreport_interval = 1\n[haprxy]\nthreads = 1\n\
                 [haproxy]\ncolour = red\njinja_config_template = /mine.j2";
     assert_eq!(
