@@ -47,7 +47,8 @@ impl Capabilities {
         Capabilities { version: Version { major, minor }, tls: true, prometheus: true }
     }
 
-    fn from_build_report(report: &str) -> Option<Capabilities> {
+    /// Reads what `haproxy -vv` prints.
+    pub fn from_build_report(report: &str) -> Option<Capabilities> {
         let (_, rest) = report.split_once("Proxy version ")?;
         let mut numbers = rest.split(|c: char| !c.is_ascii_digit()).map(str::parse);
         Some(Capabilities {

@@ -65,7 +65,7 @@ impl<'a> Layout<'a> {
         layout
     }
 
-    /// Disables the members that the agent's own probes found dead, which no file shows.
+    /// Disables the members that the agent's own probes found dead. The configuration file does not record those.
     pub fn withholding(mut self, members: &BTreeSet<Id>) -> Self {
         let names: BTreeSet<&str> = members.iter().map(|id| &**id).collect();
         for (target, server) in &mut self.servers {
@@ -84,7 +84,7 @@ impl<'a> Layout<'a> {
         self.sections.iter().filter_map(|section| section.header.strip_prefix("frontend ")).collect()
     }
 
-    /// Whether a file in another style, the Python agent's, has the listeners and the enabled members of `ours`.
+    /// Whether this file, which the Python agent wrote, has the same listeners and enabled members as `ours`.
     pub fn resembles(&self, ours: &Layout) -> bool {
         let backends: BTreeSet<_> = ours.sections.iter().filter_map(|s| s.header.strip_prefix("backend ")).collect();
         let members = |layout: &Layout| -> BTreeSet<_> {
@@ -110,7 +110,7 @@ impl Server {
             match &*word {
                 "weight" => server.weight = words.next()?.parse().ok()?,
                 "disabled" => server.disabled = true,
-                // Its value is a member's id, which could be any word.
+                // Its value is a member's id, which must not be taken for a keyword even if it is `disabled`.
                 "cookie" => server.options.extend([word, words.next()?]),
                 _ => server.options.push(word),
             }
@@ -133,7 +133,7 @@ impl Server {
     }
 }
 
-/// Splits a line as haproxy does. `None` if it uses variables or escapes by code.
+/// Splits a line as haproxy does. `None` if it uses an environment variable, or an escape such as `\x20`.
 fn words(line: &str) -> Option<Vec<String>> {
     let mut words = Vec::new();
     let mut word: Option<String> = None;

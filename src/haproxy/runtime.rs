@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 use super::config::names::STATS_SOCKET;
 
 const PROMPT: &[u8] = b"\n> ";
-/// The peer handles tenants' traffic, so it is not trusted with the agent's memory.
+/// haproxy handles tenants' traffic and could be taken over, so it must not be able to exhaust the agent's memory.
 const LONGEST_REPLY: usize = 64 << 20;
 /// haproxy's default `stats maxconn`.
 const SESSIONS_OF_ONE_PROCESS: usize = 10;
@@ -44,7 +44,7 @@ type Result<T> = std::result::Result<T, RuntimeError>;
 #[derive(Clone, Copy)]
 pub struct Socket<'a> {
     pub directory: &'a Path,
-    /// How long haproxy may say nothing.
+    /// How long one read or write may take.
     pub patience: Duration,
 }
 
@@ -61,8 +61,8 @@ impl Socket<'_> {
         Ok(session)
     }
 
-    /// A session with one process. Around a reload two of them accept from the same socket; keeping the sessions
-    /// that reach the wrong one soon fills it up, and leaves the socket to the other.
+    /// A session with one process. Around a reload two of them accept from the same socket. Sessions that reach the
+    /// wrong one are held open until it is at its limit of sessions, after which only the right one accepts.
     pub async fn open_with(self, pid: u32) -> Result<Session> {
         let mut wrong = Vec::new();
         while wrong.len() <= SESSIONS_OF_ONE_PROCESS {
@@ -81,7 +81,8 @@ impl Socket<'_> {
     }
 }
 
-/// A path that fits a socket address however deep the directory is, and the descriptor that it may depend on.
+/// A path that fits the 108 bytes of a socket address. A longer one is replaced by a path through `/proc/self/fd`,
+/// which is valid only while the returned directory stays open.
 pub fn socket_path(directory: &Path, name: &str) -> io::Result<(PathBuf, Option<File>)> {
     let path = directory.join(name);
     if path.as_os_str().len() < 108 {
@@ -102,6 +103,17 @@ pub struct Info {
     pub stopping: bool,
 }
 
+impl Info {
+    /// Reads the reply to `show info`.
+    pub fn parse(reply: &str) -> io::Result<Self> {
+        let number = |name: &str| {
+            let value = reply.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok());
+            value.ok_or_else(|| io::Error::other(format!("`show info` lacks {name}")))
+        };
+        Ok(Self { pid: number("Pid")?, stopping: number("Stopping")? != 0 })
+    }
+}
+
 impl Session {
     /// The reply, without the blank space around it. After an error the session is of no more use.
     pub async fn ask(&mut self, command: &str) -> Result<String> {
@@ -109,12 +121,7 @@ impl Session {
     }
 
     pub async fn info(&mut self) -> Result<Info> {
-        let reply = self.ask("show info").await?;
-        let number = |name: &str| {
-            let value = reply.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok());
-            value.ok_or_else(|| io::Error::other(format!("`show info` lacks {name}")))
-        };
-        Ok(Info { pid: number("Pid")?, stopping: number("Stopping")? != 0 })
+        Ok(Info::parse(&self.ask("show info").await?)?)
     }
 
     /// Reads up to `terminator`, or without one until haproxy hangs up.

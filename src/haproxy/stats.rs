@@ -52,15 +52,15 @@ impl Stats {
     /// Columns are found by name, because each version adds some.
     pub fn parse(csv: &str) -> Self {
         let mut lines = csv.lines();
-        let places = places_in(lines.next().unwrap_or_default());
-        let needed = places.iter().flatten().max().map_or(0, |last| last + 1);
+        let positions = column_positions(lines.next().unwrap_or_default());
+        let needed = positions.iter().flatten().max().map_or(0, |last| last + 1);
         let mut stats = Self::default();
         let mut row = Vec::with_capacity(needed);
         for line in lines {
             row.clear();
             row.extend(fields(line).take(needed));
             let [proxy, name, kind, status, active, total, bytes_in, bytes_out, errors, check, words, code, health] =
-                places.map(|place| place.and_then(|place| row.get(place).copied()).unwrap_or_default());
+                positions.map(|position| position.and_then(|position| row.get(position).copied()).unwrap_or_default());
             let count = |field: &str| field.parse().unwrap_or(0);
             let traffic = Counters {
                 active_connections: count(active),
@@ -95,11 +95,11 @@ impl Stats {
     }
 }
 
-type Places = [Option<usize>; COLUMNS.len()];
+type Positions = [Option<usize>; COLUMNS.len()];
 
 /// The header has over a hundred names and is the same for every process of one version, so the last is remembered.
-fn places_in(header: &str) -> Places {
-    static LAST: Mutex<(String, Places)> = Mutex::new((String::new(), [None; _]));
+fn column_positions(header: &str) -> Positions {
+    static LAST: Mutex<(String, Positions)> = Mutex::new((String::new(), [None; _]));
     let mut last = LAST.lock();
     if last.0 != header {
         *last = (header.to_owned(), COLUMNS.map(|name| header.split(',').position(|column| column == name)));
@@ -107,7 +107,7 @@ fn places_in(header: &str) -> Places {
     last.1
 }
 
-/// A member chooses the text of a failed check, which haproxy quotes if it holds a comma.
+/// Splits at commas outside quotes. The text of a failed check comes from the member, and may hold commas.
 fn fields(line: &str) -> impl Iterator<Item = &str> {
     let mut quoted = false;
     line.split(move |character| {

@@ -25,7 +25,7 @@ use crate::settings::Messaging;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DECLARE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A session that ends sooner counts as a failure, so that a fault which recurs at once is not retried in a tight loop.
-const SETTLED: Duration = Duration::from_secs(5);
+const SHORTEST_GOOD_SESSION: Duration = Duration::from_secs(5);
 /// AMQP allows 255 bytes, and a fanout queue adds 40 to its topic.
 const MAX_NAME: usize = 215;
 
@@ -47,7 +47,7 @@ pub fn start(settings: &Messaging, served: Option<Served>) -> Result<watch::Rece
     if let Some((service, _)) = &served {
         ensure!(service.topic.len() + service.server.len() <= MAX_NAME, "host is too long for the name of a queue");
     }
-    // A fleet of agents spreads over the brokers.
+    // Each agent tries the brokers in its own order, which spreads a fleet over them.
     fastrand::shuffle(&mut url.brokers);
 
     let (link, receiver) = watch::channel(Link::default());
@@ -91,7 +91,7 @@ impl Task {
                     self.set(State::Down(cause));
                     causes.clear();
                     logged.clear();
-                    if opened.elapsed() > SETTLED {
+                    if opened.elapsed() > SHORTEST_GOOD_SESSION {
                         backoff.reset();
                     }
                 }
@@ -145,7 +145,7 @@ impl Task {
     }
 
     async fn dial(&self, broker: &Broker) -> Result<Connection> {
-        // Both ends give up after two silent periods.
+        // AMQP drops a connection after two missed heartbeats, so the interval is half of the timeout.
         let heartbeat = self.settings.heartbeat_timeout_threshold.as_secs().div_ceil(2);
         let uri = AMQPUri {
             scheme: AMQPScheme::AMQP,
@@ -206,7 +206,7 @@ impl Task {
                     info!("the broker at {} accepts messages again", session.broker);
                     self.set(State::Up(session.clone()));
                 }
-                // The loss of the session's channel shows in its consumers; a spare one's does not matter.
+                // An error of one channel is ignored: if the session needs that channel, its consumers end too.
                 Event::Error(error) if !session.connection.status().connected() => bail!("{error}"),
                 _ => {}
             }
@@ -218,7 +218,7 @@ impl Task {
         let Some((_, application)) = &self.served else { return std::future::pending().await };
         let mut incoming = stream::select_all(consumers.into_iter().map(deliveries));
         while let Some(delivery) = incoming.next().await {
-            match Request::decode(take(delivery?).await?) {
+            match Request::decode(acknowledge(delivery?).await?) {
                 Ok(request) => _ = application.send(request).await,
                 Err(error) => warn!("dropped a {error}"),
             }
@@ -232,7 +232,7 @@ type Ended = Result<std::convert::Infallible>;
 async fn follow_replies(consumer: Consumer, session: &Session) -> Ended {
     let mut incoming = deliveries(consumer);
     while let Some(delivery) = incoming.next().await {
-        match Reply::decode(take(delivery?).await?) {
+        match Reply::decode(acknowledge(delivery?).await?) {
             Ok(reply) => session.answer(reply),
             Err(error) => warn!("dropped a {error}"),
         }
@@ -248,7 +248,7 @@ fn deliveries(consumer: Consumer) -> BoxStream<'static, Result<Delivery>> {
 }
 
 /// Acknowledges on receipt, as oslo does, so that a message which cannot be handled is not delivered for ever.
-async fn take(delivery: Delivery) -> Result<Vec<u8>> {
+async fn acknowledge(delivery: Delivery) -> Result<Vec<u8>> {
     delivery.acker.ack(Default::default()).await.map_err(explain)?;
     Ok(delivery.data)
 }

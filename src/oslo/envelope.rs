@@ -36,7 +36,7 @@ impl Request {
             _msg_id: Option<String>,
             _reply_q: Option<String>,
         }
-        let message: Message = open(body)?;
+        let message: Message = open_envelope(body)?;
         let is_printable = |id: &String| id.len() <= 64 && id.bytes().all(|byte| byte.is_ascii_graphic());
         let reply_queue = message._reply_q.filter(|name| u8::try_from(name.len()).is_ok());
         Ok(Self {
@@ -77,7 +77,7 @@ impl Reply {
             #[serde(default)]
             ending: bool,
         }
-        let message: Message = open(body)?;
+        let message: Message = open_envelope(body)?;
         let outcome = match (message.failure, message.result) {
             (Some(failure), _) => Some(Err(parse(&failure).map_or_else(|error| error, Error::Remote))),
             (None, Some(result)) => Some(Ok(result)),
@@ -108,7 +108,7 @@ pub fn encode_request(
         message["_msg_id"] = json!(caller.call_id);
         message["_reply_q"] = json!(caller.queue);
     }
-    Ok(seal(&message))
+    Ok(wrap_in_envelope(&message))
 }
 
 pub fn encode_reply(caller: &Caller, outcome: Result<Value, RemoteError>) -> Vec<u8> {
@@ -116,7 +116,7 @@ pub fn encode_reply(caller: &Caller, outcome: Result<Value, RemoteError>) -> Vec
         json!({"class": class, "module": "lbaas_agent", "message": message, "tb": [], "args": [message], "kwargs": {}})
             .to_string()
     });
-    seal(&json!({
+    wrap_in_envelope(&json!({
         "result": outcome.ok(),
         "failure": failure,
         "ending": true,
@@ -133,12 +133,12 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     serde_json::from_str(text).map_err(malformed)
 }
 
-fn seal(message: &Value) -> Vec<u8> {
+fn wrap_in_envelope(message: &Value) -> Vec<u8> {
     json!({"oslo.version": "2.0", "oslo.message": message.to_string()}).to_string().into_bytes()
 }
 
 /// Takes the body by value, so that no more than two copies of a large message exist at once.
-fn open<T: DeserializeOwned>(body: Vec<u8>) -> Result<T, Error> {
+fn open_envelope<T: DeserializeOwned>(body: Vec<u8>) -> Result<T, Error> {
     #[derive(Deserialize)]
     struct Envelope {
         #[serde(rename = "oslo.version")]
@@ -160,7 +160,7 @@ fn open<T: DeserializeOwned>(body: Vec<u8>) -> Result<T, Error> {
     parse(&envelope.message)
 }
 
-/// serde_json bounds only the nesting of what it builds, and most of a message is skipped.
+/// serde_json limits the nesting of values that it builds, but not of those that it skips or keeps as raw text.
 fn nests_too_deeply(json: &str) -> bool {
     let (mut depth, mut in_string) = (0usize, false);
     let mut bytes = json.bytes();
@@ -211,7 +211,9 @@ mod tests {
 
     #[test]
     fn a_null_result_ends_a_call_but_a_sign_of_life_does_not() {
-        let reply = |ending| Reply::decode(seal(&json!({"_msg_id": "7", "result": null, "ending": ending}))).unwrap();
+        let reply = |ending| {
+            Reply::decode(wrap_in_envelope(&json!({"_msg_id": "7", "result": null, "ending": ending}))).unwrap()
+        };
         assert_eq!(reply(true).outcome.unwrap().unwrap().get(), "null");
         assert!(reply(false).outcome.is_none());
     }
@@ -219,16 +221,23 @@ mod tests {
     #[test]
     fn limits_are_named_and_brackets_in_text_do_not_count() {
         assert!(refusal(vec![0; MAX_BYTES + 1]).contains("limit of 128 MiB"));
-        let nested =
-            |depth| seal(&json!({"method": "m", "args": (1..depth).fold(json!(0), |inner, _| json!([inner]))}));
+        let nested = |depth| {
+            wrap_in_envelope(&json!({"method": "m", "args": (1..depth).fold(json!(0), |inner, _| json!([inner]))}))
+        };
         assert!(Request::decode(nested(MAX_DEPTH)).is_ok());
         assert!(refusal(nested(MAX_DEPTH + 1)).contains("limit of 100"));
-        assert!(Request::decode(seal(&json!({"method": "m", "args": "\"[".repeat(500)}))).is_ok());
+        assert!(Request::decode(wrap_in_envelope(&json!({"method": "m", "args": "\"[".repeat(500)}))).is_ok());
     }
 
     #[test]
     fn a_malformed_message_is_refused_without_being_quoted() {
-        for body in [b"".to_vec(), b"\xff".to_vec(), b"\"hunter\"".to_vec(), seal(&json!("hunter")), seal(&json!({}))] {
+        for body in [
+            b"".to_vec(),
+            b"\xff".to_vec(),
+            b"\"hunter\"".to_vec(),
+            wrap_in_envelope(&json!("hunter")),
+            wrap_in_envelope(&json!({})),
+        ] {
             let text = refusal(body);
             assert!(text.starts_with("malformed message") && !text.contains("hunter"), "{text}");
         }

@@ -131,7 +131,7 @@ impl Transport {
         result
     }
 
-    /// Casts to every server of the topic. It does not wait for a broker to come back: the news would be old by then.
+    /// Casts to every server of the topic. It does not wait for a lost broker, as the message would be stale by then.
     pub async fn broadcast(
         &self,
         target: Target,
@@ -143,7 +143,7 @@ impl Transport {
         within(timeout, session.broadcast(target, method, arguments, timeout)).await
     }
 
-    /// Answers a request if its sender waits for that. A lost answer is the caller's timeout, so it is only logged.
+    /// Answers a request if it is a call and not a cast. A failure is only logged, since the caller has a timeout.
     pub async fn reply(&self, request: &Request, outcome: Result<serde_json::Value, RemoteError>) {
         let Some(caller) = &request.caller else { return };
         let State::Up(session) = self.link.borrow().state.clone() else { return };

@@ -55,7 +55,7 @@ impl Session {
         let (sender, answer) = oneshot::channel();
         {
             let mut waiting = self.waiting.lock();
-            // A call that timed out cannot remove itself.
+            // A call that timed out was dropped without removing its entry.
             waiting.retain(|_, sender| !sender.is_closed());
             waiting.insert(caller.call_id, sender);
         }
@@ -128,7 +128,7 @@ impl Session {
     }
 }
 
-/// The message expires with its sender's patience, so a server that returns late does not act on old news.
+/// The message expires when its sender stops waiting, so a server that comes back late does not act on it.
 async fn send(channel: &Channel, exchange: &str, target: Target, body: &[u8], lifetime: Duration) -> Result<(), Error> {
     let properties = properties().with_expiration(lifetime.as_millis().max(1).to_string().into());
     let options = BasicPublishOptions { mandatory: true, ..Default::default() };

@@ -60,7 +60,8 @@ impl Topology<'_> {
         ])
     }
 
-    /// An exchange that differs still routes, so it is used as it is. The refusal closes a channel, hence a spare one.
+    /// An exchange that exists with other options still routes, so it is used as it is. The broker closes the channel
+    /// on which it refuses a declaration, so this uses a spare one.
     async fn exchange(
         &self,
         name: &str,

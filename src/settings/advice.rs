@@ -1,7 +1,7 @@
 //! Warnings about options that will not do what their author expects.
 //!
 //! The files are shared with other services, so an unknown option is normal. It is reported only if it looks like a
-//! slip for one of ours, or stands in the section that is ours alone.
+//! misspelt or misplaced option of the agent's, or stands in `[haproxy]`, which no other service reads.
 
 use super::options::OPTIONS;
 use super::resolve::{Assignment, Assignments, Spec};
@@ -13,7 +13,7 @@ const OUR_SECTION: &str = "haproxy";
 pub struct Unhonoured {
     pub section: &'static str,
     pub name: &'static str,
-    /// The value that asks for what happens anyway.
+    /// The value that gets no warning, because the agent behaves that way in any case.
     harmless: &'static str,
     pub instead: &'static str,
 }
@@ -31,7 +31,7 @@ const HAPROXY_DRIVER: &str = "neutron_lbaas.drivers.haproxy.namespace_driver.Hap
 const RABBIT: &str = "oslo_messaging_rabbit";
 const FIXED_FORMAT: &str = "the format is fixed; set use_json to process the log";
 const USE_URL: &str = "name the broker in transport_url";
-const BACKS_OFF: &str = "set rabbit_retry_interval and rabbit_interval_max";
+const USE_INTERVALS: &str = "set rabbit_retry_interval and rabbit_interval_max";
 
 pub const UNHONOURED: &[Unhonoured] = &[
     unhonoured("haproxy", "jinja_config_template", "", "put your additions in [haproxy] template_dir"),
@@ -61,8 +61,8 @@ pub const UNHONOURED: &[Unhonoured] = &[
         "round-robin",
         "remove it; hosts are tried in turn, in a random order",
     ),
-    unhonoured(RABBIT, "kombu_reconnect_delay", "1.0", BACKS_OFF),
-    unhonoured(RABBIT, "rabbit_retry_backoff", "2", BACKS_OFF),
+    unhonoured(RABBIT, "kombu_reconnect_delay", "1.0", USE_INTERVALS),
+    unhonoured(RABBIT, "rabbit_retry_backoff", "2", USE_INTERVALS),
     unhonoured(
         RABBIT,
         "rabbit_login_method",
@@ -95,10 +95,10 @@ pub fn warnings(assignments: &Assignments) -> Vec<String> {
         looks_commented
             .then(|| format!("{place}: [{section}] {name} goes on to the end of the line; a comment needs its own"))
     });
-    ignored.chain(commented).chain(assignments.iter().filter_map(slip)).collect()
+    ignored.chain(commented).chain(assignments.iter().filter_map(unknown_option)).collect()
 }
 
-fn slip(assignment: &Assignment) -> Option<String> {
+fn unknown_option(assignment: &Assignment) -> Option<String> {
     let Assignment { section, name, place, .. } = assignment;
     if OPTIONS.iter().any(|spec| spec.is(section, name))
         || UNHONOURED.iter().any(|option| assignment.is(option.section, option.name))
@@ -110,7 +110,7 @@ fn slip(assignment: &Assignment) -> Option<String> {
             let (section, name) = (section.escape_debug(), name.escape_debug());
             Some(format!("{place}: [{section}] {name} is unknown; did you mean [{}] {}?", meant.section, meant.name))
         }
-        // A stray line that has no name's shape may be the rest of a password.
+        // The name is quoted only if it looks like one, because a stray line may be the rest of a password.
         None if section == OUR_SECTION => {
             let is_name = name.chars().all(|c| c.is_ascii_lowercase() || c == '_');
             Some(format!("{place}: [{section}] {} is unknown", if is_name { name } else { "this option" }))
@@ -123,7 +123,8 @@ fn is_misspelt(assignment: &Assignment, spec: &Spec) -> bool {
     is_near(&assignment.section, spec.section) && is_near(&assignment.name, spec.name)
 }
 
-/// One of our options in another of the sections that we read, unless other services have one by that name.
+/// One of our options, in the wrong one of the sections that we read. Credentials and TLS options do not count, because
+/// other services have options of the same names.
 fn is_misplaced(assignment: &Assignment, spec: &Spec) -> bool {
     assignment.name == spec.name
         && spec.section != "service_auth"
