@@ -5,10 +5,10 @@ RELEASE := $(CURDIR)/target/release/lbaas-agent
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 # Only the tests run as root, so that the build stays the user's.
 TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --preserve-env"')
-# Passed on to the test runner or the benchmark, as in `make test OPTIONS=udp`.
+# Passed on to the test runner, the fuzzer or the benchmark, as in `make test OPTIONS=udp`.
 OPTIONS :=
 
-.PHONY: build release demo lint test test-provider test-packages interop interop-neutron interop-octavia tempest \
+.PHONY: build release demo lint test test-provider test-packages fuzz interop interop-neutron interop-octavia tempest \
 	deb lab-environments bench bench-scale bench-tuning bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
@@ -42,6 +42,11 @@ test: lint
 
 test-provider: test-packages
 	$(AS_ROOT) scripts/test-provider
+
+fuzz:
+	scripts/install-packages g++
+	scripts/install-tool cargo-fuzz
+	scripts/fuzz $(OPTIONS)
 
 lab-environments: test-packages
 	$(AS_ROOT) tests/neutron/lab/neutron-lab install-python
