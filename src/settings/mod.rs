@@ -46,7 +46,7 @@ impl Settings {
         for path in &flags.config {
             assignments.add_path(path)?;
         }
-        let mut settings = Self::with_warnings(&assignments, mode)?;
+        let mut settings = Self::with_warnings(&assignments)?;
 
         if let Some(directory) = &flags.state_dir {
             settings.haproxy.loadbalancer_state_path = std::path::absolute(directory)?;
@@ -63,10 +63,10 @@ impl Settings {
     pub fn parse(text: &str) -> Result<Self> {
         let mut assignments = Assignments::new(defaults(Mode::Neutron), FORMER_NAMES);
         assignments.add_content("test.conf".as_ref(), text.as_bytes())?;
-        Self::with_warnings(&assignments, Mode::Neutron)
+        Self::with_warnings(&assignments)
     }
 
-    fn with_warnings(assignments: &Assignments, mode: Mode) -> Result<Self> {
-        Ok(Self { warnings: advice::warnings(assignments), ..Self::from_assignments(assignments, mode)? })
+    fn with_warnings(assignments: &Assignments) -> Result<Self> {
+        Ok(Self { warnings: advice::warnings(assignments), ..Self::from_assignments(assignments)? })
     }
 }

@@ -40,7 +40,6 @@ macro_rules! options {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub $group: $Group,)+
-            pub mode: Mode,
             /// Options that are misspelt, or set but not honoured. `logging::start` logs them.
             pub warnings: Vec<String>,
         }
@@ -61,12 +60,11 @@ macro_rules! options {
         },)+)+];
 
         impl Settings {
-            pub(super) fn from_assignments(assignments: &Assignments, mode: Mode) -> anyhow::Result<Self> {
+            pub(super) fn from_assignments(assignments: &Assignments) -> anyhow::Result<Self> {
                 Ok(Self {
                     $($group: $Group {
                         $($name: assignments.value(stringify!($section), stringify!($name), $parse)?,)+
                     },)+
-                    mode,
                     warnings: Vec::new(),
                 })
             }
