@@ -105,7 +105,7 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
         Command::Validate(args) => validate::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Render(args) => render::run(&args),
-        Command::Schema => print(serde_json::to_string_pretty(&files::schema())? + "\n"),
+        Command::Schema => print(serde_json::to_string_pretty(&*files::SCHEMA)? + "\n"),
         Command::Resync(args) => resync::run(&args),
         Command::Release(args) => release::run(&args),
         Command::Manual => print(manual()?),

@@ -129,6 +129,8 @@ macro_rules! keywords {
     ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        #[derive(schemars::JsonSchema)]
+        #[schemars(inline)]
         pub enum $name {
             $($(#[$variant_meta])* #[serde(rename = $word)] $variant),+
         }
@@ -153,7 +155,7 @@ macro_rules! keywords {
             type Err = $crate::model::Invalid;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                $crate::model::Keyword::parse(text)
+                $crate::model::place_among(text, &[$($word),+]).map(|place| [$(Self::$variant),+][place])
             }
         }
     };
@@ -165,16 +167,16 @@ pub trait Keyword: Copy + 'static {
     const ALL: &'static [Self];
 
     fn as_str(self) -> &'static str;
+}
 
-    fn parse(text: &str) -> Result<Self, Invalid> {
-        Self::ALL.iter().copied().find(|word| word.as_str().eq_ignore_ascii_case(text)).ok_or_else(|| {
-            let words: Vec<_> = Self::ALL.iter().map(|word| word.as_str()).collect();
-            let why = if text.eq_ignore_ascii_case("SCTP") {
-                "is not supported, because haproxy cannot proxy SCTP and this agent does not forward it; use one of"
-            } else {
-                "is not one of"
-            };
-            Invalid::new(text, format!("{why} {}", words.join(", ")))
-        })
-    }
+/// Which of these words the text is, in any letter case.
+pub fn place_among(text: &str, words: &[&str]) -> Result<usize, Invalid> {
+    words.iter().position(|word| word.eq_ignore_ascii_case(text)).ok_or_else(|| {
+        let why = if text.eq_ignore_ascii_case("SCTP") {
+            "is not supported, because haproxy cannot proxy SCTP and this agent does not forward it; use one of"
+        } else {
+            "is not one of"
+        };
+        Invalid::new(text, format!("{why} {}", words.join(", ")))
+    })
 }

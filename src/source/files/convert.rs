@@ -73,7 +73,7 @@ impl Walk<'_> {
 
     fn listener(&mut self, at: &Route, file: &spec::Listener) -> Option<Listener> {
         let id =
-            self.identify(Kind::Listener, at, &format!("{}_{}", file.protocol.0, file.protocol_port.0).to_lowercase())?;
+            self.identify(Kind::Listener, at, &format!("{}_{}", file.protocol, file.protocol_port).to_lowercase())?;
         let mut listener = self.converter.listener(at, &id, file);
         listener.allowed_cidrs.sort();
         listener.allowed_cidrs.dedup();
@@ -104,7 +104,7 @@ impl Walk<'_> {
 
     fn policy(&mut self, at: &Route, id: &str, file: &spec::Policy) -> Option<Policy> {
         let mut written: Vec<_> = file.rules.iter().enumerate().collect();
-        written.sort_by_key(|(_, rule)| (rule.kind, &rule.key, rule.compare_type, &rule.value.0));
+        written.sort_by_key(|(_, rule)| (rule.kind, &rule.key, rule.compare_type, &rule.value));
         let rule = |(place, (index, rule)): (usize, (usize, &spec::Rule))| {
             let at = at.field("rules").item(index);
             let id = self.identify(Kind::Rule, &at, &format!("{id}_rule{}", place + 1))?;
@@ -129,8 +129,7 @@ impl Walk<'_> {
         };
         self.converter.pools.insert(file.name.clone(), id.clone());
         let mut members = self.each(&at.field("members"), &file.members, |this, at, member| {
-            let id =
-                this.identify(Kind::Member, at, &format!("{id}_{}_{}", member.address.0, member.protocol_port.0))?;
+            let id = this.identify(Kind::Member, at, &format!("{id}_{}_{}", member.address, member.protocol_port))?;
             Some(this.converter.member(at, &id, member))
         });
         members.sort_by_key(Member::endpoint);

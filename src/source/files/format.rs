@@ -1,16 +1,15 @@
 //! The top of a standalone file: what the spec leaves to each source. As there, comments are what an editor shows.
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
 
 use crate::model;
-use crate::source::spec::{Cidr, Listener, Parsed, Pool, object};
+use crate::source::spec::{Cidr, Listener, Pool, object};
 
-pub fn schema() -> schemars::Schema {
-    schemars::schema_for!(LoadBalancer)
-}
+pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| schemars::schema_for!(LoadBalancer));
 
 object! {
     /// One load balancer of `lbaas-agent standalone`. The file's name without its extension is its id.
@@ -19,7 +18,7 @@ object! {
         #[serde(default)]
         pub name: String,
         /// The address that clients connect to.
-        pub vip_address: Parsed<IpAddr>,
+        pub vip_address: IpAddr,
         /// The network that `vip_address` is on.
         pub vip_network: Network,
         /// More addresses on the same bridge, of either family.
@@ -48,30 +47,30 @@ object! {
 #[serde(deny_unknown_fields)]
 pub struct Network {
     /// An existing Linux bridge.
-    pub bridge: Option<Parsed<model::DeviceName>>,
+    pub bridge: Option<model::DeviceName>,
     /// An existing Open vSwitch bridge, instead of `bridge`.
-    pub ovs_bridge: Option<Parsed<model::DeviceName>>,
+    pub ovs_bridge: Option<model::DeviceName>,
     /// The VLAN tag on `ovs_bridge`.
     pub vlan: Option<u16>,
     /// The subnet, such as 192.0.2.0/24.
-    pub cidr: Parsed<Cidr>,
+    pub cidr: Cidr,
     /// The load balancer's own address. Required on a member network, and only there.
-    pub address: Option<Parsed<IpAddr>>,
-    pub gateway_ip: Option<Parsed<IpAddr>>,
+    pub address: Option<IpAddr>,
+    pub gateway_ip: Option<IpAddr>,
     #[serde(default)]
     pub host_routes: Vec<HostRoute>,
     pub mtu: Option<u32>,
     /// By default, one derived from the id and the address.
-    pub mac_address: Option<Parsed<model::Mac>>,
+    pub mac_address: Option<model::Mac>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AdditionalVip {
-    pub ip_address: Parsed<IpAddr>,
+    pub ip_address: IpAddr,
     /// By default, that of `vip_network`.
-    pub cidr: Option<Parsed<Cidr>>,
-    pub gateway_ip: Option<Parsed<IpAddr>>,
+    pub cidr: Option<Cidr>,
+    pub gateway_ip: Option<IpAddr>,
     #[serde(default)]
     pub host_routes: Vec<HostRoute>,
 }
@@ -79,8 +78,8 @@ pub struct AdditionalVip {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HostRoute {
-    pub destination: Parsed<Cidr>,
-    pub nexthop: Parsed<IpAddr>,
+    pub destination: Cidr,
+    pub nexthop: IpAddr,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

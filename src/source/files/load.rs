@@ -7,13 +7,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::convert::Loader;
+use super::format::SCHEMA;
 use super::refused::Refused;
 use crate::digest::{hex, sha256};
 use crate::model::{Id, Model};
 use crate::source::spec::document::{self, MAX_BYTES, Syntax};
-use crate::source::spec::{Converter, Origin, Problem};
+use crate::source::spec::{Converter, MAX_PROBLEMS, Origin, Problem, decode};
 
-const MAX_PROBLEMS: usize = 20;
 /// For all the certificates of one load balancer together.
 const MAX_NAMED_BYTES: usize = 64 << 20;
 
@@ -52,12 +52,13 @@ impl Reader<'_> {
         let syntax = syntax_of(name)
             .ok_or_else(|| vec![Problem::new("this is not a .yaml, .yml or .json file", "rename it to be served")])?;
         let id = id_of(name).map_err(|problem| vec![problem])?;
-        let mut document = document::parse(&bytes, syntax).map_err(|problem| vec![problem])?;
-        let fields = document::decode(&mut document)?;
+        let document = document::parse(&bytes, syntax).map_err(|problem| vec![problem])?;
         let loader = self.loader;
-        let converted =
-            loader.convert(&id, &fields, Converter::new(Origin::File, &mut |name, _| self.read_named(name)));
-        let locate = |problem: Problem| Problem { position: Some(document.locate(&problem.route)), ..problem };
+        let converted = decode(&document, &SCHEMA, Origin::File).and_then(|fields| {
+            loader.convert(&id, &fields, Converter::new(Origin::File, &mut |name, _| self.read_named(name)))
+        });
+        let locate =
+            |it: Problem| Problem { position: it.position.or(Some(document::locate(&document, &it.route))), ..it };
         converted.map_err(|problems| problems.into_iter().take(MAX_PROBLEMS).map(locate).collect())
     }
 

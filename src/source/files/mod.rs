@@ -23,7 +23,7 @@ use anyhow::{Result, bail};
 use self::claims::Claims;
 pub use self::convert::Loader;
 pub use self::follower::run;
-pub use self::format::schema;
+pub use self::format::SCHEMA;
 pub use self::refused::Refused;
 use super::spec::Problem;
 use crate::engine::{Engine, Plan};

@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 use super::format;
 use crate::digest::{hex, sha256};
 use crate::model::{self, Address, Id, Instance, Mac, Plug, Port, Vlan};
-use crate::source::spec::{Converter, Parsed, Route};
+use crate::source::spec::{Converter, Route};
 
 pub struct Ports<'a, 'b> {
     pub converter: &'a mut Converter<'b>,
@@ -24,14 +24,14 @@ impl Ports<'_, '_> {
         }
         let mut additional = Vec::new();
         for (index, vip) in file.additional_vips.iter().enumerate() {
-            let subnet = vip.cidr.as_ref().unwrap_or(&network.cidr).0.0;
-            let inherited = network.gateway_ip.as_ref().filter(|_| subnet == network.cidr.0.0);
+            let subnet = vip.cidr.as_ref().unwrap_or(&network.cidr).0;
+            let inherited = network.gateway_ip.filter(|_| subnet == network.cidr.0);
             let cidr =
-                self.within(&top.field("additional_vips").item(index).field("ip_address"), vip.ip_address.0, subnet);
-            additional.extend(cidr.map(|cidr| address(cidr, vip.gateway_ip.as_ref().or(inherited), &vip.host_routes)));
+                self.within(&top.field("additional_vips").item(index).field("ip_address"), vip.ip_address, subnet);
+            additional.extend(cidr.map(|cidr| address(cidr, vip.gateway_ip.or(inherited), &vip.host_routes)));
         }
         additional.sort_by_key(|address| address.cidr);
-        let cidr = self.within(&top.field("vip_address"), file.vip_address.0, network.cidr.0.0);
+        let cidr = self.within(&top.field("vip_address"), file.vip_address, network.cidr.0);
         let vip_port = self.port(&at, network, "vip", cidr);
 
         let networks = file.member_networks.iter().enumerate();
@@ -47,15 +47,15 @@ impl Ports<'_, '_> {
     }
 
     fn member_port(&mut self, at: &Route, network: &format::Network) -> Option<Port> {
-        let Some(own) = &network.address else {
+        let Some(own) = network.address else {
             return self.converter.refuse(
                 at,
                 "address is missing",
                 "give the load balancer a free address on this network",
             );
         };
-        let cidr = self.within(&at.field("address"), own.0, network.cidr.0.0);
-        self.port(at, network, &own.0.to_string(), cidr)
+        let cidr = self.within(&at.field("address"), own, network.cidr.0);
+        self.port(at, network, &own.to_string(), cidr)
     }
 
     fn port(&mut self, at: &Route, network: &format::Network, role: &str, cidr: Option<IpNetwork>) -> Option<Port> {
@@ -63,11 +63,11 @@ impl Ports<'_, '_> {
         let (plug, bridge) = match (&network.bridge, &network.ovs_bridge) {
             (Some(bridge), None) => {
                 self.converter.refuse_given(at, "ovs_bridge", &[("vlan", network.vlan.is_some())]);
-                (Plug::LinuxBridge { bridge: Some(bridge.0.clone()) }, &bridge.0)
+                (Plug::LinuxBridge { bridge: Some(bridge.clone()) }, bridge)
             }
             (None, Some(bridge)) => {
                 let (vlan, veth) = (network.vlan.map_or(Vlan::Untagged, Vlan::Tag), self.ovs_use_veth);
-                (Plug::OpenVswitch { bridge: bridge.0.clone(), vlan, veth }, &bridge.0)
+                (Plug::OpenVswitch { bridge: bridge.clone(), vlan, veth }, bridge)
             }
             (None, None) => return self.converter.refuse(at, "no bridge is named", "add bridge or ovs_bridge"),
             (Some(_), Some(_)) => {
@@ -78,9 +78,9 @@ impl Ports<'_, '_> {
         Some(Port {
             id: short_digest(&format!("{owner} {role} {bridge}")).parse().ok()?,
             plug,
-            mac: network.mac_address.as_ref().map_or_else(|| derived_mac(owner, cidr.ip()), |mac| mac.0),
+            mac: network.mac_address.unwrap_or_else(|| derived_mac(owner, cidr.ip())),
             mtu: network.mtu,
-            addresses: vec![address(cidr, network.gateway_ip.as_ref(), &network.host_routes)],
+            addresses: vec![address(cidr, network.gateway_ip, &network.host_routes)],
         })
     }
 
@@ -99,12 +99,11 @@ impl Ports<'_, '_> {
     }
 }
 
-fn address(cidr: IpNetwork, gateway: Option<&Parsed<IpAddr>>, routes: &[format::HostRoute]) -> Address {
-    let route =
-        |route: &format::HostRoute| model::Route { destination: route.destination.0.0, nexthop: route.nexthop.0 };
+fn address(cidr: IpNetwork, gateway: Option<IpAddr>, routes: &[format::HostRoute]) -> Address {
+    let route = |route: &format::HostRoute| model::Route { destination: route.destination.0, nexthop: route.nexthop };
     let mut host_routes: Vec<_> = routes.iter().map(route).collect();
     host_routes.sort_by_key(|route| (route.destination, route.nexthop));
-    Address { cidr, gateway: gateway.map(|gateway| gateway.0), host_routes }
+    Address { cidr, gateway, host_routes }
 }
 
 /// The address is part of it because two hosts on one network may well both have a `web.yaml`.

@@ -6,7 +6,7 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Loader, check, schema, watch};
+use super::{Loader, SCHEMA, check, watch};
 use crate::model::{Action, Model};
 
 const MINIMAL: &str = include_str!("../../../examples/minimal.yaml");
@@ -226,7 +226,7 @@ fn a_trail_has_each_link_and_ends_at_the_file_or_at_what_is_missing() {
 
 #[test]
 fn the_schema_has_the_fields_and_words_that_the_parser_takes() {
-    let schema = schema().to_value();
+    let schema = SCHEMA.as_value();
     assert_eq!(schema["required"], serde_json::json!(["vip_address", "vip_network"]));
     let listener = &schema["$defs"]["Listener"];
     assert_eq!(listener["additionalProperties"], false);

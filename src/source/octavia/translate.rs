@@ -1,15 +1,17 @@
 //! From a snapshot to a draft of the model. A bad field refuses its own object and nothing else.
 
+use std::collections::HashMap;
 use std::num::NonZeroU16;
 
 use anyhow::{Result, anyhow};
+use schemars::{JsonSchema, Schema};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::sealing::Secrets;
 use super::wire::{self, Object, Snapshot};
 use crate::model::*;
-use crate::source::spec::{Content, Converter, Origin, Problem, Route, document};
+use crate::source::spec::{Content, Converter, Origin, Problem, Route, decode, document};
 
 pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draft> {
     snapshot.check_format()?;
@@ -23,7 +25,8 @@ pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draf
         let missing = || Problem::new(format!("{reference}: the provider could not fetch it; its log says why"), "");
         section.get(reference).map(|pem| pem.clone().into_bytes()).ok_or_else(missing)
     };
-    let mut walk = Walk { converter: Converter::new(Origin::Api, &mut read), refusals: Vec::new() };
+    let mut walk =
+        Walk { converter: Converter::new(Origin::Api, &mut read), schemas: HashMap::new(), refusals: Vec::new() };
     walk.converter.pools = wire.pools.iter().map(|pool| (pool.id.to_string(), pool.id.clone())).collect();
 
     let port = |wire::Port { id, mac, mtu, addresses }| Port { id, plug: plug.clone(), mac, mtu, addresses };
@@ -43,6 +46,7 @@ pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draf
 /// A refused parent gets a placeholder, so that changes to its children still apply.
 struct Walk<'a> {
     converter: Converter<'a>,
+    schemas: HashMap<Kind, Schema>,
     refusals: Vec<Refusal>,
 }
 
@@ -87,19 +91,16 @@ impl<'a> Walk<'a> {
     }
 
     /// Converts an object's own fields, or refuses it for the first that is bad.
-    fn convert<S: DeserializeOwned, T>(
+    fn convert<S: DeserializeOwned + JsonSchema, T>(
         &mut self,
         kind: Kind,
         wire: &Object,
         convert: impl FnOnce(&mut Converter<'a>, &Route, &Id, &S) -> Option<T>,
     ) -> Option<T> {
-        let converted = match document::decode(&mut (&as_in_the_spec(wire.fields.clone())).into()) {
-            Ok(spec) => convert(&mut self.converter, &Route::default(), &wire.id, &spec),
-            Err(problems) => {
-                self.converter.problems = problems;
-                None
-            }
-        };
+        let schema = self.schemas.entry(kind).or_insert_with(|| schemars::schema_for!(S));
+        let spec = decode(&document::from_json(&as_in_the_spec(wire.fields.clone())), schema, Origin::Api);
+        let spec = spec.map_err(|problems| self.converter.problems = problems).ok();
+        let converted = spec.and_then(|spec| convert(&mut self.converter, &Route::default(), &wire.id, &spec));
         let Some(Problem { route, cause, .. }) = self.converter.problems.drain(..).next() else { return converted };
         let reason = if route.0.is_empty() { cause } else { format!("{route}: {cause}") };
         self.refusals.push(Refusal::new(kind.of(&wire.id), Printable(&reason)));

@@ -2,9 +2,8 @@
 
 use super::converter::{Converter, Origin};
 use super::object;
-use super::problem::Route;
-use super::values::{Parsed, Word};
-use crate::model::{self, Id, Label, Line, keywords};
+use super::problem::{Problem, Route};
+use crate::model::{self, Id, Invalid, Label, Line, keywords};
 
 keywords!(Action {
     Reject = "REJECT",
@@ -18,15 +17,15 @@ object! {
     pub struct Policy {
         #[serde(default)]
         pub name: String,
-        pub action: Word<Action>,
+        pub action: Action,
         /// Its place among the listener's policies, from 1. By default, the order written.
         pub position: Option<std::num::NonZeroU32>,
         /// A pool's name, for REDIRECT_TO_POOL.
         pub redirect_pool: Option<String>,
         /// For REDIRECT_TO_URL.
-        pub redirect_url: Option<Parsed<model::Line>>,
+        pub redirect_url: Option<model::Line>,
         /// For REDIRECT_PREFIX.
-        pub redirect_prefix: Option<Parsed<model::Line>>,
+        pub redirect_prefix: Option<model::Line>,
         /// 301, 302, 303, 307 or 308; 302 by default.
         pub redirect_http_code: Option<u16>,
         #[serde(default)]
@@ -37,12 +36,12 @@ object! {
 object! {
     pub struct Rule {
         #[serde(rename = "type")]
-        pub kind: Word<model::RuleType>,
-        pub compare_type: Word<model::Comparison>,
+        pub kind: model::RuleType,
+        pub compare_type: model::Comparison,
         /// The name of the header, cookie or DN field.
-        #[schemars(with = "Option<Parsed<model::Token>>")]
+        #[schemars(extend("type" = ["string", "number", "boolean", "null"]))]
         pub key: Option<String>,
-        pub value: Parsed<model::Line>,
+        pub value: model::Line,
         #[serde(default)]
         pub invert: bool,
         #[serde(default, rename = "name")]
@@ -58,29 +57,25 @@ impl Converter<'_> {
     }
 
     pub fn rule(&mut self, at: &Route, id: &Id, spec: &Rule) -> Option<model::Rule> {
-        let key = match spec
-            .key
-            .as_deref()
-            .filter(|_| spec.kind.0.takes_key() || self.origin == Origin::File)
+        let key = spec.key.as_deref().filter(|_| spec.kind.takes_key() || self.origin == Origin::File);
+        let key = key
             .map(str::parse)
-        {
-            Some(Err(invalid)) => return self.refuse(&at.field("key"), format!("{invalid}"), ""),
-            parsed => parsed.and_then(Result::ok),
-        };
+            .transpose()
+            .map_err(|bad: Invalid| self.note(&at.field("key"), Problem::new(bad.to_string(), "")));
         Some(model::Rule {
             id: id.clone(),
             admin_state_up: spec.admin_state_up,
-            kind: spec.kind.0,
-            comparison: spec.compare_type.0,
-            key,
-            value: spec.value.0.clone(),
+            kind: spec.kind,
+            comparison: spec.compare_type,
+            key: key.ok()?,
+            value: spec.value.clone(),
             invert: spec.invert,
         })
     }
 
     fn action(&mut self, at: &Route, spec: &Policy) -> Option<model::Action> {
         use Action::{RedirectPrefix, RedirectToPool, RedirectToUrl, Reject};
-        let action = spec.action.0;
+        let action = spec.action;
         for (field, given, takers) in [
             ("redirect_pool", spec.redirect_pool.is_some(), &[RedirectToPool][..]),
             ("redirect_url", spec.redirect_url.is_some(), &[RedirectToUrl]),
@@ -105,10 +100,8 @@ impl Converter<'_> {
         })
     }
 
-    fn url(&mut self, at: &Route, field: &str, url: &Option<Parsed<Line>>) -> Option<Line> {
-        match url {
-            Some(url) => Some(url.0.clone()),
-            None => self.refuse(at, format!("{field} is missing"), "add a URL such as https://www.example.com"),
-        }
+    fn url(&mut self, at: &Route, field: &str, url: &Option<Line>) -> Option<Line> {
+        url.clone()
+            .or_else(|| self.refuse(at, format!("{field} is missing"), "add a URL such as https://www.example.com"))
     }
 }

@@ -1,13 +1,14 @@
 //! Listeners.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU16;
 
 use super::converter::Converter;
 use super::layer7::Policy;
 use super::object;
 use super::problem::Route;
 use super::tls::ALPN;
-use super::values::{Cidr, Container, Parsed, PortNumber, Word};
+use super::values::{Cidr, Container};
 use crate::model::{self, Hsts, Id, Label, ListenerProtocol, Termination, Timeouts, keywords};
 
 keywords!(ClientAuthentication { None = "NONE", Optional = "OPTIONAL", Mandatory = "MANDATORY" });
@@ -17,15 +18,15 @@ object! {
     pub struct Listener {
         #[serde(default)]
         pub name: String,
-        pub protocol: Word<model::ListenerProtocol>,
-        pub protocol_port: PortNumber,
+        pub protocol: model::ListenerProtocol,
+        pub protocol_port: NonZeroU16,
         /// The name of the pool for requests that no policy matches.
         pub default_pool: Option<String>,
         /// -1, the default, is no limit.
         pub connection_limit: Option<i64>,
         /// If given, only these clients may connect.
         #[serde(default)]
-        pub allowed_cidrs: Vec<Parsed<Cidr>>,
+        pub allowed_cidrs: Vec<Cidr>,
         /// Milliseconds that a client may stay silent; 50000 by default.
         pub timeout_client_data: Option<u32>,
         /// Milliseconds to connect to a member; 5000 by default.
@@ -36,20 +37,20 @@ object! {
         pub timeout_tcp_inspect: Option<u32>,
         /// Headers to add to each request.
         #[serde(default)]
-        pub insert_headers: BTreeMap<Word<model::InsertHeader>, bool>,
+        pub insert_headers: BTreeMap<model::InsertHeader, bool>,
         /// The certificate of a TERMINATED_HTTPS listener.
         pub default_tls_container_ref: Option<Container>,
         /// More certificates, chosen by the name that the client asks for.
         #[serde(default)]
         pub sni_container_refs: Vec<Container>,
         /// TLSv1.2 and TLSv1.3 by default.
-        pub tls_versions: Option<Vec<Word<model::TlsVersion>>>,
+        pub tls_versions: Option<Vec<model::TlsVersion>>,
         /// An OpenSSL cipher list.
-        pub tls_ciphers: Option<Parsed<model::Ciphers>>,
+        pub tls_ciphers: Option<model::Ciphers>,
         /// In order of preference; h2, http/1.1 and http/1.0 by default.
-        pub alpn_protocols: Option<Vec<Word<model::Alpn>>>,
+        pub alpn_protocols: Option<Vec<model::Alpn>>,
         /// NONE by default.
-        pub client_authentication: Option<Word<ClientAuthentication>>,
+        pub client_authentication: Option<ClientAuthentication>,
         /// A PEM file of the authorities that sign clients' certificates.
         pub client_ca_tls_container_ref: Option<String>,
         /// A PEM file of revoked client certificates.
@@ -80,28 +81,28 @@ impl Converter<'_> {
             admin_state_up: spec.admin_state_up,
             connection_limit,
             default_pool: spec.default_pool.as_ref().and_then(|name| self.pool_named(&at.field("default_pool"), name)),
-            allowed_cidrs: spec.allowed_cidrs.iter().map(|cidr| cidr.0.0).collect(),
+            allowed_cidrs: spec.allowed_cidrs.iter().map(|cidr| cidr.0).collect(),
             timeouts: Timeouts {
                 client_data: spec.timeout_client_data.unwrap_or(usual.client_data),
                 member_connect: spec.timeout_member_connect.unwrap_or(usual.member_connect),
                 member_data: spec.timeout_member_data.unwrap_or(usual.member_data),
                 tcp_inspect: spec.timeout_tcp_inspect.unwrap_or(usual.tcp_inspect),
             },
-            insert_headers: spec.insert_headers.iter().filter(|(_, on)| **on).map(|(header, _)| header.0).collect(),
+            insert_headers: spec.insert_headers.iter().filter(|(_, on)| **on).map(|(header, _)| *header).collect(),
             tls: self.termination(at, spec).map(Box::new),
-            ..model::Listener::new(id.clone(), spec.protocol.0, spec.protocol_port.0)
+            ..model::Listener::new(id.clone(), spec.protocol, spec.protocol_port)
         }
     }
 
     fn termination(&mut self, at: &Route, spec: &Listener) -> Option<Termination> {
         use ClientAuthentication as Mode;
-        let mode = spec.client_authentication.map_or(Mode::None, |mode| mode.0);
+        let mode = spec.client_authentication.unwrap_or(Mode::None);
         let authorities = ("client_ca_tls_container_ref", spec.client_ca_tls_container_ref.as_deref());
         let revocations = ("client_crl_container_ref", spec.client_crl_container_ref.as_deref());
         let trust_fields = [authorities, revocations].map(|(field, name)| (field, name.is_some()));
         let hsts_fields =
             [("hsts_include_subdomains", spec.hsts_include_subdomains), ("hsts_preload", spec.hsts_preload)];
-        if spec.protocol.0 != ListenerProtocol::TerminatedHttps {
+        if spec.protocol != ListenerProtocol::TerminatedHttps {
             let fields = [
                 ("default_tls_container_ref", spec.default_tls_container_ref.is_some()),
                 ("sni_container_refs", !spec.sni_container_refs.is_empty()),

@@ -4,6 +4,7 @@
 //! `Converter` turns one object's own fields into the model's; the source walks the tree and supplies the ids.
 
 mod converter;
+mod decode;
 pub mod document;
 mod layer7;
 mod listener;
@@ -13,11 +14,12 @@ mod tls;
 mod values;
 
 pub use self::converter::{Content, Converter, Origin};
+pub use self::decode::{MAX_PROBLEMS, decode};
 pub use self::layer7::{Policy, Rule};
 pub use self::listener::Listener;
 pub use self::pool::Pool;
 pub use self::problem::{Problem, Route, quoted};
-pub use self::values::{Cidr, Parsed};
+pub use self::values::Cidr;
 
 /// Declares one of Octavia's objects, with the fields that all of them have.
 macro_rules! object {

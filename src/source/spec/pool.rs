@@ -1,6 +1,7 @@
 //! Pools, members and monitors.
 
 use std::net::IpAddr;
+use std::num::NonZeroU16;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,7 +10,7 @@ use super::converter::Converter;
 use super::object;
 use super::problem::Route;
 use super::tls::ALPN;
-use super::values::{Container, Parsed, PortNumber, Word};
+use super::values::{Codes, Container, Version};
 use crate::model::{
     self, Alpn, Check, HttpCheck, HttpMethod, HttpVersion, Id, Label, PoolProtocol, Reencryption, keywords,
 };
@@ -18,8 +19,8 @@ object! {
     pub struct Pool {
         /// What listeners and policies call it.
         pub name: String,
-        pub protocol: Word<model::PoolProtocol>,
-        pub lb_algorithm: Word<model::Algorithm>,
+        pub protocol: model::PoolProtocol,
+        pub lb_algorithm: model::Algorithm,
         pub session_persistence: Option<Persistence>,
         /// Speaks TLS to the members.
         #[serde(default)]
@@ -31,11 +32,11 @@ object! {
         /// A PEM file of revoked member certificates.
         pub crl_container_ref: Option<String>,
         /// TLSv1.2 and TLSv1.3 by default.
-        pub tls_versions: Option<Vec<Word<model::TlsVersion>>>,
+        pub tls_versions: Option<Vec<model::TlsVersion>>,
         /// An OpenSSL cipher list.
-        pub tls_ciphers: Option<Parsed<model::Ciphers>>,
+        pub tls_ciphers: Option<model::Ciphers>,
         /// In order of preference; for an HTTP pool, h2, http/1.1 and http/1.0 by default.
-        pub alpn_protocols: Option<Vec<Word<model::Alpn>>>,
+        pub alpn_protocols: Option<Vec<model::Alpn>>,
         pub healthmonitor: Option<Monitor>,
         #[serde(default)]
         pub members: Vec<Member>,
@@ -48,13 +49,13 @@ keywords!(PersistenceType { SourceIp = "SOURCE_IP", HttpCookie = "HTTP_COOKIE", 
 #[serde(deny_unknown_fields)]
 pub struct Persistence {
     #[serde(rename = "type")]
-    pub kind: Word<PersistenceType>,
+    pub kind: PersistenceType,
     /// For APP_COOKIE.
-    pub cookie_name: Option<Parsed<model::Token>>,
+    pub cookie_name: Option<model::Token>,
     /// Seconds, for SOURCE_IP in a UDP pool.
     pub persistence_timeout: Option<u32>,
     /// A netmask that groups clients, for SOURCE_IP in a UDP pool.
-    pub persistence_granularity: Option<Parsed<IpAddr>>,
+    pub persistence_granularity: Option<IpAddr>,
 }
 
 object! {
@@ -62,17 +63,17 @@ object! {
     pub struct Member {
         #[serde(default)]
         pub name: String,
-        pub address: Parsed<IpAddr>,
-        pub protocol_port: PortNumber,
+        pub address: IpAddr,
+        pub protocol_port: NonZeroU16,
         /// 0 to 256; 1 by default. 0 takes no new connections.
         pub weight: Option<u16>,
         /// Used only when every other member is down.
         #[serde(default)]
         pub backup: bool,
         /// Checked instead of `address`.
-        pub monitor_address: Option<Parsed<IpAddr>>,
+        pub monitor_address: Option<IpAddr>,
         /// Checked instead of `protocol_port`.
-        pub monitor_port: Option<PortNumber>,
+        pub monitor_port: Option<NonZeroU16>,
     }
 }
 
@@ -88,7 +89,7 @@ keywords!(MonitorType {
 object! {
     pub struct Monitor {
         #[serde(rename = "type")]
-        pub kind: Word<MonitorType>,
+        pub kind: MonitorType,
         /// Seconds between checks.
         pub delay: u32,
         /// Seconds that one check may take.
@@ -98,16 +99,16 @@ object! {
         /// Failures that take a member out, 1 to 10; 3 by default.
         pub max_retries_down: Option<u8>,
         /// GET by default.
-        pub http_method: Option<Word<model::HttpMethod>>,
+        pub http_method: Option<model::HttpMethod>,
         /// 1.0, the default, or 1.1.
-        #[schemars(with = "Option<Parsed<model::HttpVersion>>")]
-        pub http_version: Option<Word<model::HttpVersion>>,
+        #[schemars(with = "Option<Version>")]
+        pub http_version: Option<model::HttpVersion>,
         /// / by default.
-        pub url_path: Option<Parsed<model::UrlPath>>,
+        pub url_path: Option<model::UrlPath>,
         /// The Host header; needs http_version 1.1.
-        pub domain_name: Option<Parsed<model::HostName>>,
+        pub domain_name: Option<model::HostName>,
         /// Such as 200, the default, "200,202" or 200-204.
-        pub expected_codes: Option<Parsed<model::ExpectedCodes>>,
+        pub expected_codes: Option<Codes>,
         #[serde(default, rename = "name")]
         _name: String,
     }
@@ -122,7 +123,7 @@ impl Converter<'_> {
             admin_state_up: spec.admin_state_up,
             persistence: persistence.and_then(|it| self.persistence(&at.field("session_persistence"), it)),
             tls: self.reencryption(at, spec).map(Box::new),
-            ..model::Pool::new(id.clone(), spec.protocol.0, spec.lb_algorithm.0)
+            ..model::Pool::new(id.clone(), spec.protocol, spec.lb_algorithm)
         }
     }
 
@@ -132,9 +133,9 @@ impl Converter<'_> {
             admin_state_up: spec.admin_state_up,
             weight: spec.weight.unwrap_or(1),
             backup: spec.backup,
-            monitor_address: spec.monitor_address.as_ref().map(|address| address.0),
-            monitor_port: spec.monitor_port.map(|port| port.0),
-            ..model::Member::new(id.clone(), spec.address.0, spec.protocol_port.0)
+            monitor_address: spec.monitor_address,
+            monitor_port: spec.monitor_port,
+            ..model::Member::new(id.clone(), spec.address, spec.protocol_port)
         }
     }
 
@@ -154,7 +155,7 @@ impl Converter<'_> {
             return None;
         }
         // Only where haproxy itself speaks HTTP can it honour whatever the member picks.
-        let usual_alpn: &[Alpn] = if spec.protocol.0 == PoolProtocol::Http { &ALPN } else { &[] };
+        let usual_alpn: &[Alpn] = if spec.protocol == PoolProtocol::Http { &ALPN } else { &[] };
         Some(Reencryption {
             options: self.options(at, &spec.tls_versions, &spec.tls_ciphers, &spec.alpn_protocols, usual_alpn),
             trust: self.trust(at, authorities, revocations),
@@ -164,26 +165,26 @@ impl Converter<'_> {
 
     fn persistence(&mut self, at: &Route, spec: &Persistence) -> Option<model::Persistence> {
         use PersistenceType::{AppCookie, HttpCookie, SourceIp};
-        let (timeout, granularity) = (spec.persistence_timeout, spec.persistence_granularity.as_ref().map(|it| it.0));
-        if spec.kind.0 != SourceIp {
+        let (timeout, granularity) = (spec.persistence_timeout, spec.persistence_granularity);
+        if spec.kind != SourceIp {
             let fields =
                 [("persistence_timeout", timeout.is_some()), ("persistence_granularity", granularity.is_some())];
             self.refuse_given(at, "type SOURCE_IP", &fields);
         }
-        if spec.kind.0 != AppCookie {
+        if spec.kind != AppCookie {
             self.refuse_given(at, "type APP_COOKIE", &[("cookie_name", spec.cookie_name.is_some())]);
         }
-        match (spec.kind.0, &spec.cookie_name) {
+        match (spec.kind, &spec.cookie_name) {
             (SourceIp, _) => Some(model::Persistence::SourceIp { timeout, granularity }),
             (HttpCookie, _) => Some(model::Persistence::HttpCookie),
-            (AppCookie, Some(name)) => Some(model::Persistence::AppCookie(name.0.clone())),
+            (AppCookie, Some(name)) => Some(model::Persistence::AppCookie(name.clone())),
             (AppCookie, None) => self.refuse(at, "cookie_name is missing", "name the application's cookie"),
         }
     }
 
     pub fn monitor(&mut self, at: &Route, id: &Id, spec: &Monitor) -> Option<model::Monitor> {
         use MonitorType::{Http, Https, Ping, Tcp, TlsHello, UdpConnect};
-        let check = match spec.kind.0 {
+        let check = match spec.kind {
             Http => Check::Http(http_check(spec)?),
             Https => Check::Https(http_check(spec)?),
             TlsHello => Check::TlsHello,
@@ -191,7 +192,7 @@ impl Converter<'_> {
             Ping => Check::Ping,
             UdpConnect => Check::UdpConnect,
         };
-        if !matches!(spec.kind.0, Http | Https) {
+        if !matches!(spec.kind, Http | Https) {
             let fields = [
                 ("http_method", spec.http_method.is_some()),
                 ("http_version", spec.http_version.is_some()),
@@ -215,10 +216,10 @@ impl Converter<'_> {
 
 fn http_check(spec: &Monitor) -> Option<HttpCheck> {
     Some(HttpCheck {
-        method: spec.http_method.map_or(HttpMethod::Get, |method| method.0),
-        path: spec.url_path.as_ref().map(|path| path.0.clone()).or_else(|| "/".parse().ok())?,
-        version: spec.http_version.map_or(HttpVersion::Http10, |version| version.0),
-        domain_name: spec.domain_name.as_ref().map(|name| name.0.clone()),
-        expected_codes: spec.expected_codes.as_ref().map(|codes| codes.0.clone()).or_else(|| "200".parse().ok())?,
+        method: spec.http_method.unwrap_or(HttpMethod::Get),
+        path: spec.url_path.clone().or_else(|| "/".parse().ok())?,
+        version: spec.http_version.unwrap_or(HttpVersion::Http10),
+        domain_name: spec.domain_name.clone(),
+        expected_codes: spec.expected_codes.as_ref().map_or("200", |codes| &codes.0).parse().ok()?,
     })
 }

@@ -2,7 +2,7 @@
 
 use super::converter::{Content, Converter, Origin};
 use super::problem::Route;
-use super::values::{Container, Parsed, Word};
+use super::values::{Container, ContainerParts};
 use crate::certs::{self, BadCertificate};
 use crate::model::{Alpn, Ciphers, Identity, TlsOptions, TlsVersion, Trust};
 
@@ -18,15 +18,14 @@ impl Converter<'_> {
     pub(super) fn options(
         &mut self,
         at: &Route,
-        versions: &Option<Vec<Word<TlsVersion>>>,
-        ciphers: &Option<Parsed<Ciphers>>,
-        alpn: &Option<Vec<Word<Alpn>>>,
+        versions: &Option<Vec<TlsVersion>>,
+        ciphers: &Option<Ciphers>,
+        alpn: &Option<Vec<Alpn>>,
         usual_alpn: &[Alpn],
     ) -> TlsOptions {
         let is_file = self.origin == Origin::File;
         let (usual_versions, usual_alpn) = if is_file { (&VERSIONS[..], usual_alpn) } else { (&[][..], &[][..]) };
-        let mut versions =
-            versions.as_ref().map_or(usual_versions.to_vec(), |words| words.iter().map(|word| word.0).collect());
+        let mut versions = versions.as_deref().unwrap_or(usual_versions).to_vec();
         versions.sort();
         versions.dedup();
         if versions.is_empty() && is_file {
@@ -34,15 +33,16 @@ impl Converter<'_> {
         }
         TlsOptions {
             versions,
-            ciphers: ciphers
-                .as_ref()
-                .map(|ciphers| ciphers.0.clone())
-                .or_else(|| CIPHERS.parse().ok().filter(|_| is_file)),
-            alpn: alpn.as_ref().map_or(usual_alpn.to_vec(), |words| words.iter().map(|word| word.0).collect()),
+            ciphers: ciphers.clone().or_else(|| CIPHERS.parse().ok().filter(|_| is_file)),
+            alpn: alpn.as_deref().unwrap_or(usual_alpn).to_vec(),
         }
     }
 
-    pub(super) fn identity(&mut self, at: &Route, Container(parts): &Container) -> Option<Identity> {
+    pub(super) fn identity(&mut self, at: &Route, container: &Container) -> Option<Identity> {
+        let parts = match container {
+            Container::Whole(name) => &ContainerParts { certificate: name.clone(), ..ContainerParts::default() },
+            Container::Parts(parts) => parts,
+        };
         let mut bundle = self.read(at, &parts.certificate, Content::Identity)?;
         for name in parts.private_key.iter().chain(&parts.intermediates) {
             bundle.push(b'\n');

@@ -1,121 +1,35 @@
 //! The single values of the spec.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::net::IpAddr;
-use std::num::NonZeroU16;
-use std::str::FromStr;
 
 use ipnetwork::IpNetwork;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
-use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde_json::Value as Json;
 
-use crate::model::{self, Invalid, Keyword};
-
-/// Gives a type a schema that is written out where the type is used.
-macro_rules! inline_schema {
-    ($name:literal, |$generator:pat_param| $schema:expr) => {
-        fn inline_schema() -> bool {
-            true
-        }
-
-        fn schema_name() -> Cow<'static, str> {
-            $name.into()
-        }
-
-        fn schema_id() -> Cow<'static, str> {
-            std::any::type_name::<Self>().into()
-        }
-
-        fn json_schema($generator: &mut SchemaGenerator) -> Schema {
-            $schema
-        }
-    };
-}
-
-/// One of a fixed set of words, in any letter case.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Word<T>(pub T);
-
-impl<'de, T: Keyword> Deserialize<'de> for Word<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::parse(String::deserialize(deserializer)?.trim()).map(Self).map_err(de::Error::custom)
-    }
-}
-
-impl<T: Keyword> JsonSchema for Word<T> {
-    inline_schema!("Word", |_| {
-        let words: Vec<_> = T::ALL.iter().map(|word| word.as_str()).collect();
-        json_schema!({ "type": "string", "enum": words })
-    });
-}
-
-/// Text that has become a checked type.
-pub struct Parsed<T>(pub T);
-
-pub trait FromText: Sized {
-    fn from_text(text: &str) -> Result<Self, Invalid>;
-}
-
-macro_rules! parsed_by_the_model {
-    ($($type:ident),*) => {$(
-        impl FromText for model::$type {
-            fn from_text(text: &str) -> Result<Self, Invalid> {
-                text.parse()
-            }
-        }
-    )*};
-}
-parsed_by_the_model!(Ciphers, DeviceName, ExpectedCodes, HostName, Line, Mac, Token, UrlPath);
-
-impl FromText for IpAddr {
-    fn from_text(text: &str) -> Result<Self, Invalid> {
-        let problem = "is not an IP address; write one such as 192.0.2.10 or 2001:db8::10, with no port or prefix";
-        text.trim().parse().map_err(|_| Invalid::new(text, problem))
-    }
-}
+use super::problem::Problem;
+use crate::model::{Ciphers, DeviceName, HostName, HttpVersion, Invalid, Keyword, Line, Mac, Token, UrlPath};
 
 /// A network, with its host bits cleared. An address alone is a network of one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize)]
 pub struct Cidr(pub IpNetwork);
 
-impl FromText for Cidr {
-    fn from_text(text: &str) -> Result<Self, Invalid> {
-        let network =
-            IpNetwork::from_str(text.trim()).and_then(|given| IpNetwork::new(given.network(), given.prefix()));
-        network.map(Self).map_err(|_| Invalid::new(text, "is not a network; write one such as 192.0.2.0/24"))
-    }
-}
+/// The model keeps these parsed, and stores them so.
+#[derive(Deserialize)]
+pub struct Codes(pub String);
 
-impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::from_text(&String::deserialize(deserializer)?).map(Self).map_err(de::Error::custom)
-    }
-}
-
-impl<T> JsonSchema for Parsed<T> {
-    // Text such as `expected_codes: 200` or `value: true` needs no quotes.
-    inline_schema!("Text", |_| json_schema!({ "type": ["string", "number", "boolean"] }));
-}
-
-#[derive(Clone, Copy)]
-pub struct PortNumber(pub NonZeroU16);
-
-impl<'de> Deserialize<'de> for PortNumber {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let number = i64::deserialize(deserializer)?;
-        let port = u16::try_from(number).ok().and_then(NonZeroU16::new);
-        port.map(Self).ok_or_else(|| de::Error::custom(format!("{number} is not a port; write one from 1 to 65535")))
-    }
-}
-
-impl JsonSchema for PortNumber {
-    inline_schema!("Port", |generator| NonZeroU16::json_schema(generator));
-}
+/// For the schema of a version, which YAML shows as a number.
+pub struct Version;
 
 /// A certificate with its key: the name of one file, or the parts.
-pub struct Container(pub ContainerParts);
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub enum Container {
+    Whole(String),
+    Parts(ContainerParts),
+}
 
 /// A certificate whose parts are in several files, or whose key is encrypted.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -131,32 +45,59 @@ pub struct ContainerParts {
     pub passphrase_file: Option<String>,
 }
 
-impl<'de> Deserialize<'de> for Container {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct NameOrParts;
-
-        impl<'de> Visitor<'de> for NameOrParts {
-            type Value = ContainerParts;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a file's name")
+/// Gives each type of text a schema whose `format` is the type's name, by which `text` knows how to check it.
+macro_rules! formats {
+    ($($type:ident),*) => {$(
+        impl JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
             }
 
-            fn visit_str<E>(self, name: &str) -> Result<ContainerParts, E> {
-                Ok(ContainerParts { certificate: name.to_owned(), ..ContainerParts::default() })
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<ContainerParts, A::Error> {
-                ContainerParts::deserialize(de::value::MapAccessDeserializer::new(map))
+            // Text such as `expected_codes: 200` or `value: true` needs no quotes.
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({ "type": ["string", "number", "boolean"], "format": stringify!($type) })
             }
         }
+    )*};
+}
+formats!(Cidr, Ciphers, Codes, DeviceName, HostName, Line, Mac, Token, UrlPath, Version);
 
-        deserializer.deserialize_any(NameOrParts).map(Self)
+/// Checks text against its schema, and gives it as serde expects it.
+pub fn text(text: &str, schema: &Json) -> Result<Json, Problem> {
+    fn checked<T: std::str::FromStr<Err = Invalid>>(text: &str) -> Result<String, Invalid> {
+        text.parse::<T>().map(|_| text.to_owned())
     }
+    let canonical = match (schema["enum"].as_array(), schema["format"].as_str()) {
+        (Some(words), _) => word(text.trim(), words.iter().filter_map(Json::as_str).collect()),
+        (_, Some("Version")) => word(text.trim(), HttpVersion::ALL.iter().map(|version| version.as_str()).collect()),
+        (_, Some("ip")) => text.trim().parse::<IpAddr>().map(|address| address.to_string()).map_err(|_| {
+            Invalid::new(
+                text,
+                "is not an IP address; write one such as 192.0.2.10 or 2001:db8::10, with no port or prefix",
+            )
+        }),
+        (_, Some("Cidr")) => {
+            let network =
+                text.trim().parse::<IpNetwork>().map(|given| format!("{}/{}", given.network(), given.prefix()));
+            network.map_err(|_| Invalid::new(text, "is not a network; write one such as 192.0.2.0/24"))
+        }
+        (_, Some("Ciphers")) => checked::<Ciphers>(text),
+        (_, Some("Codes")) => checked::<crate::model::ExpectedCodes>(text),
+        (_, Some("DeviceName")) => checked::<DeviceName>(text),
+        (_, Some("HostName")) => checked::<HostName>(text),
+        (_, Some("Line")) => checked::<Line>(text),
+        (_, Some("Mac")) => checked::<Mac>(text),
+        (_, Some("Token")) => checked::<Token>(text),
+        (_, Some("UrlPath")) => checked::<UrlPath>(text),
+        _ => Ok(text.to_owned()),
+    };
+    canonical.map(Json::from).map_err(|invalid| Problem::new(invalid.to_string(), ""))
 }
 
-impl JsonSchema for Container {
-    inline_schema!("Container", |generator| {
-        json_schema!({ "anyOf": [{ "type": "string" }, generator.subschema_for::<ContainerParts>()] })
-    });
+fn word(text: &str, words: Vec<&str>) -> Result<String, Invalid> {
+    crate::model::place_among(text, &words).map(|place| words[place].to_owned())
 }

@@ -1,14 +1,13 @@
-//! The bytes of a file into a tree.
+//! A YAML or JSON file as a tree in which every value knows where it was written.
 
-use std::collections::HashMap;
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Value as Json;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Location, NonFiniteFloatPolicy, Spanned};
 
-use super::tree::{Entry, Node, Value};
-use crate::source::spec::problem::{Position, Problem, quoted};
+use super::problem::{Position, Problem, Route, Step, quoted};
 
 pub const MAX_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 32;
@@ -38,7 +37,7 @@ pub fn parse(bytes: &[u8], syntax: Syntax) -> Result<Node, Problem> {
         text = json_as_yaml(&text)?.into();
     }
     let options = serde_saphyr::options! {
-        // Twins reach `tree`, which also knows those that differ in letter case.
+        // Both reach `decode`, which also finds those that differ only in spelling.
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         reject_unsupported_tags: true,
         non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
@@ -54,10 +53,13 @@ pub fn parse(bytes: &[u8], syntax: Syntax) -> Result<Node, Problem> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    let documents = serde_saphyr::from_multiple_with_options::<Spanned<Yaml>>(&text, options);
+    let documents = serde_saphyr::from_multiple_with_options::<Node>(&text, options);
     let mut documents = documents.map_err(|error| explain(&error, &text))?.into_iter();
     match (documents.next(), documents.next()) {
-        (Some(root), None) => tree(root, &text),
+        (Some(mut root), None) => {
+            restore(&mut root, &text);
+            Ok(root)
+        }
         (None, _) => Err(Problem::new("the file is empty", "describe a load balancer in it, or delete the file")),
         (_, Some(second)) => {
             let remedy = "give each load balancer a file of its own";
@@ -117,54 +119,80 @@ fn explain(error: &Error, text: &str) -> Problem {
     Problem { position: error.location().map(position), ..problem }
 }
 
-fn position(location: Location) -> Position {
+pub fn position(location: Location) -> Position {
     Position { line: location.line() as usize, column: location.column() as usize }
 }
 
-fn tree(yaml: Spanned<Yaml>, text: &str) -> Result<Node, Problem> {
-    let span = yaml.defined.span();
-    let place =
-        span.byte_offset().zip(span.byte_len()).map(|(start, length)| start as usize..(start + length) as usize);
-    let written = place.and_then(|place| text.get(place)).unwrap_or_default();
-    let value = match yaml.value {
-        Yaml::Null if written.is_empty() => Value::Blank,
-        Yaml::Null => Value::Null,
-        Yaml::Text(text) => Value::Scalar(text),
-        // Or `value: 1.10` would match 1.1.
-        Yaml::NumberOrBoolean => Value::Scalar(written.to_owned()),
-        Yaml::List(items) => Value::List(items.into_iter().map(|item| tree(item, text)).collect::<Result<_, _>>()?),
-        Yaml::Mapping(fields) => {
-            let (mut entries, mut seen) = (Vec::new(), HashMap::<_, Position>::new());
-            for (key, value) in fields {
-                let is_merged = key.referenced != key.defined;
-                let Node { position, value: name } = tree(key, text)?;
-                let Value::Scalar(key) = name else {
-                    return Err(Problem::new("a field's name must be text", CHECK_SYNTAX).at(position));
-                };
-                match seen.insert(key.to_ascii_lowercase(), position) {
-                    None => entries.push(Entry { key, position, node: tree(value, text)?, may_be_unknown: false }),
-                    Some(_) if is_merged => {}
-                    Some(first) => {
-                        let cause = format!("{} is given twice, first on line {}", quoted(&key), first.line);
-                        return Err(Problem::new(cause, "remove one of the two").at(position));
-                    }
-                }
-            }
-            Value::Mapping(entries)
-        }
-    };
-    Ok(Node { position: position(yaml.referenced), value })
-}
+pub type Node = Spanned<Value>;
 
-enum Yaml {
+pub enum Value {
+    /// Nothing follows the colon or the hyphen, as at the end of a file that was cut short.
+    Blank,
     Null,
-    Text(String),
-    NumberOrBoolean,
-    List(Vec<Spanned<Self>>),
-    Mapping(Vec<(Spanned<Self>, Spanned<Self>)>),
+    /// Text, a number or a boolean: the field that receives it decides, so quotes make no difference.
+    Scalar(String),
+    /// A number or a boolean, until `restore` has found how it was written.
+    Interpreted,
+    List(Vec<Node>),
+    Mapping(Vec<(Node, Node)>),
 }
 
-impl<'de> Deserialize<'de> for Yaml {
+/// Puts back what the parser's reading of a plain scalar lost. Otherwise `value: 1.10` would match 1.1.
+fn restore(node: &mut Node, text: &str) {
+    let span = node.defined.span();
+    let place = span.byte_offset().zip(span.byte_len()).map(|(at, length)| at as usize..(at + length) as usize);
+    let written = place.and_then(|place| text.get(place)).unwrap_or_default();
+    match &mut node.value {
+        Value::Null if written.is_empty() => node.value = Value::Blank,
+        Value::Interpreted => node.value = Value::Scalar(written.to_owned()),
+        Value::List(items) => items.iter_mut().for_each(|item| restore(item, text)),
+        Value::Mapping(fields) => {
+            fields.iter_mut().flat_map(|(key, value)| [key, value]).for_each(|it| restore(it, text))
+        }
+        _ => {}
+    }
+}
+
+/// For what a program wrote, which has no places to show.
+pub fn from_json(json: &Json) -> Node {
+    let node = |value| Spanned::new(value, Location::UNKNOWN, Location::UNKNOWN);
+    node(match json {
+        Json::Null => Value::Null,
+        Json::String(text) => Value::Scalar(text.clone()),
+        Json::Bool(_) | Json::Number(_) => Value::Scalar(json.to_string()),
+        Json::Array(items) => Value::List(items.iter().map(from_json).collect()),
+        Json::Object(map) => {
+            Value::Mapping(map.iter().map(|(key, it)| (node(Value::Scalar(key.clone())), from_json(it))).collect())
+        }
+    })
+}
+
+/// Where `route` leads, or its nearest ancestor if the file leaves that field out.
+pub fn locate(mut node: &Node, route: &Route) -> Position {
+    let mut location = node.referenced;
+    for step in &route.0 {
+        let next = match (step, &node.value) {
+            (Step::Item(index), Value::List(items)) => items.get(*index).map(|item| (item, item.referenced)),
+            (Step::Field(name), Value::Mapping(fields)) => {
+                let field =
+                    fields.iter().find(|(key, _)| matches!(&key.value, Value::Scalar(key) if spells(key, name)));
+                field.map(|(key, value)| (value, key.referenced))
+            }
+            _ => None,
+        };
+        let Some(next) = next else { break };
+        (node, location) = next;
+    }
+    position(location)
+}
+
+/// Whether `written` is the name, in any letter case and with hyphens or underscores.
+pub fn spells(written: &str, name: &str) -> bool {
+    let fold = |byte: u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
+    name.bytes().map(fold).eq(written.trim().bytes().map(fold))
+}
+
+impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Self::Null)
     }
@@ -173,12 +201,12 @@ impl<'de> Deserialize<'de> for Yaml {
 macro_rules! numbers_and_booleans {
     ($($visit:ident $type:ty),*) => {$(
         fn $visit<E>(self, _: $type) -> Result<Self, E> {
-            Ok(Self::NumberOrBoolean)
+            Ok(Self::Interpreted)
         }
     )*};
 }
 
-impl<'de> Visitor<'de> for Yaml {
+impl<'de> Visitor<'de> for Value {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -192,7 +220,7 @@ impl<'de> Visitor<'de> for Yaml {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Self, E> {
-        Ok(Self::Text(text.to_owned()))
+        Ok(Self::Scalar(text.to_owned()))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {

@@ -1,0 +1,155 @@
+//! From a tree to the spec's types, naming every fault and not only the first.
+//!
+//! serde knows one spelling of each name and stops at the first fault. So the tree is first held against the JSON
+//! Schema of the type, which gives plain JSON that serde cannot refuse.
+
+use std::collections::BTreeMap;
+
+use schemars::Schema;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value as Json};
+
+use super::converter::Origin;
+use super::document::{Node, Value, position, spells};
+use super::problem::{Problem, Route, quoted};
+use super::values;
+
+pub const MAX_PROBLEMS: usize = 20;
+
+/// `schema` is that of `T`.
+pub fn decode<T: DeserializeOwned>(root: &Node, schema: &Schema, origin: Origin) -> Result<T, Vec<Problem>> {
+    let mut decoder = Decoder { root: schema.as_value(), origin, problems: Vec::new() };
+    let json = decoder.value(root, schema.as_value(), &Route::default());
+    if !decoder.problems.is_empty() {
+        return Err(decoder.problems);
+    }
+    serde_json::from_value(json).map_err(|error| vec![Problem::new(error.to_string(), "")])
+}
+
+struct Decoder<'a> {
+    root: &'a Json,
+    origin: Origin,
+    problems: Vec<Problem>,
+}
+
+impl<'a> Decoder<'a> {
+    /// Null after a problem.
+    fn value(&mut self, node: &Node, schema: &'a Json, at: &Route) -> Json {
+        if self.problems.len() >= MAX_PROBLEMS {
+            return Json::Null;
+        }
+        let is_optional = schema["anyOf"][1]["type"] == "null"
+            || schema["type"].as_array().is_some_and(|it| it.contains(&"null".into()));
+        let schema = self.resolve(schema, matches!(node.value, Value::Mapping(_)));
+        let kind = schema["type"].as_str().or(schema["type"][0].as_str()).unwrap_or_default();
+        let result = match (kind, &node.value) {
+            (_, Value::Blank) if is_optional => Err(mismatch(node, "one, or remove the field")),
+            ("object", Value::Mapping(fields)) => Ok(self.fields(fields, schema, at).into()),
+            ("object", _) => Err(mismatch(node, "a mapping of fields, as in name: value")),
+            ("array", Value::List(items)) => Ok(items
+                .iter()
+                .enumerate()
+                .map(|(index, it)| self.value(it, &schema["items"], &at.item(index)))
+                .collect()),
+            ("array", _) => Err(mismatch(node, "a list, or [] for an empty one")),
+            ("boolean", _) => boolean(node).ok_or_else(|| mismatch(node, "true or false")),
+            ("integer", _) => integer(node, schema),
+            (_, Value::Blank) => values::text("", schema),
+            (_, Value::Scalar(text)) => values::text(text, schema),
+            _ => Err(mismatch(node, "a single value; text that starts with [ or { needs quotes")),
+        };
+        result.map_err(|problem| self.problems.push(problem.in_field(at))).unwrap_or_default()
+    }
+
+    /// Follows references. Of alternatives it takes the first, unless a mapping was written and another has fields.
+    fn resolve(&self, schema: &'a Json, is_mapping: bool) -> &'a Json {
+        let definition = schema["$ref"].as_str().and_then(|pointer| self.root.pointer(pointer.trim_start_matches('#')));
+        let alternative = schema["anyOf"]
+            .as_array()
+            .and_then(|all| all.iter().find(|each| is_mapping && each["$ref"].is_string()).or(all.first()));
+        definition.or(alternative).map_or(schema, |inner| self.resolve(inner, is_mapping))
+    }
+
+    fn fields(&mut self, written: &[(Node, Node)], schema: &'a Json, at: &Route) -> Map<String, Json> {
+        let known = || schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
+        let (mut fields, mut lines) = (Map::new(), BTreeMap::new());
+        for (key, value) in written {
+            let text = if let Value::Scalar(text) = &key.value { text.as_str() } else { "" };
+            let name = known().find(|name| spells(text, name));
+            match (name, name.and_then(|name| lines.insert(name, key.referenced.line()))) {
+                // A field that came through `<<` gives way to one that is written out.
+                (_, Some(_)) if key.referenced != key.defined => {}
+                (_, Some(line)) => {
+                    let cause = format!("{} is given twice, first on line {line}", quoted(text));
+                    self.problems.push(Problem::new(cause, "remove one of the two").at(position(key.referenced)));
+                    return fields;
+                }
+                // As in Octavia's API, null means that the field is not given.
+                _ if matches!(value.value, Value::Null) => {}
+                (Some(name), None) => {
+                    fields.insert(name.to_owned(), self.value(value, &schema["properties"][name], &at.field(name)));
+                }
+                // A later release of the provider may send more.
+                (None, _) if self.origin == Origin::Api || self.problems.len() >= MAX_PROBLEMS => {}
+                (None, _) => {
+                    let text: String = text.chars().take(60).collect();
+                    let nearest =
+                        known().map(|name| (similarity(&text, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
+                    let remedy = match nearest.unwrap_or_default() {
+                        (0.8.., name) => format!("did you mean {name}?"),
+                        (_, name) => format!("remove it; the nearest known field is {name}"),
+                    };
+                    // If that one is missing, it is the same mistake.
+                    fields.entry(nearest.unwrap_or_default().1).or_insert(Json::Null);
+                    self.problems.push(Problem::new("unknown field", remedy).in_field(&at.field(&text)));
+                }
+            }
+        }
+        let required = schema["required"].as_array().into_iter().flatten().filter_map(Json::as_str);
+        let missing = required.filter(|name| !fields.contains_key(*name));
+        self.problems.extend(missing.map(|name| Problem::new(format!("{name} is missing"), "add it").in_field(at)));
+        fields
+    }
+}
+
+fn mismatch(node: &Node, wanted: &str) -> Problem {
+    let cause = match &node.value {
+        Value::Scalar(text) => format!("found {}", quoted(text)),
+        Value::List(_) => "found a list".to_owned(),
+        Value::Mapping(_) => "found a mapping".to_owned(),
+        _ => "the value is missing".to_owned(),
+    };
+    Problem::new(cause, format!("write {wanted}"))
+}
+
+fn boolean(node: &Node) -> Option<Json> {
+    let Value::Scalar(text) = &node.value else { return None };
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Some(true.into()),
+        "false" | "no" | "off" | "0" => Some(false.into()),
+        _ => None,
+    }
+}
+
+fn integer(node: &Node, schema: &Json) -> Result<Json, Problem> {
+    let text = if let Value::Scalar(text) = &node.value { text.trim() } else { "" };
+    // Generators that know only floating point write 80.0. More zeros could be a thousands separator.
+    let number: i128 = text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| mismatch(node, "a whole number"))?;
+    let widest = if schema["format"] == "uint32" { u32::MAX.into() } else { i64::MAX };
+    let (least, most) = (schema["minimum"].as_i64().unwrap_or(i64::MIN), schema["maximum"].as_i64().unwrap_or(widest));
+    match i64::try_from(number) {
+        Ok(number) if (least..=most).contains(&number) => Ok(number.into()),
+        _ if (least, most) == (1, 65535) => {
+            Err(Problem::new(format!("{number} is not a port"), "write one from 1 to 65535"))
+        }
+        _ if number > most.into() => Err(Problem::new(format!("{number} is too large"), "write a smaller number")),
+        _ => Err(Problem::new(format!("{number} is too small"), format!("write {least} or more"))),
+    }
+}
+
+fn similarity(written: &str, known: &str) -> f64 {
+    let written = written.to_lowercase();
+    // `port` is a better hint of `protocol_port` than their first letters suggest.
+    let as_last_word = if known.ends_with(&format!("_{written}")) { 0.9 } else { 0.0 };
+    strsim::jaro_winkler(&written, known).max(as_last_word)
+}
