@@ -41,11 +41,6 @@ fn decode(body: Vec<u8>) {
     check(request.arguments::<Value>());
     check(request.arguments::<BTreeMap<String, Option<u16>>>());
     assert!(request.request_id.iter().all(|id| !id.contains(char::is_control)));
-    if let Some(caller) = &request.caller {
-        assert!(caller.queue.len() <= 255, "AMQP cannot carry this queue's name");
-        let reply = Reply::decode(envelope::encode_reply(caller, Ok(Value::Null))).unwrap();
-        assert_eq!(reply.call_id, caller.call_id);
-    }
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

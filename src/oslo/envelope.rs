@@ -11,44 +11,31 @@ use super::{Error, Target};
 const MAX_BYTES: usize = 128 << 20;
 const MAX_DEPTH: usize = 100;
 
-/// A cast or call addressed to this process.
+/// A cast addressed to this process. No server calls an agent, so none is answered.
+#[derive(Deserialize)]
 pub struct Request {
     pub method: String,
     /// Ties log lines to the API request that caused the message.
+    #[serde(rename = "_context_request_id")]
     pub request_id: Option<String>,
-    arguments: Option<Box<RawValue>>,
-    pub(super) caller: Option<Caller>,
+    args: Option<Box<RawValue>>,
 }
 
 /// Where the answer to a call goes.
-pub struct Caller {
-    pub queue: String,
-    pub call_id: String,
+pub struct Caller<'a> {
+    pub queue: &'a str,
+    pub call_id: &'a str,
 }
 
 impl Request {
     pub fn decode(body: Vec<u8>) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Message {
-            method: String,
-            args: Option<Box<RawValue>>,
-            _context_request_id: Option<String>,
-            _msg_id: Option<String>,
-            _reply_q: Option<String>,
-        }
-        let message: Message = open_envelope(body)?;
+        let request: Self = open_envelope(body)?;
         let is_printable = |id: &String| id.len() <= 64 && id.bytes().all(|byte| byte.is_ascii_graphic());
-        let reply_queue = message._reply_q.filter(|name| u8::try_from(name.len()).is_ok());
-        Ok(Self {
-            method: message.method,
-            request_id: message._context_request_id.filter(is_printable),
-            arguments: message.args,
-            caller: reply_queue.zip(message._msg_id).map(|(queue, call_id)| Caller { queue, call_id }),
-        })
+        Ok(Self { request_id: request.request_id.filter(is_printable), ..request })
     }
 
     pub fn arguments<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        parse(self.arguments.as_deref().map_or("{}", RawValue::get))
+        parse(self.args.as_deref().map_or("{}", RawValue::get))
     }
 }
 
@@ -91,7 +78,7 @@ pub fn encode_request(
     target: Target,
     method: &str,
     arguments: &impl Serialize,
-    caller: Option<&Caller>,
+    caller: Option<Caller>,
 ) -> Result<Vec<u8>, Error> {
     let mut message = json!({
         "method": method,
@@ -109,20 +96,6 @@ pub fn encode_request(
         message["_reply_q"] = json!(caller.queue);
     }
     Ok(wrap_in_envelope(&message))
-}
-
-pub fn encode_reply(caller: &Caller, outcome: Result<Value, RemoteError>) -> Vec<u8> {
-    let failure = outcome.as_ref().err().map(|RemoteError { class, message }| {
-        json!({"class": class, "module": "lbaas_agent", "message": message, "tb": [], "args": [message], "kwargs": {}})
-            .to_string()
-    });
-    wrap_in_envelope(&json!({
-        "result": outcome.ok(),
-        "failure": failure,
-        "ending": true,
-        "_msg_id": caller.call_id,
-        "_unique_id": unique_id(),
-    }))
 }
 
 pub fn unique_id() -> String {
@@ -197,14 +170,17 @@ mod tests {
     #[test]
     fn a_call_and_its_failure_survive_the_round_trip() {
         let target = Target { topic: "topic", version: "1.0" };
-        let caller = Caller { queue: "reply_1".into(), call_id: "7".into() };
-        let body = encode_request(target, "greet", &json!({"name": "\"é\\"}), Some(&caller)).unwrap();
+        let caller = Caller { queue: "reply_1", call_id: "7" };
+        let body = encode_request(target, "greet", &json!({"name": "\"é\\"}), Some(caller)).unwrap();
+        let sent: Value = open_envelope(body.clone()).unwrap();
+        assert_eq!(sent["_reply_q"], "reply_1");
         let request = Request::decode(body).unwrap();
         assert_eq!(request.method, "greet");
         assert_eq!(request.arguments::<Value>().unwrap(), json!({"name": "\"é\\"}));
 
-        let failure = RemoteError { class: "Rude".into(), message: "no".into() };
-        let reply = Reply::decode(encode_reply(&request.caller.unwrap(), Err(failure))).unwrap();
+        let failure = json!({"class": "Rude", "message": "no", "tb": []}).to_string();
+        let answer = json!({"_msg_id": sent["_msg_id"], "result": null, "failure": failure, "ending": true});
+        let reply = Reply::decode(wrap_in_envelope(&answer)).unwrap();
         assert_eq!(reply.call_id, "7");
         assert!(matches!(reply.outcome, Some(Err(Error::Remote(error))) if error.class == "Rude"));
     }

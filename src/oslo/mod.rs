@@ -18,7 +18,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
 
-pub use self::envelope::{RemoteError, Request};
+use self::envelope::RemoteError;
+pub use self::envelope::Request;
 use self::session::Session;
 use crate::settings::Messaging;
 
@@ -141,15 +142,6 @@ impl Transport {
     ) -> Result<(), Error> {
         let State::Up(session) = self.link.borrow().state.clone() else { return Err(Error::Interrupted) };
         within(timeout, session.broadcast(target, method, arguments, timeout)).await
-    }
-
-    /// Answers a request if it is a call and not a cast. A failure is only logged, since the caller has a timeout.
-    pub async fn reply(&self, request: &Request, outcome: Result<serde_json::Value, RemoteError>) {
-        let Some(caller) = &request.caller else { return };
-        let State::Up(session) = self.link.borrow().state.clone() else { return };
-        if let Err(error) = within(Duration::from_secs(5), session.reply(caller, outcome)).await {
-            tracing::warn!("cannot answer {:?}: {error}", request.method);
-        }
     }
 
     async fn session(&self) -> Result<Arc<Session>, Error> {

@@ -7,12 +7,11 @@ use lapin::options::BasicPublishOptions;
 use lapin::{BasicProperties, Channel, Confirmation, Connection};
 use parking_lot::Mutex;
 use serde::Serialize;
-use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::{oneshot, watch};
 
 use super::envelope::{self, Caller, Reply};
-use super::{Error, RemoteError, Target};
+use super::{Error, Target};
 
 const PERSISTENT: u8 = 2;
 
@@ -50,14 +49,15 @@ impl Session {
     }
 
     pub async fn call(&self, target: Target, method: &str, arguments: &impl Serialize, lifetime: Duration) -> Answer {
-        let caller = Caller { queue: self.reply_queue.clone(), call_id: envelope::unique_id() };
-        let body = envelope::encode_request(target, method, arguments, Some(&caller))?;
+        let call_id = envelope::unique_id();
+        let caller = Caller { queue: &self.reply_queue, call_id: &call_id };
+        let body = envelope::encode_request(target, method, arguments, Some(caller))?;
         let (sender, answer) = oneshot::channel();
         {
             let mut waiting = self.waiting.lock();
             // A call that timed out was dropped without removing its entry.
             waiting.retain(|_, sender| !sender.is_closed());
-            waiting.insert(caller.call_id, sender);
+            waiting.insert(call_id, sender);
         }
         let failure = async {
             match send(&self.channel, &self.exchange, target, &body, lifetime).await {
@@ -98,13 +98,6 @@ impl Session {
         Ok(current.insert(channel).clone())
     }
 
-    pub async fn reply(&self, caller: &Caller, outcome: Result<Value, RemoteError>) -> Result<(), Error> {
-        let body = envelope::encode_reply(caller, outcome);
-        let queue = caller.queue.as_str().into();
-        let sent = self.channel.basic_publish("".into(), queue, Default::default(), &body, properties()).await;
-        sent.map(drop).map_err(|_| Error::Interrupted)
-    }
-
     /// Hands an answer to its call, if that still waits.
     pub fn answer(&self, reply: Reply) {
         if let Some(outcome) = reply.outcome
@@ -130,7 +123,11 @@ impl Session {
 
 /// The message expires when its sender stops waiting, so a server that comes back late does not act on it.
 async fn send(channel: &Channel, exchange: &str, target: Target, body: &[u8], lifetime: Duration) -> Result<(), Error> {
-    let properties = properties().with_expiration(lifetime.as_millis().max(1).to_string().into());
+    let properties = BasicProperties::default()
+        .with_content_type("application/json".into())
+        .with_content_encoding("utf-8".into())
+        .with_delivery_mode(PERSISTENT)
+        .with_expiration(lifetime.as_millis().max(1).to_string().into());
     let options = BasicPublishOptions { mandatory: true, ..Default::default() };
     let publish =
         async { channel.basic_publish(exchange.into(), target.topic.into(), options, body, properties).await?.await };
@@ -140,11 +137,4 @@ async fn send(channel: &Channel, exchange: &str, target: Target, body: &[u8], li
         Err(error) if error.is_amqp_soft_error() => Err(Error::Unroutable(target.topic)),
         _ => Err(Error::Interrupted),
     }
-}
-
-fn properties() -> BasicProperties {
-    BasicProperties::default()
-        .with_content_type("application/json".into())
-        .with_content_encoding("utf-8".into())
-        .with_delivery_mode(PERSISTENT)
 }

@@ -49,7 +49,7 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     let plug = super::neutron_plug(&settings.network)?;
     let service = oslo::Service { topic: server::AGENT_TOPIC.into(), server: settings.agent.host.clone() };
     let (transport, requests) = oslo::Transport::serve(&settings.messaging, service)?;
-    let parts = Arc::new(Parts::new(engine, &settings.agent, Server::new(transport.clone(), settings)));
+    let parts = Arc::new(Parts::new(engine, &settings.agent, Server::new(transport, settings)));
     let passes = Passes::new(parts.clone(), plug, certs::Store::new(settings));
     let agent = Arc::new(Agent { passes, resyncs: Resyncs::new(parts.clone()), parts });
     engine.start(agent.clone());
@@ -58,7 +58,7 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     let loops = async move {
         let Agent { passes, resyncs, .. } = &*agent;
         tokio::try_join!(
-            agent.follow_casts(&transport, requests),
+            agent.follow_casts(requests),
             resyncs.send_heartbeats().map(Ok),
             resyncs.keep_in_sync().map(Ok),
             passes.telemetry.send().map(Ok),
@@ -75,21 +75,13 @@ struct Agent {
 }
 
 impl Agent {
-    async fn follow_casts(
-        &self,
-        transport: &oslo::Transport,
-        mut requests: mpsc::Receiver<oslo::Request>,
-    ) -> Result<()> {
+    async fn follow_casts(&self, mut requests: mpsc::Receiver<oslo::Request>) -> Result<()> {
         while let Some(request) = requests.recv().await {
-            let reply = Cast::read(&request).map(|cast| match cast {
-                Cast::Notice(notice) => self.take_notice(notice, &request),
-                Cast::AgentUpdated { admin_state_up } => self.set_withdrawn(!admin_state_up),
-            });
-            let reply = reply.map(|()| serde_json::Value::Null).map_err(|cause| {
-                warn!(request_id = request.request_id, "dropped {cause:#}");
-                oslo::RemoteError { class: "BadRequest".into(), message: format!("{cause:#}") }
-            });
-            transport.reply(&request, reply).await;
+            match Cast::read(&request) {
+                Ok(Cast::Notice(notice)) => self.take_notice(notice, &request),
+                Ok(Cast::AgentUpdated { admin_state_up }) => self.set_withdrawn(!admin_state_up),
+                Err(cause) => warn!(request_id = request.request_id, "dropped {cause:#}"),
+            }
         }
         bail!("the task that talks to the broker has ended")
     }
