@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use lapin::message::Delivery;
+use futures_util::{StreamExt, TryStreamExt};
 use lapin::tcp::AMQPUriTcpExt;
 use lapin::uri::{AMQPAuthority, AMQPQueryString, AMQPScheme, AMQPUri, AMQPUserInfo};
 use lapin::{Connection, ConnectionProperties, Consumer, Event};
@@ -17,7 +16,7 @@ use super::envelope::Reply;
 use super::session::Session;
 use super::topology::Topology;
 use super::url::{Broker, TransportUrl};
-use super::{Link, REQUEST_BACKLOG, Request, Service, State, metrics, tls};
+use super::{Link, Request, Service, State, metrics, tls};
 use crate::backoff::Backoff;
 use crate::settings::Messaging;
 
@@ -125,23 +124,16 @@ impl Task {
             .with_context(|| format!("no answer within {} s", CONNECT_TIMEOUT.as_secs()))??;
         let events = connection.events_listener().boxed();
         let declare = async {
-            let channel = connection.create_channel().await?;
-            channel.basic_qos(REQUEST_BACKLOG as u16, Default::default()).await?;
-            channel.confirm_select(Default::default()).await?;
-            let topology = Topology { connection: &connection, channel: &channel, settings: &self.settings };
-            topology.control_exchange().await?;
-            let (reply_queue, replies) = topology.replies().await?;
+            let (session, replies) = Session::open(broker.to_string(), connection, &self.settings).await?;
+            let topology =
+                Topology { connection: &session.connection, channel: &session.channel, settings: &self.settings };
             let requests = match &self.served {
                 Some((service, _)) => topology.requests(service).await?,
                 None => Vec::new(),
             };
-            anyhow::Ok((channel, reply_queue, replies, requests))
+            Ok(Open { session: Arc::new(session), events, replies, requests })
         };
-        let (channel, reply_queue, replies, requests) =
-            tokio::time::timeout(DECLARE_TIMEOUT, declare).await.ok().context("declaring the queues timed out")??;
-        let exchange = self.settings.control_exchange.clone();
-        let session = Arc::new(Session::new(broker.to_string(), connection, channel, exchange, reply_queue));
-        Ok(Open { session, events, replies, requests })
+        tokio::time::timeout(DECLARE_TIMEOUT, declare).await.ok().context("declaring the queues timed out")?
     }
 
     async fn dial(&self, broker: &Broker) -> Result<Connection> {
@@ -165,13 +157,8 @@ impl Task {
             async move |uri, runtime| {
                 // This also sets TCP_NODELAY.
                 let plain = uri.connect_async(&runtime).await?;
-                Ok(match &tls {
-                    Some(tls) => plain
-                        .into_openssl(&tls.connector, &uri.authority.host)
-                        .await
-                        .map_err(|error| tls.explain(error))?,
-                    None => plain,
-                })
+                let Some(tls) = &tls else { return Ok(plain) };
+                Ok(plain.into_openssl(&tls.connector, &uri.authority.host).await.map_err(|error| tls.explain(error))?)
             },
             properties,
         );
@@ -216,9 +203,9 @@ impl Task {
 
     async fn follow_requests(&self, consumers: Vec<Consumer>) -> Ended {
         let Some((_, application)) = &self.served else { return std::future::pending().await };
-        let mut incoming = stream::select_all(consumers.into_iter().map(deliveries));
-        while let Some(delivery) = incoming.next().await {
-            match Request::decode(acknowledge(delivery?).await?) {
+        let mut incoming = stream::select_all(consumers.into_iter().map(bodies));
+        while let Some(body) = incoming.try_next().await? {
+            match Request::decode(body) {
                 Ok(request) => _ = application.send(request).await,
                 Err(error) => warn!("dropped a {error}"),
             }
@@ -230,9 +217,9 @@ impl Task {
 type Ended = Result<std::convert::Infallible>;
 
 async fn follow_replies(consumer: Consumer, session: &Session) -> Ended {
-    let mut incoming = deliveries(consumer);
-    while let Some(delivery) = incoming.next().await {
-        match Reply::decode(acknowledge(delivery?).await?) {
+    let mut incoming = bodies(consumer);
+    while let Some(body) = incoming.try_next().await? {
+        match Reply::decode(body) {
             Ok(reply) => session.answer(reply),
             Err(error) => warn!("dropped a {error}"),
         }
@@ -240,17 +227,14 @@ async fn follow_replies(consumer: Consumer, session: &Session) -> Ended {
     bail!("the connection closed")
 }
 
-/// Ends in an error, because the broker cancels a consumer only when its queue has gone.
-fn deliveries(consumer: Consumer) -> BoxStream<'static, Result<Delivery>> {
+/// The messages of a queue. They end in an error, because the broker cancels a consumer only when its queue has gone.
+fn bodies(consumer: Consumer) -> BoxStream<'static, Result<Vec<u8>>> {
     let queue = consumer.queue();
     let cancelled = stream::once(async move { bail!("queue {queue} was deleted") });
-    consumer.map(|delivery| delivery.map_err(explain)).chain(cancelled).boxed()
-}
-
-/// Acknowledges on receipt, as oslo does, so that a message which cannot be handled is not delivered for ever.
-async fn acknowledge(delivery: Delivery) -> Result<Vec<u8>> {
-    delivery.acker.ack(Default::default()).await.map_err(explain)?;
-    Ok(delivery.data)
+    // Acknowledged on receipt, as in oslo, so that a message which cannot be handled is not delivered for ever.
+    let acknowledged =
+        consumer.and_then(async |delivery| delivery.acker.ack(Default::default()).await.map(|_| delivery.data));
+    acknowledged.map_err(explain).chain(cancelled).boxed()
 }
 
 /// lapin's errors repeat their causes, so only the text is kept.

@@ -141,7 +141,8 @@ impl Transport {
         timeout: Duration,
     ) -> Result<(), Error> {
         let State::Up(session) = self.link.borrow().state.clone() else { return Err(Error::Interrupted) };
-        within(timeout, session.broadcast(target, method, arguments, timeout)).await
+        let body = envelope::encode_request(target, method, arguments, None)?;
+        within(timeout, session.broadcast(target, &body, timeout)).await
     }
 
     async fn session(&self) -> Result<Arc<Session>, Error> {

@@ -4,14 +4,16 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use lapin::options::BasicPublishOptions;
-use lapin::{BasicProperties, Channel, Confirmation, Connection};
+use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::value::RawValue;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{SetOnce, oneshot};
 
 use super::envelope::{self, Caller, Reply};
-use super::{Error, Target};
+use super::topology::Topology;
+use super::{Error, REQUEST_BACKLOG, Target};
+use crate::settings::Messaging;
 
 const PERSISTENT: u8 = 2;
 
@@ -20,32 +22,38 @@ type Answer = Result<Box<RawValue>, Error>;
 pub struct Session {
     pub broker: String,
     pub connection: Connection,
-    channel: Channel,
+    pub channel: Channel,
     fanout_channel: tokio::sync::Mutex<Option<Channel>>,
     exchange: String,
     reply_queue: String,
     waiting: Mutex<HashMap<String, oneshot::Sender<Answer>>>,
-    ended: watch::Sender<bool>,
+    ended: SetOnce<()>,
 }
 
 impl Session {
-    pub fn new(
+    /// Declares what calls need, and gives the consumer of their answers.
+    pub async fn open(
         broker: String,
         connection: Connection,
-        channel: Channel,
-        exchange: String,
-        reply_queue: String,
-    ) -> Self {
-        Self {
+        settings: &Messaging,
+    ) -> anyhow::Result<(Self, Consumer)> {
+        let channel = connection.create_channel().await?;
+        channel.basic_qos(REQUEST_BACKLOG as u16, Default::default()).await?;
+        channel.confirm_select(Default::default()).await?;
+        let topology = Topology { connection: &connection, channel: &channel, settings };
+        topology.control_exchange().await?;
+        let replies = topology.replies().await?;
+        let session = Self {
             broker,
             connection,
             channel,
             fanout_channel: Default::default(),
-            exchange,
-            reply_queue,
+            exchange: settings.control_exchange.clone(),
+            reply_queue: replies.queue().to_string(),
             waiting: Mutex::default(),
-            ended: watch::Sender::new(false),
-        }
+            ended: SetOnce::new(),
+        };
+        Ok((session, replies))
     }
 
     pub async fn call(&self, target: Target, method: &str, arguments: &impl Serialize, lifetime: Duration) -> Answer {
@@ -60,10 +68,8 @@ impl Session {
             waiting.insert(call_id, sender);
         }
         let failure = async {
-            match send(&self.channel, &self.exchange, target, &body, lifetime).await {
-                Ok(()) => std::future::pending().await,
-                Err(error) => Err(error),
-            }
+            send(&self.channel, &self.exchange, target, &body, lifetime).await?;
+            std::future::pending().await
         };
         tokio::select! {
             biased;
@@ -72,17 +78,10 @@ impl Session {
         }
     }
 
-    pub async fn broadcast(
-        &self,
-        target: Target,
-        method: &str,
-        arguments: &impl Serialize,
-        lifetime: Duration,
-    ) -> Result<(), Error> {
-        let body = envelope::encode_request(target, method, arguments, None)?;
+    pub async fn broadcast(&self, target: Target, body: &[u8], lifetime: Duration) -> Result<(), Error> {
         self.unless_ended(async {
             let channel = self.fanout_channel().await.map_err(|_| Error::Interrupted)?;
-            send(&channel, &format!("{}_fanout", target.topic), target, &body, lifetime).await
+            send(&channel, &format!("{}_fanout", target.topic), target, body, lifetime).await
         })
         .await
     }
@@ -109,14 +108,13 @@ impl Session {
 
     /// Fails every call now, rather than at its deadline: no answer can reach it any more.
     pub fn end(&self) {
-        self.ended.send_replace(true);
+        _ = self.ended.set(());
     }
 
     async fn unless_ended<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let mut ended = self.ended.subscribe();
         tokio::select! {
             result = work => result,
-            _ = ended.wait_for(|ended| *ended) => Err(Error::Interrupted),
+            _ = self.ended.wait() => Err(Error::Interrupted),
         }
     }
 }

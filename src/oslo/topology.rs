@@ -1,8 +1,8 @@
 //! Exchanges and queues, declared as oslo.messaging declares them: the broker refuses any difference.
 
 use anyhow::{Context, Result, anyhow};
-use lapin::options::{BasicConsumeOptions, ExchangeDeclareOptions, QueueDeclareOptions};
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, Connection, Consumer, ExchangeKind};
 
 use super::Service;
@@ -16,7 +16,7 @@ pub struct Topology<'a> {
 }
 
 /// Whether other processes declare the same thing, or it belongs to one session.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Lifetime {
     Shared,
     Session,
@@ -24,34 +24,23 @@ enum Lifetime {
 
 impl Topology<'_> {
     pub async fn control_exchange(&self) -> Result<()> {
-        let options = ExchangeDeclareOptions {
-            durable: self.is_durable(Lifetime::Shared),
-            auto_delete: self.settings.amqp_auto_delete,
-            ..Default::default()
-        };
-        self.exchange(&self.settings.control_exchange, ExchangeKind::Topic, options, Lifetime::Shared).await
+        self.exchange(&self.settings.control_exchange, ExchangeKind::Topic, Lifetime::Shared).await
     }
 
     /// Each session has a queue of a new name: the broker may go on delivering to a dead session's consumer.
-    pub async fn replies(&self) -> Result<(String, Consumer)> {
+    pub async fn replies(&self) -> Result<Consumer> {
         let name = format!("reply_{}", unique_id());
         // Servers up to Rocky answer through an exchange of the same name, later ones through the default one.
         let options = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
         self.channel
             .exchange_declare(name.as_str().into(), ExchangeKind::Direct, options, FieldTable::default())
             .await?;
-        let consumer = self.consume(&name, &name, &name, Lifetime::Session).await?;
-        Ok((name, consumer))
+        self.consume(&name, &name, &name, Lifetime::Session).await
     }
 
     pub async fn requests(&self, Service { topic, server }: &Service) -> Result<Vec<Consumer>> {
         let fanout = format!("{topic}_fanout");
-        let options = ExchangeDeclareOptions {
-            durable: self.is_durable(Lifetime::Session),
-            auto_delete: true,
-            ..Default::default()
-        };
-        self.exchange(&fanout, ExchangeKind::Fanout, options, Lifetime::Session).await?;
+        self.exchange(&fanout, ExchangeKind::Fanout, Lifetime::Session).await?;
         let (exchange, own) = (&self.settings.control_exchange, format!("{topic}.{server}"));
         Ok(vec![
             self.consume(topic, exchange, topic, Lifetime::Shared).await?,
@@ -62,13 +51,9 @@ impl Topology<'_> {
 
     /// An exchange that exists with other options still routes, so it is used as it is. The broker closes the channel
     /// on which it refuses a declaration, so this uses a spare one.
-    async fn exchange(
-        &self,
-        name: &str,
-        kind: ExchangeKind,
-        options: ExchangeDeclareOptions,
-        lifetime: Lifetime,
-    ) -> Result<()> {
+    async fn exchange(&self, name: &str, kind: ExchangeKind, lifetime: Lifetime) -> Result<()> {
+        let auto_delete = lifetime == Lifetime::Session || self.settings.amqp_auto_delete;
+        let options = ExchangeDeclareOptions { durable: self.is_durable(lifetime), auto_delete, ..Default::default() };
         let spare = self.connection.create_channel().await?;
         match spare.exchange_declare(name.into(), kind, options, FieldTable::default()).await {
             Ok(()) => Ok(spare.close(200, "declared".into()).await?),
@@ -81,22 +66,18 @@ impl Topology<'_> {
     }
 
     async fn consume(&self, queue: &str, exchange: &str, key: &str, lifetime: Lifetime) -> Result<Consumer> {
-        let options = QueueDeclareOptions {
-            durable: self.is_durable(lifetime),
-            auto_delete: match lifetime {
-                Lifetime::Shared => self.settings.amqp_auto_delete,
-                Lifetime::Session => !self.is_quorum(lifetime),
-            },
-            ..Default::default()
+        let auto_delete = match lifetime {
+            Lifetime::Shared => self.settings.amqp_auto_delete,
+            Lifetime::Session => !self.is_quorum(lifetime),
         };
+        let options = QueueDeclareOptions { durable: self.is_durable(lifetime), auto_delete, ..Default::default() };
+        let (channel, name) = (self.channel, ShortString::from(queue));
         let declare = async {
-            self.channel.queue_declare(queue.into(), options, self.arguments(lifetime)).await?;
-            self.channel
-                .queue_bind(queue.into(), exchange.into(), key.into(), Default::default(), Default::default())
+            channel.queue_declare(name.clone(), options, self.arguments(lifetime)).await?;
+            channel
+                .queue_bind(name.clone(), exchange.into(), key.into(), Default::default(), Default::default())
                 .await?;
-            self.channel
-                .basic_consume(queue.into(), queue.into(), BasicConsumeOptions::default(), Default::default())
-                .await
+            channel.basic_consume(name.clone(), name, Default::default(), Default::default()).await
         };
         declare
             .await
@@ -112,7 +93,7 @@ impl Topology<'_> {
     }
 
     fn is_durable(&self, lifetime: Lifetime) -> bool {
-        self.is_quorum(lifetime) || matches!(lifetime, Lifetime::Shared) && self.settings.amqp_durable_queues
+        self.is_quorum(lifetime) || lifetime == Lifetime::Shared && self.settings.amqp_durable_queues
     }
 
     fn arguments(&self, lifetime: Lifetime) -> FieldTable {
@@ -129,7 +110,7 @@ impl Topology<'_> {
         } else if settings.rabbit_ha_queues {
             table.insert("x-ha-policy".into(), AMQPValue::LongString("all".into()));
         }
-        if matches!(lifetime, Lifetime::Session) {
+        if lifetime == Lifetime::Session {
             limits.push(("x-expires", settings.rabbit_transient_queues_ttl.as_millis().try_into().unwrap_or(0)));
         }
         for (name, limit) in limits.into_iter().filter(|(_, limit)| *limit > 0) {

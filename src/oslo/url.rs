@@ -4,10 +4,10 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use percent_encoding::percent_decode_str;
 
-use crate::settings::Messaging;
+use crate::settings::{Messaging, boolean};
 
 const DEFAULT_PORT: u16 = 5672;
 const DEFAULT_CREDENTIAL: &str = "guest";
@@ -65,11 +65,7 @@ impl TransportUrl {
     /// As in oslo, the query string overrides `[oslo_messaging_rabbit]`.
     pub fn override_settings(&self, settings: &mut Messaging) -> Result<()> {
         for (key, value) in &self.query {
-            let flag = || match value.to_ascii_lowercase().as_str() {
-                "true" | "1" | "yes" | "on" => Ok(true),
-                "false" | "0" | "no" | "off" => Ok(false),
-                _ => bail!("{key} must be true or false"),
-            };
+            let flag = || boolean(value).ok().with_context(|| format!("{key} must be true or false"));
             match key.as_str() {
                 "ssl" => settings.ssl = flag()?,
                 "ssl_ca_file" => settings.ssl_ca_file = Some(value.into()),
