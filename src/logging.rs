@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, WeakProgressBar};
 use parking_lot::Mutex;
 use serde_json::{Map, Value};
 use tracing::{Level, Subscriber};
@@ -34,11 +35,11 @@ pub fn start(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-static PROGRESS: Mutex<Option<indicatif::ProgressBar>> = Mutex::new(None);
+static PROGRESS: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
-/// Keeps lines on standard error from running into this progress bar.
-pub fn write_above(bar: Option<indicatif::ProgressBar>) {
-    *PROGRESS.lock() = bar;
+/// Keeps lines on standard error from running into this progress bar, for as long as it exists.
+pub fn write_above(bar: &ProgressBar) {
+    *PROGRESS.lock() = Some(bar.downgrade());
 }
 
 fn subscriber(options: &Logging) -> Result<impl Subscriber + use<>> {
@@ -85,7 +86,7 @@ impl Write for &Destinations {
         if self.stderr || is_lost {
             // There is nowhere left to report a failure.
             let write = || drop(io::stderr().write_all(text.as_bytes()));
-            PROGRESS.lock().as_ref().map_or_else(write, |bar| bar.suspend(write));
+            PROGRESS.lock().as_ref().and_then(WeakProgressBar::upgrade).map_or_else(write, |bar| bar.suspend(write));
         }
         Ok(event.len())
     }

@@ -92,13 +92,6 @@ pub struct MemberStatus {
 }
 
 impl LoadBalancerStatus {
-    /// The error, the refusals and the warning, each under a heading.
-    pub fn troubles(&self) -> Vec<(&'static str, String)> {
-        let refusals = self.refusals.iter().map(|it| ("refused", format!("{} {}: {}", it.kind, it.id, it.reason)));
-        let errors = self.error.iter().flat_map(|error| error.lines()).map(|line| ("error", line.to_owned()));
-        errors.chain(refusals).chain(self.warning.clone().map(|warning| ("warning", warning))).collect()
-    }
-
     pub fn of(view: &View) -> Self {
         let model = view.load_balancer();
         let describer = Describer { view, statuses: if view.is_built { view.statuses() } else { Statuses::new() } };

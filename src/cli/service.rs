@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use sd_notify::NotifyState;
 
 use super::counted;
@@ -37,7 +37,7 @@ pub async fn report(engine: &Engine) -> Infallible {
         }
         match waiting {
             0 => backlog = None,
-            _ => backlog.get_or_insert_with(Backlog::new).show(waiting),
+            _ => show_progress(backlog.get_or_insert_with(ProgressBar::hidden), waiting),
         }
         tokio::time::sleep(match (is_ready, &backlog) {
             (false, _) => STARTING_TICK,
@@ -69,39 +69,15 @@ fn notify(state: NotifyState) {
     sd_notify::notify(&[state]).unwrap_or_else(|cause| tracing::debug!("cannot notify systemd: {cause}"));
 }
 
-/// A stretch of time in which passes are waiting.
-struct Backlog {
-    since: Instant,
-    largest: usize,
-    /// Draws nothing unless standard error is a terminal.
-    bar: Option<ProgressBar>,
-}
-
-impl Backlog {
-    fn new() -> Self {
-        Self { since: Instant::now(), largest: 0, bar: None }
+/// The bar is as old as the backlog and as long as its peak. It shows only on a terminal, and is wiped when dropped.
+fn show_progress(bar: &ProgressBar, waiting: usize) {
+    let peak = bar.length().unwrap_or(0).max(waiting as u64);
+    if bar.is_hidden() && peak > 1 && bar.elapsed() >= LONG_ENOUGH_TO_SHOW {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} load balancers");
+        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        bar.set_draw_target(ProgressDrawTarget::stderr());
+        logging::write_above(bar);
     }
-
-    fn show(&mut self, waiting: usize) {
-        self.largest = self.largest.max(waiting);
-        if self.largest > 1 && self.since.elapsed() >= LONG_ENOUGH_TO_SHOW {
-            let bar = self.bar.get_or_insert_with(|| {
-                let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} load balancers");
-                let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-                logging::write_above(Some(bar.clone()));
-                bar
-            });
-            bar.set_length(self.largest as u64);
-            bar.set_position((self.largest - waiting) as u64);
-        }
-    }
-}
-
-impl Drop for Backlog {
-    fn drop(&mut self) {
-        if let Some(bar) = &self.bar {
-            bar.finish_and_clear();
-            logging::write_above(None);
-        }
-    }
+    bar.set_length(peak);
+    bar.set_position(peak - waiting as u64);
 }

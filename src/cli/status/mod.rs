@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use jiff::Timestamp;
 
-use self::style::Style;
 use self::traffic::Meter;
 use super::{AgentArgs, print};
 use crate::admin::status::LoadBalancerStatus;
@@ -61,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// The table, for other commands to show.
 pub fn summary(statuses: &[LoadBalancerStatus]) -> String {
-    table::render(statuses, Style::for_stdout(), &mut Meter::default())
+    table::render(statuses, &mut Meter::default())
 }
 
 fn render(args: &Args, statuses: &[LoadBalancerStatus], meter: &mut Meter) -> Result<String> {
@@ -69,8 +68,8 @@ fn render(args: &Args, statuses: &[LoadBalancerStatus], meter: &mut Meter) -> Re
     Ok(match (one, args.json) {
         (Some(one), true) => json(one, args.watch)?,
         (None, true) => json(&statuses, args.watch)?,
-        (Some(one), false) => tree::render(one, Style::for_stdout(), meter, Timestamp::now()),
-        (None, false) => table::render(statuses, Style::for_stdout(), meter),
+        (Some(one), false) => tree::render(one, meter, Timestamp::now()),
+        (None, false) => table::render(statuses, meter),
     })
 }
 

@@ -1,47 +1,29 @@
-//! Colour, and text that is safe to show.
+//! Colour, which `console` leaves out where it is not wanted, and text that is safe to show.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal};
 
-use clap::builder::styling::AnsiColor;
+use console::style;
 
 use crate::admin::status::LoadBalancerStatus;
 use crate::model::Printable;
 
-#[derive(Clone, Copy)]
-pub struct Style {
-    pub colour: bool,
+/// An operating or provisioning status.
+pub fn coloured(status: impl Display) -> String {
+    let word = status.to_string();
+    match word.as_str() {
+        "ACTIVE" | "ONLINE" => style(word).green().to_string(),
+        "DEGRADED" | "DRAINING" | "PENDING_CREATE" => style(word).yellow().to_string(),
+        "ERROR" => style(word).red().to_string(),
+        _ => word,
+    }
 }
 
-impl Style {
-    pub fn for_stdout() -> Self {
-        let is_declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        let is_dumb = std::env::var_os("TERM").is_some_and(|term| term == "dumb");
-        Self { colour: io::stdout().is_terminal() && !is_declined && !is_dumb }
-    }
-
-    pub fn paint(self, colour: AnsiColor, text: impl Display) -> String {
-        let style = colour.on_default();
-        if self.colour { format!("{style}{text}{style:#}") } else { text.to_string() }
-    }
-
-    /// An operating or provisioning status.
-    pub fn status(self, status: impl Display) -> String {
-        let word = status.to_string();
-        match word.as_str() {
-            "ACTIVE" | "ONLINE" => self.paint(AnsiColor::Green, word),
-            "DEGRADED" | "DRAINING" | "PENDING_CREATE" => self.paint(AnsiColor::Yellow, word),
-            "ERROR" => self.paint(AnsiColor::Red, word),
-            _ => word,
-        }
-    }
-
-    /// One line for each thing that is wrong, starting with `prefix`.
-    pub fn troubles(self, prefix: &str, status: &LoadBalancerStatus) -> String {
-        let line = |(heading, text): (&str, String)| {
-            let colour = if heading == "warning" { AnsiColor::Yellow } else { AnsiColor::Red };
-            format!("{prefix}{}: {}\n", self.paint(colour, heading), Printable(&text))
-        };
-        status.troubles().into_iter().map(line).collect()
-    }
+/// The error, the refusals and the warning, on lines that start with `prefix`.
+pub fn troubles(prefix: &str, status: &LoadBalancerStatus) -> String {
+    let line = |heading, text: &str| format!("{prefix}{heading}: {}\n", Printable(text));
+    let errors = status.error.iter().flat_map(|error| error.lines()).map(|text| line(style("error").red(), text));
+    let refusals =
+        status.refusals.iter().map(|it| line(style("refused").red(), &format!("{} {}: {}", it.kind, it.id, it.reason)));
+    let warning = status.warning.iter().map(|text| line(style("warning").yellow(), text));
+    errors.chain(refusals).chain(warning).collect()
 }

@@ -1,8 +1,8 @@
 //! All load balancers, one to a line, and then what is wrong with any of them.
 
-use comfy_table::{CellAlignment, Table, presets};
+use console::{Alignment, measure_text_width, pad_str};
 
-use super::style::Style;
+use super::style::{coloured, troubles};
 use super::traffic::Meter;
 use crate::admin::status::LoadBalancerStatus;
 use crate::model::{Kind, OperatingStatus};
@@ -11,21 +11,20 @@ const HEADINGS: [&str; 10] = ["STATE", "HEALTH", "ID", "NAME", "VIP", "MEMBERS",
 const FIRST_NUMBER: usize = 5;
 const LONGEST_NAME: usize = 30;
 
-pub fn render(statuses: &[LoadBalancerStatus], style: Style, meter: &mut Meter) -> String {
+pub fn render(statuses: &[LoadBalancerStatus], meter: &mut Meter) -> String {
     if statuses.is_empty() {
         return "The agent is running and has no load balancers.\n".to_owned();
     }
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(HEADINGS);
-    table.add_rows(statuses.iter().map(|status| row(status, meter)));
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        column.set_cell_alignment(if index < FIRST_NUMBER { CellAlignment::Left } else { CellAlignment::Right });
+    let mut rows = vec![HEADINGS.map(str::to_owned)];
+    rows.extend(statuses.iter().map(|status| row(status, meter)));
+    for column in 0..HEADINGS.len() {
+        let width = rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0);
+        let alignment = if column < FIRST_NUMBER { Alignment::Left } else { Alignment::Right };
+        rows.iter_mut().for_each(|row| row[column] = pad_str(&row[column], width, alignment, None).into_owned());
     }
-    // Colour is added afterwards, because the layout would count its escape codes as width.
-    let mut text: String = table.lines().map(|line| colour_first_words(line.trim_end(), style) + "\n").collect();
+    let mut text: String = rows.iter().map(|row| row.join("  ") + "\n").collect();
 
-    let troubles: String = statuses.iter().map(|status| style.troubles(&format!("{}: ", status.id), status)).collect();
+    let troubles: String = statuses.iter().map(|status| troubles(&format!("{}: ", status.id), status)).collect();
     if !troubles.is_empty() {
         text += &format!("\n{troubles}");
     }
@@ -39,8 +38,8 @@ fn row(status: &LoadBalancerStatus, meter: &mut Meter) -> [String; HEADINGS.len(
     let name = status.name.to_string();
     let traffic = meter.read(Kind::LoadBalancer.of(&status.id), status.stats);
     [
-        status.provisioning_status.to_string(),
-        status.operating_status.to_string(),
+        coloured(status.provisioning_status),
+        coloured(status.operating_status),
         status.id.to_string(),
         match name.char_indices().nth(LONGEST_NAME) {
             Some((end, _)) => format!("{}...", &name[..end]),
@@ -54,16 +53,4 @@ fn row(status: &LoadBalancerStatus, meter: &mut Meter) -> [String; HEADINGS.len(
         traffic.bytes_in,
         traffic.bytes_out,
     ]
-}
-
-fn colour_first_words(line: &str, style: Style) -> String {
-    let mut statuses_left = 2;
-    let paint = |word: &str| {
-        if word.is_empty() || statuses_left == 0 {
-            return word.to_owned();
-        }
-        statuses_left -= 1;
-        style.status(word)
-    };
-    line.split(' ').map(paint).collect::<Vec<_>>().join(" ")
 }

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use clap::builder::styling::AnsiColor;
+use console::style;
 use jiff::Timestamp;
+use termtree::{GlyphPalette, Tree};
 
-use super::style::Style;
-use super::traffic::Meter;
+use super::style::{coloured, troubles};
+use super::traffic::{Meter, Traffic};
 use crate::admin::status::{
     CertificateStatus, ChangeStatus, ListenerStatus, LoadBalancerStatus, MemberStatus, PoolStatus,
 };
@@ -16,46 +17,29 @@ use crate::model::{Counters, Id, Kind, Label, Method, ObjectRef, Printable};
 
 const DAY: i64 = 86_400;
 const EXPIRY_WARNING: i64 = 30 * DAY;
+const NARROW: GlyphPalette = GlyphPalette { item_indent: "─ ", skip_indent: "  ", ..GlyphPalette::new() };
 
-pub fn render(status: &LoadBalancerStatus, style: Style, meter: &mut Meter, now: Timestamp) -> String {
+pub fn render(status: &LoadBalancerStatus, meter: &mut Meter, now: Timestamp) -> String {
     let pools = status.pools.iter().map(|pool| (&pool.id, pool)).collect();
-    let mut writer = Writer { style, meter, now, pools, shown: BTreeSet::new() };
+    let mut writer = Writer { meter, now, pools, shown: BTreeSet::new() };
     let vips: Vec<_> = status.vip_address.iter().chain(&status.additional_vips).map(ToString::to_string).collect();
     let mut text = fields([
         titled(status.id.to_string(), &status.name),
         vips.join(" "),
-        style.status(status.provisioning_status),
-        style.status(status.operating_status),
+        coloured(status.provisioning_status),
+        coloured(status.operating_status),
     ]) + "\n";
-    text += &style.troubles("", status);
+    text += &troubles("", status);
     text.extend(status.last_change.iter().map(|change| writer.change(change)));
 
-    let mut branches: Vec<_> = status.listeners.iter().map(|listener| writer.listener(listener)).collect();
+    let mut tree = Tree::new(text.trim_end_matches('\n').to_owned()).with_glyphs(NARROW);
+    tree.extend(status.listeners.iter().map(|listener| writer.listener(listener)));
     let unused: Vec<_> = status.pools.iter().filter(|pool| !writer.shown.contains(&pool.id)).collect();
-    branches.extend(unused.into_iter().map(|pool| writer.pool(pool)));
-    draw(&branches, "", &mut text);
-    text
-}
-
-struct Branch {
-    line: String,
-    children: Vec<Branch>,
-}
-
-fn leaf(line: String) -> Branch {
-    Branch { line, children: Vec::new() }
-}
-
-fn draw(branches: &[Branch], indent: &str, text: &mut String) {
-    for (index, branch) in branches.iter().enumerate() {
-        let (joint, below) = if index + 1 == branches.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
-        *text += &format!("{indent}{joint}{}\n", branch.line);
-        draw(&branch.children, &format!("{indent}{below}"), text);
-    }
+    tree.extend(unused.into_iter().map(|pool| writer.pool(pool)));
+    tree.to_string()
 }
 
 struct Writer<'a> {
-    style: Style,
     meter: &'a mut Meter,
     now: Timestamp,
     pools: BTreeMap<&'a Id, &'a PoolStatus>,
@@ -76,7 +60,7 @@ impl<'a> Writer<'a> {
         format!("Last change: {summary}\n             {age} ago, in {milliseconds} ms, {method}{reason}\n")
     }
 
-    fn listener(&mut self, listener: &'a ListenerStatus) -> Branch {
+    fn listener(&mut self, listener: &'a ListenerStatus) -> Tree<String> {
         let mut children: Vec<_> = listener.certificates.iter().map(|it| self.certificate(it)).collect();
         for id in &listener.pools {
             children.extend(self.pools.get(id).copied().map(|pool| self.pool(pool)));
@@ -84,55 +68,52 @@ impl<'a> Writer<'a> {
         let errors = listener.stats.request_errors as usize;
         let line = fields([
             titled(format!("listener {}:{}", listener.protocol, listener.protocol_port), &listener.name),
-            self.style.status(listener.operating_status),
+            coloured(listener.operating_status),
             self.traffic(Kind::Listener.of(&listener.id), listener.stats),
             if errors > 0 { counted(errors, "request error") } else { String::new() },
         ]);
-        Branch { line, children }
+        Tree::new(line).with_leaves(children)
     }
 
-    fn pool(&mut self, pool: &'a PoolStatus) -> Branch {
+    fn pool(&mut self, pool: &'a PoolStatus) -> Tree<String> {
         let title = if pool.name.as_str().is_empty() { pool.id.to_string() } else { pool.name.to_string() };
         let line = fields([
             format!("pool {title}"),
-            self.style.status(pool.operating_status),
+            coloured(pool.operating_status),
             format!("{} {}", pool.protocol, pool.lb_algorithm),
         ]);
         if !self.shown.insert(&pool.id) {
-            return leaf(fields([line, "(see above)".to_owned()]));
+            return Tree::new(fields([line, "(see above)".to_owned()]));
         }
         let mut children: Vec<_> = pool.certificates.iter().map(|it| self.certificate(it)).collect();
         children.extend(pool.members.iter().map(|member| self.member(member)));
-        Branch { line, children }
+        Tree::new(line).with_leaves(children)
     }
 
-    fn member(&mut self, member: &MemberStatus) -> Branch {
-        leaf(fields([
+    fn member(&mut self, member: &MemberStatus) -> Tree<String> {
+        Tree::new(fields([
             titled(SocketAddr::new(member.address, member.protocol_port).to_string(), &member.name),
-            self.style.status(member.operating_status),
+            coloured(member.operating_status),
             format!("weight {}{}", member.weight, if member.backup { ", backup" } else { "" }),
             self.traffic(Kind::Member.of(&member.id), member.stats),
             member.last_check.as_ref().map(|check| format!("last check: {}", Printable(check))).unwrap_or_default(),
         ]))
     }
 
-    fn certificate(&self, certificate: &CertificateStatus) -> Branch {
+    fn certificate(&self, certificate: &CertificateStatus) -> Tree<String> {
         let date = certificate.not_after.strftime("%Y-%m-%d");
         let left = certificate.not_after.as_second() - self.now.as_second();
         let expiry = match left {
-            ..0 => self.style.paint(AnsiColor::Red, format!("expired {date}, {} ago", span(-left))),
-            0..EXPIRY_WARNING => self.style.paint(AnsiColor::Yellow, format!("expires {date}, in {}", span(left))),
-            _ => format!("expires {date}, in {}", span(left)),
+            ..0 => style(format!("expired {date}, {} ago", span(-left))).red(),
+            0..EXPIRY_WARNING => style(format!("expires {date}, in {}", span(left))).yellow(),
+            _ => style(format!("expires {date}, in {}", span(left))),
         };
-        leaf(fields([format!("certificate {}", certificate.subject), expiry]))
+        Tree::new(fields([format!("certificate {}", certificate.subject), expiry.to_string()]))
     }
 
     fn traffic(&mut self, object: ObjectRef, counters: Counters) -> String {
-        let traffic = self.meter.read(object, counters);
-        format!(
-            "connections {} ({} open), in {}, out {}",
-            traffic.connections, traffic.active, traffic.bytes_in, traffic.bytes_out
-        )
+        let Traffic { active, connections, bytes_in, bytes_out } = self.meter.read(object, counters);
+        format!("connections {connections} ({active} open), in {bytes_in}, out {bytes_out}")
     }
 }
 
