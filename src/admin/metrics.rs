@@ -11,14 +11,13 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::ConstCounter;
-use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use crate::engine::{Engine, View};
-use crate::model::{Counters, Id, Kind, Listener, LoadBalancer, Member, Pool, Statuses};
+use crate::model::Kind::{self, Listener, LoadBalancer, Member, Pool};
+use crate::model::{Counters, Id, OperatingStatus};
 use crate::oslo;
 use crate::settings::{Mode, Settings};
 
@@ -89,11 +88,8 @@ impl fmt::Debug for Balancers {
 impl Collector for Balancers {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let views = self.0.views();
-        let served: Vec<_> = views.iter().filter_map(|view| Served::of(view)).collect();
-        let listeners =
-            || served.iter().flat_map(|one| one.model.listeners.iter().map(move |listener| (one, listener)));
-        let pools = || served.iter().flat_map(|one| one.model.pools.iter().map(move |pool| (one, pool)));
-        let members = || pools().flat_map(|(one, pool)| pool.members.iter().map(move |member| (one, pool, member)));
+        let objects: Vec<_> = views.iter().flat_map(|view| objects(view)).collect();
+        let of_kind = |kind| objects.iter().filter(move |object| object.kind == kind);
         let mut out = Families(encoder);
 
         let help = "Load balancers with a pass waiting or running";
@@ -103,80 +99,63 @@ impl Collector for Balancers {
         let rows = views.iter().map(|view| (vec![("lb_id", view.id.to_string())], faults(view)));
         out.gauges("load_balancer_faults", "Failed changes and refused objects that stand now", rows)?;
 
-        let help = "1, with the operating status as a label";
-        let rows = served.iter().filter_map(|one| one.status(Kind::LoadBalancer, &one.model.id, one.identity()));
-        out.gauges("load_balancer_status", help, rows)?;
-        let rows = listeners().filter_map(|(one, it)| one.status(Kind::Listener, &it.id, one.listener(it)));
-        out.gauges("listener_status", help, rows)?;
-        let rows = pools().filter_map(|(one, pool)| one.status(Kind::Pool, &pool.id, one.pool(pool)));
-        out.gauges("pool_status", help, rows)?;
-        let rows = members().filter_map(|(one, pool, it)| one.status(Kind::Member, &it.id, one.member(pool, it)));
-        out.gauges("member_status", help, rows)?;
-
-        for (name, help, kind, value) in TRAFFIC {
-            let rows = listeners().map(|(one, it)| (one.listener(it), one.view.listeners.get(&it.id).map_or(0, value)));
-            out.family(&format!("listener_{name}"), help, kind, rows)?;
-            let rows = members().filter_map(|(one, pool, member)| {
-                Some((one.member(pool, member), value(&one.view.members.get(&member.id)?.traffic)))
-            });
-            out.family(&format!("member_{name}"), help, kind, rows)?;
+        for (name, kind) in
+            [("load_balancer", LoadBalancer), ("listener", Listener), ("pool", Pool), ("member", Member)]
+        {
+            let labels = |it: &Object| Some([it.labels.clone(), vec![("status", it.status?.to_string())]].concat());
+            let rows = of_kind(kind).filter_map(labels).map(|labels| (labels, 1));
+            out.gauges(&format!("{name}_status"), "1, with the operating status as a label", rows)?;
         }
+        for (figure, help, metric, value) in TRAFFIC {
+            for (name, kind) in [("listener", Listener), ("member", Member)] {
+                let rows = of_kind(kind).filter_map(|it| Some((it.labels.clone(), value(&it.traffic?))));
+                out.family(&format!("{name}_{figure}"), help, metric, rows)?;
+            }
+        }
+        let help = "When a listener's or pool's first certificate expires";
+        let rows = objects.iter().filter_map(|it| Some((it.labels.clone(), it.expiry?.try_into().unwrap_or(0))));
+        out.gauges("certificate_expiry_timestamp_seconds", help, rows)
+    }
+}
 
-        let of_listeners = listeners().filter_map(|(one, listener)| {
-            let tls = listener.tls.as_ref()?;
-            let first = tls.sni.iter().map(|identity| identity.not_after).fold(tls.default.not_after, i64::min);
-            Some((one.listener(listener), first))
+/// What the series say of one load balancer, listener, pool or member.
+struct Object {
+    kind: Kind,
+    labels: Labels,
+    status: Option<OperatingStatus>,
+    traffic: Option<Counters>,
+    expiry: Option<i64>,
+}
+
+fn objects(view: &View) -> Vec<Object> {
+    let Some(lb) = view.load_balancer() else { return Vec::new() };
+    let statuses = view.statuses();
+    let object = |kind: Kind, id: &Id, own: &[(&'static str, String)]| {
+        let labels = [&[("lb_id", lb.id.to_string())], own].concat();
+        Object { kind, labels, status: statuses.get(&kind.of(id)).copied(), traffic: None, expiry: None }
+    };
+    let vip = lb.vip_addresses().next().map(|vip| vip.to_string()).unwrap_or_default();
+    let mut objects = vec![object(LoadBalancer, &lb.id, &[("name", lb.name.to_string()), ("vip", vip)])];
+    for listener in &lb.listeners {
+        let (id, port) = (&listener.id, format!("{}:{}", listener.protocol, listener.port));
+        let identities = listener.tls.iter().flat_map(|tls| tls.sni.iter().chain([&tls.default]));
+        objects.push(Object {
+            traffic: Some(view.listeners.get(id).copied().unwrap_or_default()),
+            expiry: identities.map(|identity| identity.not_after).min(),
+            ..object(Listener, id, &[("listener_id", id.to_string()), ("listener", port)])
         });
-        let of_pools =
-            pools().filter_map(|(one, pool)| Some((one.pool(pool), pool.tls.as_ref()?.client.as_ref()?.not_after)));
-        let rows = of_listeners.chain(of_pools).map(|(labels, time)| (labels, time.try_into().unwrap_or(0)));
-        out.gauges(
-            "certificate_expiry_timestamp_seconds",
-            "When a listener's or pool's first certificate expires",
-            rows,
-        )
     }
-}
-
-/// A load balancer that has a model, and the labels of its objects.
-struct Served<'a> {
-    view: &'a View,
-    model: &'a LoadBalancer,
-    statuses: Statuses,
-}
-
-impl<'a> Served<'a> {
-    fn of(view: &'a View) -> Option<Self> {
-        Some(Self { view, model: view.load_balancer()?, statuses: view.statuses() })
+    for pool in &lb.pools {
+        let pool_id = || ("pool_id", pool.id.to_string());
+        let expiry = pool.tls.as_ref().and_then(|tls| tls.client.as_ref()).map(|identity| identity.not_after);
+        objects.push(Object { expiry, ..object(Pool, &pool.id, &[pool_id()]) });
+        for member in &pool.members {
+            let labels = [pool_id(), ("member_id", member.id.to_string()), ("member", member.endpoint().to_string())];
+            let traffic = view.members.get(&member.id).map(|health| health.traffic);
+            objects.push(Object { traffic, ..object(Member, &member.id, &labels) });
+        }
     }
-
-    fn labels<const N: usize>(&self, own: [(&'static str, String); N]) -> Labels {
-        std::iter::once(("lb_id", self.model.id.to_string())).chain(own).collect()
-    }
-
-    fn identity(&self) -> Labels {
-        let vip = self.model.vip_addresses().next().map(|vip| vip.to_string()).unwrap_or_default();
-        self.labels([("name", self.model.name.to_string()), ("vip", vip)])
-    }
-
-    fn listener(&self, listener: &Listener) -> Labels {
-        let port = format!("{}:{}", listener.protocol, listener.port);
-        self.labels([("listener_id", listener.id.to_string()), ("listener", port)])
-    }
-
-    fn pool(&self, pool: &Pool) -> Labels {
-        self.labels([("pool_id", pool.id.to_string())])
-    }
-
-    fn member(&self, pool: &Pool, member: &Member) -> Labels {
-        let address = std::net::SocketAddr::new(member.address, member.port.get()).to_string();
-        self.labels([("pool_id", pool.id.to_string()), ("member_id", member.id.to_string()), ("member", address)])
-    }
-
-    fn status(&self, kind: Kind, id: &Id, mut labels: Labels) -> Option<(Labels, u64)> {
-        labels.push(("status", self.statuses.get(&kind.of(id))?.to_string()));
-        Some((labels, 1))
-    }
+    objects
 }
 
 struct Families<'a>(DescriptorEncoder<'a>);
@@ -195,10 +174,10 @@ impl Families<'_> {
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, kind)?;
         rows.into_iter().try_for_each(|(labels, value)| {
-            let series = family.encode_family(&labels)?;
+            let mut series = family.encode_family(&labels)?;
             match kind {
-                MetricType::Counter => ConstCounter::new(value).encode(series),
-                _ => ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)).encode(series),
+                MetricType::Counter => series.encode_counter::<NoLabelSet, _, u64>(&value, None),
+                _ => series.encode_gauge(&i64::try_from(value).unwrap_or(i64::MAX)),
             }
         })
     }
