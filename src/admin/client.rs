@@ -1,8 +1,8 @@
 //! The commands' end of the control socket.
 
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,14 +10,12 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{Answer, Request, at_socket};
 use super::status::LoadBalancerStatus;
-use crate::engine::Plan;
-use crate::model::{Id, Model};
 
 /// Longer than the agent itself waits for anything.
 const PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct Client {
-    state_directory: PathBuf,
+    pub state_directory: PathBuf,
 }
 
 impl Client {
@@ -25,7 +23,7 @@ impl Client {
     pub fn find(candidates: &[PathBuf]) -> Result<Self> {
         let (mut running, mut denied) = (Vec::new(), None);
         for directory in candidates {
-            match connect(directory) {
+            match at_socket(directory, UnixStream::connect) {
                 Ok(_) => running.push(directory.clone()),
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
                 Err(error) => denied = Some((directory, error)),
@@ -48,31 +46,14 @@ impl Client {
         }
     }
 
-    pub fn state_directory(&self) -> &Path {
-        &self.state_directory
-    }
-
     /// All load balancers, or the one that `target` names.
     pub fn status(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
         self.ask(&Request::Status { target: target.map(str::to_owned) })
     }
 
-    /// The status once the passes have run.
-    pub fn resync(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
-        self.ask(&Request::Resync { target: target.map(str::to_owned) })
-    }
-
-    pub fn release(&self, target: &str) -> Result<Id> {
-        self.ask(&Request::Release { target: target.to_owned() })
-    }
-
-    pub fn plan(&self, model: Model) -> Result<Plan> {
-        self.ask(&Request::Plan { model: Box::new(model) })
-    }
-
-    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let exchange = || -> Result<Answer<T>> {
-            let mut stream = connect(&self.state_directory)?;
+            let mut stream = at_socket(&self.state_directory, UnixStream::connect)?;
             stream.set_read_timeout(Some(PATIENCE))?;
             stream.set_write_timeout(Some(PATIENCE))?;
             stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
@@ -82,8 +63,4 @@ impl Client {
             exchange().with_context(|| format!("no answer from the agent on {}", self.state_directory.display()))?;
         answer.map_err(|refusal| anyhow!(refusal))
     }
-}
-
-fn connect(state_directory: &Path) -> io::Result<UnixStream> {
-    at_socket(state_directory, UnixStream::connect)
 }

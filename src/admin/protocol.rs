@@ -11,7 +11,8 @@ use crate::model::Model;
 
 pub const SOCKET: &str = "control.sock";
 
-/// A `target` is an id, a name, or the start of an id.
+/// A `target` is an id, a name, or the start of an id. `Release` is answered with the id, `Plan` with a plan, and the
+/// others with a list of statuses.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {

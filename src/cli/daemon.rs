@@ -1,7 +1,6 @@
 //! What the three modes share, from the first log line to the exit.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,42 +11,16 @@ use tracing::{error, info, warn};
 use super::service;
 use crate::admin::{ControlSocket, metrics};
 use crate::engine::Engine;
+use crate::logging;
 use crate::settings::{Mode, Settings};
-use crate::{logging, source};
 
 /// The agent mostly waits, and each thread costs memory. A second one keeps heartbeats going beside a large change.
 const WORKER_THREADS: usize = 2;
 const BLOCKING_THREADS: usize = 64;
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
 
-/// Where the load balancers come from.
-pub enum Origin {
-    Neutron,
-    Files(PathBuf),
-    Octavia,
-}
-
-impl Origin {
-    fn mode(&self) -> Mode {
-        match self {
-            Self::Neutron => Mode::Neutron,
-            Self::Files(_) => Mode::Standalone,
-            Self::Octavia => Mode::Octavia,
-        }
-    }
-
-    async fn follow(&self, settings: &Settings, engine: &Engine) -> Result<()> {
-        match self {
-            Self::Neutron => source::neutron::run(settings, engine).await,
-
-            Self::Files(directory) => source::files::run(settings, engine, directory).await,
-
-            Self::Octavia => source::octavia::run(settings, engine).await,
-        }
-    }
-}
-
-pub fn run(settings: &Settings, origin: &Origin) -> Result<()> {
+/// `source` feeds the engine in this mode, and returns only if it fails.
+pub fn run(settings: &Settings, mode: Mode, source: impl AsyncFnOnce(&Settings, &Engine) -> Result<()>) -> Result<()> {
     logging::start(settings)?;
     raise_descriptor_limit().unwrap_or_else(|cause| warn!("cannot raise the descriptor limit: {cause}"));
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -57,7 +30,7 @@ pub fn run(settings: &Settings, origin: &Origin) -> Result<()> {
         .enable_all()
         .build()
         .context("cannot start threads")?;
-    let outcome = runtime.block_on(serve(settings, origin));
+    let outcome = runtime.block_on(serve(settings, mode, source));
     // Stopping is the same as crashing: every step can be repeated, so nothing is waited for or torn down.
     std::mem::forget(runtime);
     // The caller prints the error on standard error, which a log file would not show.
@@ -68,19 +41,23 @@ pub fn run(settings: &Settings, origin: &Origin) -> Result<()> {
     outcome
 }
 
-async fn serve(settings: &Settings, origin: &Origin) -> Result<()> {
+async fn serve(
+    settings: &Settings,
+    mode: Mode,
+    source: impl AsyncFnOnce(&Settings, &Engine) -> Result<()>,
+) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = signal(SignalKind::hangup())?;
     let engine = Engine::open(settings).await?;
-    let control = ControlSocket::bind(&engine, settings, origin.mode())?;
-    metrics::start(settings, origin.mode(), &engine).await?;
+    let control = ControlSocket::bind(&engine, settings, mode)?;
+    metrics::start(settings, mode, &engine).await?;
     info!("lbaas-agent {} keeps its state in {}", env!("CARGO_PKG_VERSION"), engine.state_directory().display());
 
     // Whichever ends first ends the process, so cancelling the others is no worse than a crash.
     tokio::select! {
         // The source goes first, so that it has started before the first command is answered.
         biased;
-        outcome = origin.follow(settings, &engine) => return outcome,
+        outcome = source(settings, &engine) => return outcome,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
         never = control.serve() => match never {},

@@ -24,7 +24,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let agent = args.agent.find()?;
-    let marker = drain_marker(agent.state_directory());
+    let marker = drain_marker(&agent.state_directory);
     if args.cancel {
         store::remove_if_present(&marker)?;
         return print("This host takes load balancers again.\n");

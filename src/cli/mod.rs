@@ -20,11 +20,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::daemon::Origin;
 use crate::admin::Client;
 use crate::model::Printable;
 use crate::settings::{Flags, Mode, Settings};
-use crate::source::files;
+use crate::source::{files, octavia};
 
 /// Load balancers in network namespaces, for OpenStack or from files.
 ///
@@ -96,9 +95,12 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
     let Some(command) = command else { return neutron::run(neutron) };
     match command {
         Command::Standalone { directory, flags } => {
-            daemon::run(&Settings::load(&flags, Mode::Standalone)?, &Origin::Files(directory))
+            let settings = Settings::load(&flags, Mode::Standalone)?;
+            daemon::run(&settings, Mode::Standalone, async |settings, engine| {
+                files::run(settings, engine, &directory).await
+            })
         }
-        Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, &Origin::Octavia),
+        Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, Mode::Octavia, octavia::run),
         Command::Drain(args) => drain::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Doctor(args) => doctor::run(args),
@@ -106,8 +108,8 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
         Command::Plan(args) => plan::run(&args),
         Command::Render(args) => render::run(&args),
         Command::Schema => print(serde_json::to_string_pretty(&*files::SCHEMA)? + "\n"),
-        Command::Resync(args) => resync::run(&args),
-        Command::Release(args) => release::run(&args),
+        Command::Resync(args) => resync::run(args),
+        Command::Release(args) => release::run(args),
         Command::Manual => print(manual()?),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::daemon::{self, Origin};
+use super::daemon;
 use crate::settings::{Flags, Mode, Settings};
+use crate::source;
 
 /// What oslo reads when no file is named.
 const USUAL_FILES: [&str; 2] = ["/etc/neutron/neutron.conf", "/etc/neutron/neutron-lbaasv2-agent.conf"];
@@ -22,10 +23,6 @@ pub struct Args {
 /// Hidden from the help: they are here so that existing unit files and init scripts keep working.
 #[derive(clap::Args)]
 struct OsloFlags {
-    #[arg(long, hide = true)]
-    logfile: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    logdir: Option<PathBuf>,
     #[arg(long = "state_path", hide = true)]
     state_path: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -51,8 +48,6 @@ pub fn run(Args { mut flags, oslo }: Args) -> Result<()> {
         flags.config = USUAL_FILES.iter().map(PathBuf::from).filter(|file| file.exists()).collect();
     }
     ensure!(!flags.config.is_empty(), "give --config-file to be a Neutron agent, or a subcommand; see --help");
-    flags.log_file = flags.log_file.or(oslo.logfile);
-    flags.log_dir = flags.log_dir.or(oslo.logdir);
 
     let mut settings = Settings::load(&flags, Mode::Neutron)?;
     let logging = &mut settings.logging;
@@ -69,5 +64,5 @@ pub fn run(Args { mut flags, oslo }: Args) -> Result<()> {
             choose the log with log_file, use_journal and use_json";
         settings.warnings.push(warning.to_owned());
     }
-    daemon::run(&settings, &Origin::Neutron)
+    daemon::run(&settings, Mode::Neutron, source::neutron::run)
 }

@@ -8,9 +8,10 @@ use crate::haproxy::capabilities::Capabilities;
 use crate::haproxy::config;
 use crate::settings::{Flags, Mode, Settings};
 use crate::source::files::Loader;
+use crate::supervise::find_program;
 
 /// Where no haproxy is installed, as on a laptop or in a pipeline, files are held to this version.
-const ASSUMED_VERSION: (u32, u32) = (3, 0);
+const ASSUMED_HAPROXY: Capabilities = Capabilities::for_version(3, 0);
 
 #[derive(clap::Args)]
 pub struct HostArgs {
@@ -31,12 +32,8 @@ impl OfflineHost {
     }
 
     pub fn with_settings(settings: Settings) -> Self {
-        let binary = &settings.haproxy.binary;
-        // Only root's PATH has /usr/sbin.
-        let installed =
-            Capabilities::detect(binary).or_else(|_| Capabilities::detect(&PathBuf::from("/usr/sbin").join(binary)));
-        let capabilities =
-            installed.unwrap_or_else(|_| Capabilities::for_version(ASSUMED_VERSION.0, ASSUMED_VERSION.1));
+        let installed = find_program(&settings.haproxy.binary).and_then(|binary| Capabilities::detect(&binary).ok());
+        let capabilities = installed.unwrap_or(ASSUMED_HAPROXY);
         Self { settings, capabilities }
     }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{AgentArgs, print};
+use crate::admin::Request;
 use crate::engine::Plan;
 use crate::model::{Method, Printable};
 use crate::source::files::Loader;
@@ -21,7 +22,7 @@ pub fn run(args: &Args) -> Result<()> {
     // The agent applies its own settings and knows what its haproxy can do.
     let model = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() }.load(&args.file)?;
     let id = model.load_balancer.id.clone();
-    let Plan { steps, method, reason } = args.agent.find()?.plan(model)?;
+    let Plan { steps, method, reason } = args.agent.find()?.ask(&Request::Plan { model: Box::new(model) })?;
     let effect = match method {
         Method::Unchanged => "no change",
         Method::Live => "a live change, with no reload",

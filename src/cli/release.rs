@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{AgentArgs, print};
+use crate::admin::Request;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,7 +13,7 @@ pub struct Args {
     agent: AgentArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let id = args.agent.find()?.release(&args.id)?;
+pub fn run(args: Args) -> Result<()> {
+    let id: String = args.agent.find()?.ask(&Request::Release { target: args.id })?;
     print(format!("Removed {id} from this host.\n"))
 }

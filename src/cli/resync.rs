@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{AgentArgs, print, status};
+use crate::admin::Request;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,6 +13,7 @@ pub struct Args {
     agent: AgentArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    print(status::summary(&args.agent.find()?.resync(args.id.as_deref())?))
+pub fn run(args: Args) -> Result<()> {
+    let statuses: Vec<_> = args.agent.find()?.ask(&Request::Resync { target: args.id })?;
+    print(status::summary(&statuses))
 }

@@ -43,7 +43,7 @@ impl Capabilities {
     }
 
     /// That version as distributions build it.
-    pub fn for_version(major: u32, minor: u32) -> Capabilities {
+    pub const fn for_version(major: u32, minor: u32) -> Capabilities {
         Capabilities { version: Version { major, minor }, tls: true, prometheus: true }
     }
 

@@ -29,10 +29,10 @@ pub struct Flags {
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// Log to this file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, alias = "logfile", value_name = "FILE")]
     pub log_file: Option<PathBuf>,
     /// The directory of a relative log file
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, alias = "logdir", value_name = "DIR")]
     pub log_dir: Option<PathBuf>,
     /// Log every step
     #[arg(long, short)]

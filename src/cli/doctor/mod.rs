@@ -5,14 +5,14 @@ mod haproxy;
 mod machine;
 mod network;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
 use super::offline::OfflineHost;
 use super::{counted, print};
-use crate::model::Printable;
+use crate::model::{Printable, keywords};
 use crate::settings::{Flags, Mode, Settings};
 
 const NEUTRON_FILES: [&str; 2] = ["/etc/neutron/neutron.conf", "/etc/neutron/lbaas_agent.ini"];
@@ -29,52 +29,32 @@ pub struct Args {
     flags: Flags,
 }
 
-enum Diagnosis {
-    Ok(String),
-    /// The agent works, but not in every respect.
-    Warning {
-        cause: String,
-        remedy: String,
-    },
-    Failure {
-        cause: String,
-        remedy: String,
-    },
+keywords!(
+    /// After a warning the agent works, but not in every respect.
+    Grade { Ok = "ok", Warning = "WARN", Failure = "FAIL" }
+);
+
+struct Diagnosis {
+    grade: Grade,
+    /// What was found, and under it the remedy if one is needed.
+    lines: String,
 }
 
 impl Diagnosis {
     fn ok(detail: impl Display) -> Self {
-        Self::Ok(detail.to_string())
+        Self { grade: Grade::Ok, lines: detail.to_string() }
     }
 
-    /// The alternate form gives an error with its causes.
     fn warning(cause: impl Display, remedy: impl Display) -> Self {
-        Self::Warning { cause: format!("{cause:#}"), remedy: remedy.to_string() }
+        Self { grade: Grade::Warning, ..Self::failure(cause, remedy) }
     }
 
     fn failure(cause: impl Display, remedy: impl Display) -> Self {
-        Self::Failure { cause: format!("{cause:#}"), remedy: remedy.to_string() }
+        // The alternate form gives an error with its causes.
+        Self { grade: Grade::Failure, lines: format!("{}\nremedy: {remedy}", format!("{cause:#}").trim_end()) }
     }
 }
 
-struct Finding(&'static str, Diagnosis);
-
-impl Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (word, detail, remedy) = match &self.1 {
-            Diagnosis::Ok(detail) => ("ok", detail, None),
-            Diagnosis::Warning { cause, remedy } => ("WARN", cause, Some(remedy)),
-            Diagnosis::Failure { cause, remedy } => ("FAIL", cause, Some(remedy)),
-        };
-        let mut margin = format!("{word:6}{}", self.0);
-        for line in detail.lines() {
-            writeln!(f, "{:20}{}", std::mem::take(&mut margin), Printable(line))?;
-        }
-        remedy.map_or(Ok(()), |remedy| writeln!(f, "{:20}remedy: {}", "", Printable(remedy)))
-    }
-}
-
-/// Prints each finding as it is made, since a later check may wait for a broker.
 #[derive(Default)]
 struct Report {
     failures: usize,
@@ -82,11 +62,15 @@ struct Report {
 }
 
 impl Report {
-    fn add(&mut self, check: &'static str, diagnosis: Diagnosis) {
-        self.failures += usize::from(matches!(diagnosis, Diagnosis::Failure { .. }));
-        self.warnings += usize::from(matches!(diagnosis, Diagnosis::Warning { .. }));
-        // With nobody reading, the exit status must still be right.
-        let _ = print(Finding(check, diagnosis).to_string());
+    /// Prints the diagnosis at once, since a later check may wait for a broker.
+    fn add(&mut self, check: &str, Diagnosis { grade, lines }: Diagnosis) {
+        self.failures += usize::from(grade == Grade::Failure);
+        self.warnings += usize::from(grade == Grade::Warning);
+        let mut margin = format!("{grade:6}{check}");
+        for line in lines.lines() {
+            // With nobody reading, the exit status must still be right.
+            let _ = print(format!("{:20}{}\n", std::mem::take(&mut margin), Printable(line)));
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Checks of what load balancers are plugged into, and of the kernel's networking.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -83,31 +84,21 @@ pub async fn interface_driver(settings: &Network) -> Diagnosis {
 
 /// Standalone files, and each bridge that they name.
 pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Path) {
-    let (mut accepted, mut bridges) = (0, std::collections::BTreeSet::new());
     let verdicts = host.with_loader(|loader| files::check(loader, directory));
-    for verdict in &verdicts {
-        match verdict.as_ref().map(|file| host.with_loader(|loader| loader.load(file))) {
-            Ok(Ok(model)) => {
-                accepted += 1;
-                bridges.extend(model.instance.ports().filter_map(|port| match &port.plug {
-                    Plug::LinuxBridge { bridge } => Some((bridge.as_ref()?.to_string(), false)),
-                    Plug::OpenVswitch { bridge, .. } => Some((bridge.to_string(), true)),
-                }));
-            }
-            Err(refused) => {
-                report.add("files", Diagnosis::failure(refused, "correct it, and check with `lbaas-agent validate`"))
-            }
-            Ok(Err(refused)) => report.add("files", Diagnosis::failure(refused, "it has just changed; check again")),
-        }
+    for refused in verdicts.iter().filter_map(|verdict| verdict.as_ref().err()) {
+        report.add("files", Diagnosis::failure(refused, "correct it, and check with `lbaas-agent validate`"));
     }
-    if accepted == verdicts.len() {
-        report.add("files", Diagnosis::ok(counted(accepted, "load balancer")));
+    if verdicts.iter().all(Result::is_ok) {
+        report.add("files", Diagnosis::ok(counted(verdicts.len(), "load balancer")));
     }
-    for (bridge, is_switch) in bridges {
-        report.add(
-            "network",
-            if is_switch { switch(&host.settings.network, &bridge).await } else { linux_bridge(&bridge) },
-        );
+    let ports = verdicts.iter().flatten().flat_map(|model| model.instance.ports());
+    let bridges = ports.filter_map(|port| match &port.plug {
+        Plug::LinuxBridge { bridge } => Some((bridge.as_deref()?, false)),
+        Plug::OpenVswitch { bridge, .. } => Some((bridge, true)),
+    });
+    for (bridge, is_switch) in BTreeSet::from_iter(bridges) {
+        let diagnosis = if is_switch { switch(&host.settings.network, bridge).await } else { linux_bridge(bridge) };
+        report.add("network", diagnosis);
     }
 }
 

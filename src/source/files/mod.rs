@@ -30,9 +30,9 @@ use crate::engine::{Engine, Plan};
 use crate::model::{Model, Plug};
 
 /// Checks a file, or the files of a directory each by itself and against each other.
-pub fn check(loader: &Loader, path: &Path) -> Vec<Result<PathBuf, Refused>> {
+pub fn check(loader: &Loader, path: &Path) -> Vec<Result<Model, Refused>> {
     if !path.is_dir() {
-        return vec![loader.load(path).map(|_| path.to_owned())];
+        return vec![loader.load(path)];
     }
     let names = match load::list(path) {
         Ok(names) => names,
@@ -48,8 +48,8 @@ pub fn check(loader: &Loader, path: &Path) -> Vec<Result<PathBuf, Refused>> {
     let mut claims = Claims::default();
     let check_one = |files: &Vec<PathBuf>| {
         let file = load::only_file(files)?;
-        claims.claim(&loader.load(file)?).map_err(|problem| Refused::new(file, [problem]))?;
-        Ok(file.to_owned())
+        let model = loader.load(file)?;
+        claims.claim(&model).map(|()| model).map_err(|problem| Refused::new(file, [problem]))
     };
     by_stem.values().map(check_one).collect()
 }

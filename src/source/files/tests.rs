@@ -193,7 +193,7 @@ fn the_files_of_a_directory_are_checked_against_each_other() {
     nix::unistd::mkfifo(&directory.path().join("pipe.yaml"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     let verdicts = check(&LOADER, directory.path());
     let expected = [
-        "a.yaml",
+        "accepted a",
         "b.yml: 192.0.2.10 on br-lb belongs to the load balancer a",
         "c.yaml has the same id",
         "d e.yaml: the file's name is its id",
@@ -201,7 +201,8 @@ fn the_files_of_a_directory_are_checked_against_each_other() {
     ];
     assert_eq!((verdicts.len(), verdicts.iter().flatten().count()), (expected.len(), 1), "{verdicts:?}");
     for (verdict, expected) in verdicts.into_iter().zip(expected) {
-        let said = verdict.map_or_else(|refused| refused.to_string(), |file| file.display().to_string());
+        let said =
+            verdict.map_or_else(|refused| refused.to_string(), |model| format!("accepted {}", model.load_balancer.id));
         assert!(said.contains(expected), "{said}");
     }
 }
