@@ -6,7 +6,3 @@ pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     hasher.update(bytes);
     hasher.finish()
 }
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}

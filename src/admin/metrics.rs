@@ -77,13 +77,8 @@ const TRAFFIC: [Figure; 5] = [
     ("errors", "Requests that failed", MetricType::Counter, |counters| counters.request_errors),
 ];
 
-struct Balancers(Engine);
-
-impl fmt::Debug for Balancers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Balancers")
-    }
-}
+#[derive(derive_more::Debug)]
+struct Balancers(#[debug(skip)] Engine);
 
 impl Collector for Balancers {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {

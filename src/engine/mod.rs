@@ -21,7 +21,6 @@ use std::time::Instant;
 
 use anyhow::Result;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
@@ -110,13 +109,13 @@ impl Engine {
         self.0.queue.run_between_passes(id, release, self.passes_of(source)).await
     }
 
-    fn passes_of(&self, source: &Arc<dyn Source>) -> impl Fn(Id) -> BoxFuture<'static, Result<()>> + use<> {
+    fn passes_of(&self, source: &Arc<dyn Source>) -> queue::RunPass {
         let (engine, source) = (self.clone(), source.clone());
-        move |id| {
+        Box::new(move |id| {
             let (began, durations) = (Instant::now(), engine.0.metrics.pass_duration.clone());
             let pass = source.clone().pass(Pass { engine: engine.clone(), id });
             pass.inspect(move |_| durations.observe(began.elapsed().as_secs_f64())).boxed()
-        }
+        })
     }
 
     /// How many load balancers have a pass waiting or running, not counting retries.

@@ -1,6 +1,7 @@
 //! One pass at a time for each id, many ids at once.
 
 use std::collections::HashMap;
+use std::mem::take;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,12 +35,7 @@ struct Slot {
     wake: Arc<Notify>,
 }
 
-#[derive(Default)]
-struct Turn {
-    is_requested: bool,
-    request_id: Option<String>,
-    errands: Vec<BoxFuture<'static, ()>>,
-}
+pub type RunPass = Box<dyn Fn(Id) -> BoxFuture<'static, Result<()>> + Send>;
 
 /// Passes read what tenants wrote, so a panic in one may come back after any restart. It must spoil only its own id.
 async fn guarded(pass: impl Future<Output = Result<()>>) -> Result<()> {
@@ -47,10 +43,7 @@ async fn guarded(pass: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 impl Queue {
-    pub fn request<F>(self: &Arc<Self>, id: &Id, request_id: Option<&str>, pass: impl Fn(Id) -> F + Send + 'static)
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
+    pub fn request(self: &Arc<Self>, id: &Id, request_id: Option<&str>, pass: RunPass) {
         self.edit_slot(id, pass, |slot| {
             slot.is_requested = true;
             slot.request_id = request_id.map(str::to_owned).or(slot.request_id.take());
@@ -61,15 +54,12 @@ impl Queue {
     }
 
     /// Runs `errand` once, while no pass runs for the id. `pass` serves any request that comes meanwhile.
-    pub async fn run_between_passes<F>(
+    pub async fn run_between_passes(
         self: &Arc<Self>,
         id: &Id,
         errand: BoxFuture<'static, Result<()>>,
-        pass: impl Fn(Id) -> F + Send + 'static,
-    ) -> Result<()>
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
+        pass: RunPass,
+    ) -> Result<()> {
         let (done, result) = oneshot::channel();
         // The caller may have stopped waiting.
         self.edit_slot(id, pass, |slot| {
@@ -78,10 +68,7 @@ impl Queue {
         result.await?
     }
 
-    fn edit_slot<F>(self: &Arc<Self>, id: &Id, pass: impl Fn(Id) -> F + Send + 'static, edit: impl FnOnce(&mut Slot))
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
+    fn edit_slot(self: &Arc<Self>, id: &Id, pass: RunPass, edit: impl FnOnce(&mut Slot)) {
         let mut slots = self.slots.lock();
         let slot = slots.entry(id.clone()).or_insert_with(|| {
             let slot = Slot::default();
@@ -101,14 +88,13 @@ impl Queue {
         drop(self.depth.subscribe().wait_for(|depth| *depth == 0).await);
     }
 
-    async fn work<F>(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: impl Fn(Id) -> F)
-    where
-        F: Future<Output = Result<()>>,
-    {
+    async fn work(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: RunPass) {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
         let mut failing: Option<String> = None;
         loop {
-            let Turn { is_requested, request_id, errands } = self.begin(&id);
+            let begin =
+                |slot: &mut Slot| (take(&mut slot.is_requested), slot.request_id.clone(), take(&mut slot.errands));
+            let (is_requested, request_id, errands) = self.slots.lock().get_mut(&id).map(begin).unwrap_or_default();
             let span = super::span(&id, request_id.as_deref());
             for errand in errands {
                 errand.instrument(span.clone()).await;
@@ -139,13 +125,6 @@ impl Queue {
         }
     }
 
-    fn begin(&self, id: &Id) -> Turn {
-        let mut slots = self.slots.lock();
-        let Some(slot) = slots.get_mut(id) else { return Turn::default() };
-        let (is_requested, errands) = (std::mem::take(&mut slot.is_requested), std::mem::take(&mut slot.errands));
-        Turn { is_requested, request_id: slot.request_id.clone(), errands }
-    }
-
     fn has_work(&self, id: &Id) -> bool {
         self.slots.lock().get(id).is_some_and(|slot| slot.is_requested || !slot.errands.is_empty())
     }
@@ -154,7 +133,7 @@ impl Queue {
     fn end(&self, id: &Id, failed: bool) -> bool {
         let mut slots = self.slots.lock();
         let Some(slot) = slots.get_mut(id) else { return false };
-        if !slot.is_requested && std::mem::take(&mut slot.is_outstanding) {
+        if !slot.is_requested && take(&mut slot.is_outstanding) {
             self.depth.send_modify(|depth| *depth -= 1);
         }
         let goes_on = slot.is_requested || failed || !slot.errands.is_empty();
@@ -177,15 +156,20 @@ mod tests {
     /// Requests a pass that takes a second, and fails until it has run `failures` times.
     fn request(queue: &Arc<Queue>, name: &str, log: &Log, failures: usize) {
         let log = log.clone();
-        queue.request(&id(name), None, move |_| {
-            let log = log.clone();
-            async move {
-                log.lock().push(Instant::now());
-                sleep(Duration::from_secs(1)).await;
-                anyhow::ensure!(log.lock().len() > failures, "not yet");
-                Ok(())
-            }
-        });
+        queue.request(
+            &id(name),
+            None,
+            Box::new(move |_| {
+                let log = log.clone();
+                async move {
+                    log.lock().push(Instant::now());
+                    sleep(Duration::from_secs(1)).await;
+                    anyhow::ensure!(log.lock().len() > failures, "not yet");
+                    Ok(())
+                }
+                .boxed()
+            }),
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -209,7 +193,7 @@ mod tests {
         request(&queue, "lb", &log, 0);
         sleep(Duration::from_millis(1)).await;
         let errand = async { anyhow::bail!("it stays") }.boxed();
-        let result = queue.run_between_passes(&id("lb"), errand, |_| async { Ok(()) }).await;
+        let result = queue.run_between_passes(&id("lb"), errand, Box::new(|_| async { Ok(()) }.boxed())).await;
         assert_eq!(result.unwrap_err().to_string(), "it stays");
         assert_eq!(log.lock()[0].elapsed(), Duration::from_secs(1));
         sleep(Duration::from_secs(600)).await;

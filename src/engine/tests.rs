@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use futures_util::future::BoxFuture;
+
 use super::*;
 use crate::settings::{Flags, Mode};
 

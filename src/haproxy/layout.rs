@@ -22,16 +22,11 @@ pub struct Section<'a> {
     pub lines: Vec<&'a str>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{backend}/{name}")]
 pub struct Target {
     pub backend: String,
     pub name: String,
-}
-
-impl std::fmt::Display for Target {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}/{}", self.backend, self.name)
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,7 +1,5 @@
 //! Certificates as checked, ordered PEM. `certs` builds these; times are seconds since the epoch.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::Label;
@@ -18,15 +16,10 @@ pub struct Identity {
 }
 
 /// Unencrypted PEM that `Debug` does not show.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, derive_more::Debug)]
 #[serde(transparent)]
+#[debug("PrivateKey(..)")]
 pub struct PrivateKey(pub String);
-
-impl fmt::Debug for PrivateKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("PrivateKey(..)")
-    }
-}
 
 /// Whom to believe about the other side's certificate.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

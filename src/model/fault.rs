@@ -7,19 +7,14 @@ use super::{Id, Kind, ObjectRef};
 /// haproxy keeps times as milliseconds in 31 bits.
 pub(super) const LONGEST_MILLISECONDS: u32 = i32::MAX as u32;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{field}: {reason}")]
 pub struct Fault {
     pub object: ObjectRef,
     /// The field at fault, by its name in Octavia's API.
     pub field: &'static str,
     /// The cause and, where there is one, the remedy.
     pub reason: String,
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.field, self.reason)
-    }
 }
 
 /// Collects the faults of one object.

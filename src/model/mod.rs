@@ -129,7 +129,8 @@ macro_rules! keywords {
     ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
-        #[derive(schemars::JsonSchema)]
+        #[derive(derive_more::Display, schemars::JsonSchema)]
+        #[display("{}", $crate::model::Keyword::as_str(*self))]
         #[schemars(inline)]
         pub enum $name {
             $($(#[$variant_meta])* #[serde(rename = $word)] $variant),+
@@ -142,12 +143,6 @@ macro_rules! keywords {
                 match self {
                     $(Self::$variant => $word),+
                 }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad($crate::model::Keyword::as_str(*self))
             }
         }
 

@@ -1,8 +1,8 @@
 //! Addresses and routes.
 
-use std::fmt;
 use std::net::IpAddr;
 
+use hex::FromHex;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
@@ -50,18 +50,16 @@ pub(super) fn is_unicast(address: IpAddr) -> bool {
     !(address.is_unspecified() || address.is_multicast() || address == IpAddr::from([255; 4]))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String", into = "String")]
+#[display("{}", _0.map(|octet| hex::encode([octet])).join(":"))]
 pub struct Mac(pub [u8; 6]);
 
 impl std::str::FromStr for Mac {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let octet = |part: &str| {
-            let is_hex = part.len() == 2 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
-            u8::from_str_radix(part, 16).ok().filter(|_| is_hex)
-        };
+        let octet = |part: &str| <[u8; 1]>::from_hex(part).ok().map(|[octet]| octet);
         let octets: Option<Vec<u8>> = text.split([':', '-']).take(7).map(octet).collect();
         match octets.and_then(|octets| <[u8; 6]>::try_from(octets).ok()) {
             Some(octets) if octets[0] & 1 == 0 && octets != [0; 6] => Ok(Self(octets)),
@@ -75,12 +73,6 @@ impl TryFrom<String> for Mac {
 
     fn try_from(text: String) -> Result<Self, Invalid> {
         text.parse()
-    }
-}
-
-impl fmt::Display for Mac {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.map(|octet| format!("{octet:02x}")).join(":"))
     }
 }
 

@@ -1,7 +1,5 @@
 //! Naming one object of the tree.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::Id;
@@ -19,7 +17,8 @@ super::keywords!(
     }
 );
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, derive_more::Display)]
+#[display("{kind} {id}")]
 pub struct ObjectRef {
     pub kind: Kind,
     pub id: Id,
@@ -28,11 +27,5 @@ pub struct ObjectRef {
 impl Kind {
     pub fn of(self, id: &Id) -> ObjectRef {
         ObjectRef { kind: self, id: id.clone() }
-    }
-}
-
-impl fmt::Display for ObjectRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.id)
     }
 }

@@ -30,13 +30,23 @@ pub struct Counters {
     pub request_errors: u64,
 }
 
+impl Counters {
+    /// Combines each counter that only grows with its like in `other`. The gauge stays as it is here.
+    pub fn zip_totals(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            active_connections: self.active_connections,
+            total_connections: combine(self.total_connections, other.total_connections),
+            bytes_in: combine(self.bytes_in, other.bytes_in),
+            bytes_out: combine(self.bytes_out, other.bytes_out),
+            request_errors: combine(self.request_errors, other.request_errors),
+        }
+    }
+}
+
 impl std::ops::AddAssign for Counters {
     fn add_assign(&mut self, other: Self) {
-        self.active_connections = self.active_connections.saturating_add(other.active_connections);
-        self.total_connections = self.total_connections.saturating_add(other.total_connections);
-        self.bytes_in = self.bytes_in.saturating_add(other.bytes_in);
-        self.bytes_out = self.bytes_out.saturating_add(other.bytes_out);
-        self.request_errors = self.request_errors.saturating_add(other.request_errors);
+        let active_connections = self.active_connections.saturating_add(other.active_connections);
+        *self = Self { active_connections, ..self.zip_totals(other, u64::saturating_add) };
     }
 }
 

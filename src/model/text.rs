@@ -39,8 +39,9 @@ pub fn steers(c: char) -> bool {
 }
 
 /// A name that is only ever shown. Any text is accepted; `Display` makes it printable.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 #[serde(transparent)]
+#[display("{}", Printable(_0))]
 pub struct Label(String);
 
 impl Label {
@@ -53,17 +54,13 @@ impl Label {
     }
 }
 
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Printable(&self.0).fmt(f)
-    }
-}
-
 /// Declares a non-empty string type with a length limit in bytes and a rule. Build one with `text.parse()`.
 macro_rules! checked_text {
     ($(#[$meta:meta])* $name:ident, $limit:literal, $rule:expr, $problem:literal) => {
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(derive_more::Deref, derive_more::Display)]
+        #[deref(forward)]
         #[serde(try_from = "String")]
         pub struct $name(Box<str>);
 
@@ -92,19 +89,6 @@ macro_rules! checked_text {
             }
         }
 
-        impl std::ops::Deref for $name {
-            type Target = str;
-
-            fn deref(&self) -> &str {
-                &self.0
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
-            }
-        }
     };
 }
 

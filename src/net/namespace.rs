@@ -1,6 +1,5 @@
 //! Named network namespaces, kept the way `ip netns` keeps them: each is bind-mounted on a file in `/run/netns`.
 
-use std::fmt;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,7 +18,8 @@ const DIRECTORY: &str = "/run/netns";
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
 
 /// Tells namespaces apart: one that was deleted and made again has the same name but another identity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("net:[{inode}]")]
 pub struct Identity {
     device: u64,
     inode: u64,
@@ -29,12 +29,6 @@ impl Identity {
     /// The namespace that a process is in.
     pub fn of_process(pid: u32) -> io::Result<Self> {
         fs::metadata(format!("/proc/{pid}/ns/net")).map(Self::from)
-    }
-}
-
-impl fmt::Display for Identity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "net:[{}]", self.inode)
     }
 }
 

@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 use super::routing::{MAIN_TABLE, Route, Rule, Selector};
 use crate::model::Mac;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display, derive_more::From)]
 pub enum Step {
     Kernel(KernelStep),
     Switch(SwitchStep),
@@ -68,27 +68,6 @@ impl Step {
             Self::Kernel(AddAddress { .. } | ConfigureInner { .. } | ConfigureOuter { .. })
                 | Self::Switch(SwitchStep::AwaitAttached { .. } | SwitchStep::Tag { .. })
         )
-    }
-}
-
-impl From<KernelStep> for Step {
-    fn from(step: KernelStep) -> Self {
-        Self::Kernel(step)
-    }
-}
-
-impl From<SwitchStep> for Step {
-    fn from(step: SwitchStep) -> Self {
-        Self::Switch(step)
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Kernel(step) => step.fmt(f),
-            Self::Switch(step) => step.fmt(f),
-        }
     }
 }
 

@@ -99,6 +99,11 @@ pub fn load<T: Versioned>(path: &Path) -> Result<Option<T>> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// State that cannot be read must not keep the agent from serving: the source gives the model again.
+pub fn load_or_default<T: Versioned + Default>(path: &Path) -> T {
+    load(path).inspect_err(|cause| tracing::warn!("{cause:#}; going on without it")).ok().flatten().unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;

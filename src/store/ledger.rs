@@ -50,7 +50,8 @@ impl Ledger {
             let account = self.listeners.entry(listener).or_default();
             let place = account.meters.iter().position(|(name, _)| *name == meter);
             let last = place.map(|place| account.meters.remove(place).1).unwrap_or_default();
-            let growth = growth(last, counters);
+            // A counter that fell was cleared, and all that it shows is new.
+            let growth = counters.zip_totals(last, |now, last| now.checked_sub(last).unwrap_or(now));
             has_grown |= Counters { active_connections: 0, ..growth } != Counters::default();
             account.total += growth;
             account.meters.push((meter, counters));
@@ -78,18 +79,6 @@ impl Ledger {
 
     pub fn total(&self, listener: &Id) -> Counters {
         self.listeners.get(listener).map(|account| account.total).unwrap_or_default()
-    }
-}
-
-fn growth(last: Counters, now: Counters) -> Counters {
-    // A counter that fell was cleared, and all that it shows is new.
-    let since = |last: u64, now: u64| now.checked_sub(last).unwrap_or(now);
-    Counters {
-        active_connections: now.active_connections,
-        total_connections: since(last.total_connections, now.total_connections),
-        bytes_in: since(last.bytes_in, now.bytes_in),
-        bytes_out: since(last.bytes_out, now.bytes_out),
-        request_errors: since(last.request_errors, now.request_errors),
     }
 }
 

@@ -6,6 +6,8 @@ mod ledger;
 mod record;
 
 pub use directory::StateDirectory;
-pub use file::{Durability, Versioned, load, remove_if_present, save, write_atomically};
+#[cfg(test)]
+pub use file::load;
+pub use file::{Durability, Versioned, load_or_default, remove_if_present, save, write_atomically};
 pub use ledger::{Ledger, Reading};
 pub use record::{Change, Leftover, Record};

@@ -69,13 +69,10 @@ pub struct Balancer {
 impl Balancer {
     /// Finds what the state directory records and what runs. It changes nothing.
     pub fn adopt(shared: &Shared, id: &Id, wake: Wake) -> Self {
-        fn or_default<T: Default>(loaded: Result<Option<T>>) -> T {
-            loaded.inspect_err(|cause| warn!("{cause:#}; going on without it")).ok().flatten().unwrap_or_default()
-        }
         let directory = shared.state.of(id);
-        let record: Record = or_default(store::load(&directory.join(RECORD)));
-        let is_ours = directory.exists();
-        let namespace = is_ours.then(|| or_default(shared.net.open(id).map(Some))).flatten();
+        let record: Record = store::load_or_default(&directory.join(RECORD));
+        let open = || shared.net.open(id).inspect_err(|cause| warn!("{cause:#}; going on without it")).ok();
+        let namespace = directory.exists().then(open).flatten().flatten();
         let probes = Probes::new(wake.clone(), record.probed_down.clone());
         Self {
             id: id.clone(),
@@ -83,7 +80,7 @@ impl Balancer {
             members: probes.health(),
             record,
             record_is_saved: true,
-            ledger: or_default(store::load(&directory.join(LEDGER))),
+            ledger: store::load_or_default(&directory.join(LEDGER)),
             namespace,
             network: NetworkState::Unknown,
             proxy: Proxy::adopt(shared.haproxy.clone(), id.clone(), directory.clone(), wake.clone()),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::ciphers::Offer;
 use super::{names, quote};
-use crate::digest::{hex, sha256};
+use crate::digest::sha256;
 use crate::model::{Identity, Keyword, Reencryption, Termination, TlsOptions, TlsVersion, Trust};
 
 /// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
@@ -24,7 +24,7 @@ impl<'a> TlsFiles<'a> {
     }
 
     fn add(&mut self, extension: &str, content: &str) -> String {
-        let name = format!("{}.{extension}", hex(&sha256(content.as_bytes())[..16]));
+        let name = format!("{}.{extension}", hex::encode(&sha256(content.as_bytes())[..16]));
         self.contents.insert(name.clone(), content.into());
         name
     }

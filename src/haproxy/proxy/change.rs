@@ -8,7 +8,7 @@ use tracing::{debug, warn};
 
 use super::draining::Draining;
 use super::{Effect, Goal, Proxy, Serving};
-use crate::digest::{hex, sha256};
+use crate::digest::sha256;
 use crate::haproxy::config::Rendered;
 use crate::haproxy::layout::Layout;
 use crate::haproxy::live::{self, Command, LiveUpdate};
@@ -128,7 +128,7 @@ impl Proxy {
         down: &BTreeSet<Id>,
     ) -> Approach {
         let process = serving.process.name();
-        let terms = format!("{process} {}", hex(&sha256(config.as_bytes())));
+        let terms = format!("{process} {}", hex::encode(sha256(config.as_bytes())));
         match self.files.inheritance(&process) {
             Some(accepted) if accepted == terms && down.is_empty() => Approach::Unchanged,
             None if Layout::parse(running).resembles(&Layout::parse(config).withholding(down)) => {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::convert::Loader;
 use super::format::SCHEMA;
 use super::refused::Refused;
-use crate::digest::{hex, sha256};
+use crate::digest::sha256;
 use crate::model::{Id, Model};
 use crate::source::spec::document::{self, MAX_BYTES, Syntax};
 use crate::source::spec::{Converter, MAX_PROBLEMS, Origin, Problem, decode};
@@ -47,7 +47,7 @@ impl Reader<'_> {
         let unreadable =
             |error| Problem::new(format!("cannot read the file: {error}"), "check its path and permissions");
         let bytes = self.read_regular_file(file).map_err(|error| vec![unreadable(error)])?;
-        *digest = Some(hex(&sha256(&bytes)));
+        *digest = Some(hex::encode(sha256(&bytes)));
         let name = file.file_name().unwrap_or_default();
         let syntax = syntax_of(name)
             .ok_or_else(|| vec![Problem::new("this is not a .yaml, .yml or .json file", "rename it to be served")])?;

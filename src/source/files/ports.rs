@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 
 use super::format;
-use crate::digest::{hex, sha256};
+use crate::digest::sha256;
 use crate::model::{self, Address, Id, Instance, Mac, Plug, Port, Vlan};
 use crate::source::spec::{Converter, Route};
 
@@ -115,5 +115,5 @@ fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
 
 /// Sixteen hexadecimal digits that stand for `text`.
 pub fn short_digest(text: &str) -> String {
-    hex(&sha256(text.as_bytes())[..8])
+    hex::encode(&sha256(text.as_bytes())[..8])
 }

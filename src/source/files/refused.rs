@@ -1,6 +1,5 @@
 //! A file that is not served, and why.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::model::Printable;
@@ -8,6 +7,7 @@ use crate::source::spec::Problem;
 
 /// A refused file. It prints one line for each problem, in the form that compilers use and editors follow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", self.lines().collect::<Vec<_>>().join("\n"))]
 pub struct Refused {
     pub file: PathBuf,
     pub problems: Vec<Problem>,
@@ -27,11 +27,5 @@ impl Refused {
             let remedy = if remedy.is_empty() { String::new() } else { format!("; {remedy}") };
             Printable(&format!("{}{place}: {field}{cause}{remedy}", self.file.display())).to_string()
         })
-    }
-}
-
-impl fmt::Display for Refused {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.lines().collect::<Vec<_>>().join("\n"))
     }
 }

@@ -54,8 +54,7 @@ pub struct Journal {
 impl Journal {
     pub fn open(engine: &Engine, host: &str) -> Self {
         let path = engine.state_directory().join("neutron.json");
-        let loaded = store::load(&path).inspect_err(|cause| warn!("{cause:#}; going on without it"));
-        let saved: Entries = loaded.ok().flatten().unwrap_or_default();
+        let saved: Entries = store::load_or_default(&path);
         let mut entries = Entries { host: host.to_owned(), ..saved.clone() };
         if !saved.host.is_empty() && saved.host != host {
             warn!(

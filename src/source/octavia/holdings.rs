@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::sealing::Secrets;
 use super::wire::{Report, Snapshot, Totals};
-use crate::digest::{hex, sha256};
+use crate::digest::sha256;
 use crate::engine::View;
 use crate::model::{Counters, Id};
 use crate::store::{Durability, Versioned};
@@ -79,15 +79,8 @@ impl Applied {
     pub fn inherit(&mut self, recorded: &Totals, own: &Totals) {
         let inherit = |(listener, recorded): (&Id, &Counters)| {
             let [before, own] = [&self.inherited, own].map(|totals| totals.get(listener).copied().unwrap_or_default());
-            let missing = |of: fn(&Counters) -> u64| of(recorded).saturating_sub(of(&own)).max(of(&before));
-            let counters = Counters {
-                active_connections: 0,
-                total_connections: missing(|counters| counters.total_connections),
-                bytes_in: missing(|counters| counters.bytes_in),
-                bytes_out: missing(|counters| counters.bytes_out),
-                request_errors: missing(|counters| counters.request_errors),
-            };
-            (listener.clone(), counters)
+            let missing = recorded.zip_totals(own, u64::saturating_sub).zip_totals(before, u64::max);
+            (listener.clone(), Counters { active_connections: 0, ..missing })
         };
         self.inherited = recorded.iter().map(inherit).collect();
     }
@@ -119,7 +112,7 @@ impl Applied {
             refusals: refusals.map(|refusal| (refusal.object.id.clone(), refusal.reason.clone())).collect(),
             leftover_ports: view.iter().flat_map(|view| &view.leftover_ports).map(|port| port.id.clone()).collect(),
         };
-        report.mark = hex(&sha256(&serde_json::to_vec(&report).unwrap_or_default())[..8]);
+        report.mark = hex::encode(&sha256(&serde_json::to_vec(&report).unwrap_or_default())[..8]);
         report
     }
 }

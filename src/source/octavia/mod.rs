@@ -47,9 +47,8 @@ struct Octavia {
 pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     let mut holdings = Holdings::default();
     for id in engine.ids() {
-        let applied = store::load(&engine.directory_of(&id).join(APPLIED));
-        let applied: Option<Applied> = applied.inspect_err(|cause| warn!("{cause:#}")).unwrap_or_default();
-        holdings.all.insert(id, applied.unwrap_or_default().into());
+        let applied: Applied = store::load_or_default(&engine.directory_of(&id).join(APPLIED));
+        holdings.all.insert(id, applied.into());
     }
     let mut messaging = settings.messaging.clone();
     messaging.rabbit_interval_max = messaging.rabbit_interval_max.min(LONGEST_RECONNECT_DELAY);
