@@ -19,8 +19,11 @@ pub fn describe_change(old: Option<&Model>, Model { load_balancer: new, instance
         words.extend(differs.then(|| what.to_owned()));
     }
     switched(&mut words, "the access log", old.access_log, new.access_log);
-    compare(&mut words, &old.listeners, &new.listeners);
-    compare(&mut words, &old.pools, &new.pools);
+    let title = |it: &Listener| format!("listener {}:{}", it.protocol, it.port);
+    compare(&mut words, (&old.listeners, &new.listeners), |it| &it.id, title, listener);
+    let title =
+        |it: &Pool| if it.name.as_str().is_empty() { format!("pool {}", it.id) } else { format!("pool {}", it.name) };
+    compare(&mut words, (&old.pools, &new.pools), |it| &it.id, title, pool);
     words
 }
 
@@ -30,78 +33,46 @@ fn switched(words: &mut Vec<String>, what: &str, old: bool, new: bool) {
     }
 }
 
-trait Described: PartialEq {
-    fn id(&self) -> &Id;
-    fn title(&self) -> String;
-    fn describe(&self, old: &Self, words: &mut Vec<String>);
-}
-
-fn compare<T: Described>(words: &mut Vec<String>, old: &[T], new: &[T]) {
-    let mut before: BTreeMap<&Id, &T> = old.iter().map(|item| (item.id(), item)).collect();
+/// `describe` is called for each one that has changed.
+fn compare<T: PartialEq>(
+    words: &mut Vec<String>,
+    (old, new): (&[T], &[T]),
+    id: fn(&T) -> &Id,
+    title: fn(&T) -> String,
+    describe: fn(&mut Vec<String>, &str, &T, &T),
+) {
+    let mut before: BTreeMap<&Id, &T> = old.iter().map(|item| (id(item), item)).collect();
     for item in new {
-        match before.remove(item.id()) {
-            None => words.push(format!("add {}", item.title())),
-            Some(old) if old != item => item.describe(old, words),
+        match before.remove(id(item)) {
+            None => words.push(format!("add {}", title(item))),
+            Some(old) if old != item => describe(words, &title(item), old, item),
             Some(_) => {}
         }
     }
-    words.extend(before.values().map(|item| format!("remove {}", item.title())));
+    words.extend(before.values().map(|item| format!("remove {}", title(item))));
 }
 
-impl Described for Listener {
-    fn id(&self) -> &Id {
-        &self.id
-    }
-
-    fn title(&self) -> String {
-        format!("listener {}:{}", self.protocol, self.port)
-    }
-
-    fn describe(&self, old: &Self, words: &mut Vec<String>) {
-        let title = self.title();
-        switched(words, &title, old.admin_state_up, self.admin_state_up);
-        words.extend((old.tls != self.tls).then(|| format!("change the TLS settings of {title}")));
-        words.extend((old.policies != self.policies).then(|| format!("change the policies of {title}")));
-        let rest = |listener: &Self| Self { admin_state_up: true, tls: None, policies: Vec::new(), ..listener.clone() };
-        words.extend((rest(old) != rest(self)).then(|| format!("change {title}")));
-    }
+fn listener(words: &mut Vec<String>, title: &str, old: &Listener, new: &Listener) {
+    switched(words, title, old.admin_state_up, new.admin_state_up);
+    words.extend((old.tls != new.tls).then(|| format!("change the TLS settings of {title}")));
+    words.extend((old.policies != new.policies).then(|| format!("change the policies of {title}")));
+    let rest = |it: &Listener| Listener { admin_state_up: true, tls: None, policies: Vec::new(), ..it.clone() };
+    words.extend((rest(old) != rest(new)).then(|| format!("change {title}")));
 }
 
-impl Described for Pool {
-    fn id(&self) -> &Id {
-        &self.id
-    }
-
-    fn title(&self) -> String {
-        if self.name.as_str().is_empty() { format!("pool {}", self.id) } else { format!("pool {}", self.name) }
-    }
-
-    fn describe(&self, old: &Self, words: &mut Vec<String>) {
-        let title = self.title();
-        switched(words, &title, old.admin_state_up, self.admin_state_up);
-        words.extend((old.monitor != self.monitor).then(|| format!("change the monitor of {title}")));
-        let rest = |pool: &Self| Self { admin_state_up: true, monitor: None, members: Vec::new(), ..pool.clone() };
-        words.extend((rest(old) != rest(self)).then(|| format!("change {title}")));
-        compare(words, &old.members, &self.members);
-    }
+fn pool(words: &mut Vec<String>, title: &str, old: &Pool, new: &Pool) {
+    switched(words, title, old.admin_state_up, new.admin_state_up);
+    words.extend((old.monitor != new.monitor).then(|| format!("change the monitor of {title}")));
+    let rest = |it: &Pool| Pool { admin_state_up: true, monitor: None, members: Vec::new(), ..it.clone() };
+    words.extend((rest(old) != rest(new)).then(|| format!("change {title}")));
+    compare(words, (&old.members, &new.members), |it| &it.id, |it| format!("member {}", it.endpoint()), member);
 }
 
-impl Described for Member {
-    fn id(&self) -> &Id {
-        &self.id
-    }
-
-    fn title(&self) -> String {
-        format!("member {}", self.endpoint())
-    }
-
-    fn describe(&self, old: &Self, words: &mut Vec<String>) {
-        let title = self.title();
-        switched(words, &title, old.admin_state_up, self.admin_state_up);
-        words.extend((old.weight != self.weight).then(|| format!("set the weight of {title} to {}", self.weight)));
-        let rest = |member: &Self| Self { admin_state_up: true, weight: 1, ..member.clone() };
-        words.extend((rest(old) != rest(self)).then(|| format!("change {title}")));
-    }
+fn member(words: &mut Vec<String>, title: &str, old: &Member, new: &Member) {
+    switched(words, title, old.admin_state_up, new.admin_state_up);
+    words.extend((old.weight != new.weight).then(|| format!("set the weight of {title} to {}", new.weight)));
+    let rest = |it: &Member| Member { admin_state_up: true, weight: 1, ..it.clone() };
+    words.extend((rest(old) != rest(new)).then(|| format!("change {title}")));
 }
 
 #[cfg(test)]

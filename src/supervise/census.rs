@@ -1,13 +1,19 @@
 //! Finding the daemons that an earlier agent left, in one pass over `/proc`.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::process::{Process, start_time};
+
+/// Recognises the program by its arguments, and gives the directory that it runs from. Unlike pid files, this finds
+/// replaced processes too, and one whose agent was killed before it learnt the pid.
+pub type DirectoryOf = fn(&[&OsStr]) -> Option<PathBuf>;
 
 /// A process that was seen. It costs no descriptor until it is opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,15 +29,15 @@ impl Sighting {
     }
 }
 
-/// The processes whose arguments `recognise` knows, oldest first.
+/// A program's processes by their `canonical` directory, oldest first.
 ///
 /// Anyone can choose a process's arguments, so only those count that root must have started: they are in the agent's
 /// user namespace but in another network namespace.
-pub fn census<K>(recognise: impl Fn(&[&OsStr]) -> Option<K>) -> io::Result<Vec<(K, Sighting)>> {
+pub fn census(directory_of: DirectoryOf) -> io::Result<BTreeMap<PathBuf, Vec<Sighting>>> {
     let namespace =
         |process: &str, kind: &str| fs::metadata(format!("/proc/{process}/ns/{kind}")).map(|m| m.ino()).ok();
     let (own_users, own_network) = (namespace("self", "user"), namespace("self", "net"));
-    let mut found = Vec::new();
+    let mut found = BTreeMap::<_, Vec<_>>::new();
     for entry in fs::read_dir("/proc")? {
         let name = entry?.file_name();
         let Some((name, pid)) = name.to_str().and_then(|name| Some((name, name.parse().ok()?))) else { continue };
@@ -40,14 +46,18 @@ pub fn census<K>(recognise: impl Fn(&[&OsStr]) -> Option<K>) -> io::Result<Vec<(
             read => read.unwrap_or_default(),
         };
         let arguments: Vec<_> = command_line.split(|byte| *byte == 0).map(OsStr::from_bytes).collect();
-        if let Some(key) = recognise(&arguments)
+        if let Some(directory) = directory_of(&arguments)
             && namespace(name, "user") == own_users
             && namespace(name, "net") != own_network
             && let Some(started) = start_time(pid)?
         {
-            found.push((key, Sighting { started, pid }));
+            found.entry(canonical(&directory)).or_default().push(Sighting { started, pid });
         }
     }
-    found.sort_by_key(|(_, sighting)| *sighting);
+    found.values_mut().for_each(|sightings| sightings.sort());
     Ok(found)
+}
+
+pub fn canonical(directory: &Path) -> PathBuf {
+    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
 }

@@ -1,13 +1,12 @@
 //! A program that is run once for each of many directories.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use super::census::{Sighting, census};
+use super::census::{DirectoryOf, Sighting, canonical, census};
 use super::launch::close_inherited_descriptors_on_exec;
 use super::scope::Systemd;
 
@@ -17,10 +16,6 @@ pub enum OnDeath {
     OnlyReport,
     EndAgent,
 }
-
-/// Recognises the program by its arguments, and gives the directory that it runs from. Unlike pid files, this finds
-/// replaced processes too, and one whose agent was killed before it learnt the pid.
-pub type DirectoryOf = fn(&[&OsStr]) -> Option<PathBuf>;
 
 pub struct Program {
     pub(super) name: &'static str,
@@ -34,7 +29,13 @@ pub struct Program {
 impl Program {
     pub fn new(name: &'static str, directory_of: DirectoryOf, on_death: OnDeath) -> Result<Self> {
         close_inherited_descriptors_on_exec().context("cannot list the agent's descriptors")?;
-        Ok(Self { name, on_death, systemd: Systemd::detect(), directory_of, found: find(directory_of)?.into() })
+        Ok(Self {
+            name,
+            on_death,
+            systemd: Systemd::detect(),
+            directory_of,
+            found: census(directory_of).context("cannot list processes")?.into(),
+        })
     }
 
     /// The processes that ran from this directory when the agent started, oldest first.
@@ -44,18 +45,9 @@ impl Program {
 
     /// The processes that run from this directory now, oldest first. It looks at every process on the host.
     pub(super) fn find_again(&self, directory: &Path) -> Result<Vec<Sighting>> {
-        Ok(find(self.directory_of)?.remove(&canonical(directory)).unwrap_or_default())
+        Ok(census(self.directory_of)
+            .context("cannot list processes")?
+            .remove(&canonical(directory))
+            .unwrap_or_default())
     }
-}
-
-fn find(directory_of: DirectoryOf) -> Result<BTreeMap<PathBuf, Vec<Sighting>>> {
-    let mut found = BTreeMap::<_, Vec<_>>::new();
-    for (directory, sighting) in census(directory_of).context("cannot list processes")? {
-        found.entry(canonical(&directory)).or_default().push(sighting);
-    }
-    Ok(found)
-}
-
-fn canonical(directory: &Path) -> PathBuf {
-    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
 }

@@ -1,6 +1,5 @@
 //! Transient systemd scopes, which take processes out of the agent's unit and put limits on them.
 
-use std::fmt::Write;
 use std::path::Path;
 use std::time::Duration;
 
@@ -34,20 +33,15 @@ impl Limits {
     }
 }
 
-#[derive(Clone)]
-struct Manager(Connection);
-
-impl Manager {
-    async fn call(&self, method: &str, arguments: &(impl Serialize + DynamicType)) -> zbus::Result<()> {
-        let (service, interface) = (Some("org.freedesktop.systemd1"), Some("org.freedesktop.systemd1.Manager"));
-        self.0.call_method(service, "/org/freedesktop/systemd1", interface, method, arguments).await.map(drop)
-    }
+async fn call(bus: &Connection, method: &str, arguments: &(impl Serialize + DynamicType)) -> zbus::Result<()> {
+    let (service, interface) = (Some("org.freedesktop.systemd1"), Some("org.freedesktop.systemd1.Manager"));
+    bus.call_method(service, "/org/freedesktop/systemd1", interface, method, arguments).await.map(drop)
 }
 
 /// The system's service manager. It connects when first needed, and again after the bus has restarted.
 #[derive(Default)]
 pub struct Systemd {
-    manager: Mutex<Option<Manager>>,
+    bus: Mutex<Option<Connection>>,
 }
 
 impl Systemd {
@@ -59,26 +53,26 @@ impl Systemd {
 
     /// Returns once the process is in the scope, which is made if need be, or has exited.
     pub async fn enclose(&self, scope: &str, description: &str, process: &Process, limits: Limits) -> Result<()> {
-        let enclosed = async { enclose(&self.manager().await?, scope, description, process, limits).await }.await;
+        let enclosed = async { enclose(&self.bus().await?, scope, description, process, limits).await }.await;
         let refused = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(zbus::Error::MethodError(..)));
         if enclosed.as_ref().is_err_and(|error| !refused(error)) {
-            *self.manager.lock().await = None;
+            *self.bus.lock().await = None;
         }
         enclosed.with_context(|| format!("cannot put process {} in {scope}", process.pid()))
     }
 
-    async fn manager(&self) -> Result<Manager> {
-        let mut slot = self.manager.lock().await;
-        if let Some(manager) = &*slot {
-            return Ok(manager.clone());
+    async fn bus(&self) -> Result<Connection> {
+        let mut slot = self.bus.lock().await;
+        if let Some(bus) = &*slot {
+            return Ok(bus.clone());
         }
         let connecting = zbus::connection::Builder::system().method_timeout(PATIENCE).build();
         let bus = tokio::time::timeout(PATIENCE, connecting).await?.context("cannot reach the system's D-Bus")?;
-        Ok(slot.insert(Manager(bus)).clone())
+        Ok(slot.insert(bus).clone())
     }
 }
 
-async fn enclose(manager: &Manager, scope: &str, description: &str, process: &Process, limits: Limits) -> Result<()> {
+async fn enclose(bus: &Connection, scope: &str, description: &str, process: &Process, limits: Limits) -> Result<()> {
     let pid = process.pid();
     let deadline = Instant::now() + PATIENCE;
     let mut properties = limits.properties();
@@ -95,19 +89,19 @@ async fn enclose(manager: &Manager, scope: &str, description: &str, process: &Pr
 
     // After a crash the old scope may be on its way out, when it can be neither joined nor made.
     while !is_in_scope(process, scope) && !process.has_exited() {
-        match manager.call("StartTransientUnit", &(scope, "fail", &properties, &auxiliary_units)).await {
+        match call(bus, "StartTransientUnit", &(scope, "fail", &properties, &auxiliary_units)).await {
             Ok(()) => return await_arrival(process, scope, deadline).await,
             Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnitExists") => {}
             Err(error) => return Err(error.into()),
         }
-        match manager.call("AttachProcessesToUnit", &(scope, "", vec![pid])).await {
+        match call(bus, "AttachProcessesToUnit", &(scope, "", vec![pid])).await {
             Ok(()) => await_arrival(process, scope, deadline).await?,
             Err(zbus::Error::MethodError(..)) if Instant::now() < deadline => sleep(Duration::from_millis(20)).await,
             Err(error) => return Err(error.into()),
         }
     }
     if !process.has_exited() {
-        manager.call("SetUnitProperties", &(scope, true, limits.properties())).await?;
+        call(bus, "SetUnitProperties", &(scope, true, limits.properties())).await?;
     }
     Ok(())
 }
@@ -131,13 +125,7 @@ pub fn is_in_scope(process: &Process, scope: &str) -> bool {
 }
 
 pub fn scope_name(owner: &str) -> String {
-    let mut name = String::from("lbaas-");
-    for byte in owner.bytes() {
-        if byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
-            name.push(byte.into());
-        } else {
-            let _ = write!(name, "\\x{byte:02x}");
-        }
-    }
-    name + ".scope"
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let escape = |byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("\\x{byte:02x}") };
+    format!("lbaas-{}.scope", owner.bytes().map(escape).collect::<String>())
 }

@@ -225,12 +225,8 @@ fn with_old_macs<'a>(new: &'a Model, old: Option<&Model>) -> Cow<'a, Model> {
     let mut interim = Cow::Borrowed(new);
     for before in old.iter().flat_map(|old| old.instance.ports()) {
         if new.instance.ports().any(|port| port.id == before.id && port.mac != before.mac) {
-            interim
-                .to_mut()
-                .instance
-                .ports_mut()
-                .filter(|port| port.id == before.id)
-                .for_each(|port| port.mac = before.mac);
+            let ports = interim.to_mut().instance.ports_mut();
+            ports.filter(|port| port.id == before.id).for_each(|port| port.mac = before.mac);
         }
     }
     interim

@@ -217,10 +217,8 @@ impl Directory {
             && let Some(id) = self.add_name(name, true)
         {
             // A link is complete as soon as it exists.
-            self.on_activity(
-                id,
-                if activity == Activity::Created && path.is_symlink() { Activity::Saved } else { activity },
-            );
+            let is_link = activity == Activity::Created && path.is_symlink();
+            self.on_activity(id, if is_link { Activity::Saved } else { activity });
         }
     }
 

@@ -132,10 +132,8 @@ impl Follower {
             Finding::Unsettled => return None,
             Finding::Deleted => return Some(Report::of(Want::Remove)),
             Finding::DirectoryUnreadable(trouble) => {
-                return self
-                    .engine
-                    .view(id)
-                    .map(|_| Report::of(Want::LastGood).with_error(Printable(&trouble).to_string()));
+                let report = Report::of(Want::LastGood).with_error(Printable(&trouble).to_string());
+                return self.engine.view(id).and(Some(report));
             }
             Finding::Model(file, model) => match self.claims.lock().claim(&model) {
                 Ok(()) => return Some(Report::of(Want::ServeWhole(*model))),

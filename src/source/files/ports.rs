@@ -48,11 +48,8 @@ impl Ports<'_, '_> {
 
     fn member_port(&mut self, at: &Route, network: &format::Network) -> Option<Port> {
         let Some(own) = network.address else {
-            return self.converter.refuse(
-                at,
-                "address is missing",
-                "give the load balancer a free address on this network",
-            );
+            let remedy = "give the load balancer a free address on this network";
+            return self.converter.refuse(at, "address is missing", remedy);
         };
         let cidr = self.within(&at.field("address"), own, network.cidr.0);
         self.port(at, network, &own.to_string(), cidr)
@@ -88,11 +85,10 @@ impl Ports<'_, '_> {
         let is_reserved =
             subnet.is_ipv4() && subnet.prefix() < 31 && [subnet.network(), subnet.broadcast()].contains(&address);
         match IpNetwork::new(address, subnet.prefix()) {
-            Ok(_) if is_reserved => self.converter.refuse(
-                at,
-                format!("{address} is the network or broadcast address of {subnet}"),
-                "choose another",
-            ),
+            Ok(_) if is_reserved => {
+                let cause = format!("{address} is the network or broadcast address of {subnet}");
+                self.converter.refuse(at, cause, "choose another")
+            }
             Ok(cidr) if subnet.contains(address) => Some(cidr),
             _ => self.converter.refuse(at, format!("{address} is not in {subnet}"), "correct it, or the cidr"),
         }

@@ -101,12 +101,8 @@ impl Resyncs {
     }
 
     fn with_local(&self, listing: &Listing) -> Vec<Id> {
-        listing
-            .ids
-            .iter()
-            .cloned()
-            .chain(self.parts.engine.ids().into_iter().filter(|id| !listing.ids.contains(id)))
-            .collect()
+        let unlisted = self.parts.engine.ids().into_iter().filter(|id| !listing.ids.contains(id));
+        listing.ids.iter().cloned().chain(unlisted).collect()
     }
 
     async fn request_in_turn(&self, id: &Id) {

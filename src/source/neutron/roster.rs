@@ -106,15 +106,12 @@ impl Roster {
         let mut has_reported = self.has_reported.lock().await;
         let standing = self.server.report_state(self.engine.ids().len(), !*has_reported).await?;
         *has_reported = true;
-        let doubt = match standing {
+        let (doubt, news) = match standing {
             Standing::Alive => return Ok(standing),
-            Standing::Revived => Doubt::Revived,
-            Standing::New => Doubt::NewRow,
+            Standing::Revived => (Doubt::Revived, "had taken this agent for dead"),
+            Standing::New => (Doubt::NewRow, "has registered this agent as new"),
         };
-        match doubt {
-            Doubt::Revived => info!("the server had taken this agent for dead"),
-            Doubt::NewRow => info!("the server has registered this agent as new"),
-        }
+        info!("the server {news}");
         self.generation.store(0, Ordering::SeqCst);
         *self.doubted_at.lock() = Instant::now();
         self.journal.edit(|journal| journal.cast_doubt(self.engine.ids(), doubt)).await;

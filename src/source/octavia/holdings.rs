@@ -96,6 +96,7 @@ impl Applied {
     /// Without a view, the report of a removal.
     pub fn report(&self, host: &str, id: &Id, view: Option<&View>) -> Report {
         let refusals = view.iter().flat_map(|view| &view.refusals);
+        let statuses = view.iter().flat_map(|view| view.statuses());
         let mut report = Report {
             host: host.to_owned(),
             id: id.to_string(),
@@ -104,11 +105,7 @@ impl Applied {
             mark: String::new(),
             is_removed: view.is_none() && self.failure.is_none(),
             failure: self.failure.clone(),
-            operating: view
-                .iter()
-                .flat_map(|view| view.statuses())
-                .map(|(object, status)| (object.id, status))
-                .collect(),
+            operating: statuses.map(|(object, status)| (object.id, status)).collect(),
             refusals: refusals.map(|refusal| (refusal.object.id.clone(), refusal.reason.clone())).collect(),
             leftover_ports: view.iter().flat_map(|view| &view.leftover_ports).map(|port| port.id.clone()).collect(),
         };

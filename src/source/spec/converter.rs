@@ -49,10 +49,8 @@ impl<'a> Converter<'a> {
     pub fn refuse_given(&mut self, at: &Route, needs: &str, fields: &[(&str, bool)]) {
         let is_strict = self.origin == Origin::File;
         for (field, _) in fields.iter().filter(|(_, given)| *given && is_strict) {
-            self.note(
-                &at.field(field),
-                Problem::new(format!("has no effect without {needs}"), "remove it, or set that"),
-            );
+            let problem = Problem::new(format!("has no effect without {needs}"), "remove it, or set that");
+            self.note(&at.field(field), problem);
         }
     }
 

@@ -46,11 +46,9 @@ impl<'a> Decoder<'a> {
             (_, Value::Blank) if is_optional => Err(mismatch(node, "one, or remove the field")),
             ("object", Value::Mapping(fields)) => Ok(self.fields(fields, schema, at).into()),
             ("object", _) => Err(mismatch(node, "a mapping of fields, as in name: value")),
-            ("array", Value::List(items)) => Ok(items
-                .iter()
-                .enumerate()
-                .map(|(index, it)| self.value(it, &schema["items"], &at.item(index)))
-                .collect()),
+            ("array", Value::List(items)) => {
+                Ok((0..).zip(items).map(|(index, it)| self.value(it, &schema["items"], &at.item(index))).collect())
+            }
             ("array", _) => Err(mismatch(node, "a list, or [] for an empty one")),
             ("boolean", _) => boolean(node).ok_or_else(|| mismatch(node, "true or false")),
             ("integer", _) => integer(node, schema),

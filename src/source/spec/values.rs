@@ -74,15 +74,12 @@ pub fn text(text: &str, schema: &Json) -> Result<Json, Problem> {
     let canonical = match (schema["enum"].as_array(), schema["format"].as_str()) {
         (Some(words), _) => word(text.trim(), words.iter().filter_map(Json::as_str).collect()),
         (_, Some("Version")) => word(text.trim(), HttpVersion::ALL.iter().map(|version| version.as_str()).collect()),
-        (_, Some("ip")) => text.trim().parse::<IpAddr>().map(|address| address.to_string()).map_err(|_| {
-            Invalid::new(
-                text,
-                "is not an IP address; write one such as 192.0.2.10 or 2001:db8::10, with no port or prefix",
-            )
-        }),
+        (_, Some("ip")) => {
+            let problem = "is not an IP address; write one such as 192.0.2.10 or 2001:db8::10, with no port or prefix";
+            text.trim().parse().map(|ip: IpAddr| ip.to_string()).map_err(|_| Invalid::new(text, problem))
+        }
         (_, Some("Cidr")) => {
-            let network =
-                text.trim().parse::<IpNetwork>().map(|given| format!("{}/{}", given.network(), given.prefix()));
+            let network = text.trim().parse().map(|given: IpNetwork| format!("{}/{}", given.network(), given.prefix()));
             network.map_err(|_| Invalid::new(text, "is not a network; write one such as 192.0.2.0/24"))
         }
         (_, Some("Ciphers")) => checked::<Ciphers>(text),
