@@ -4,7 +4,8 @@ use openssl::x509::{X509, X509Crl};
 
 use super::chain::Certificate;
 use super::key::Key;
-use super::{BadCertificate, pem, pkcs12};
+use super::pem::{self, Block};
+use super::{BadCertificate, pkcs12};
 
 /// Revocation lists are the largest: this holds about 80,000 entries.
 pub const MAX_BYTES: usize = 4 << 20;
@@ -14,7 +15,7 @@ const MAX_CERTIFICATES: usize = 1000;
 pub struct Bundle {
     pub certificates: Vec<Vec<u8>>,
     pub revocations: Vec<Vec<u8>>,
-    pub keys: Vec<pem::Block>,
+    pub keys: Vec<Block>,
 }
 
 impl Bundle {
@@ -22,25 +23,17 @@ impl Bundle {
         if bytes.len() > MAX_BYTES {
             return Err(BadCertificate::TooLarge { limit: MAX_BYTES });
         }
-        let bundle = if pem::is_pem(bytes) {
-            Bundle::from_pem(bytes)?
+        let blocks = if pem::is_pem(bytes) {
+            pem::decode(bytes)?
         } else if X509::from_der(bytes).is_ok() {
-            Bundle { certificates: vec![bytes.to_vec()], ..Bundle::default() }
+            vec![Block::plain("CERTIFICATE", bytes)]
         } else if X509Crl::from_der(bytes).is_ok() {
-            Bundle { revocations: vec![bytes.to_vec()], ..Bundle::default() }
+            vec![Block::plain("X509 CRL", bytes)]
         } else {
-            let pkcs12::Archive { certificates, keys } = pkcs12::read(bytes, passphrase)?;
-            Bundle { certificates, keys, revocations: Vec::new() }
+            pkcs12::read(bytes, passphrase)?
         };
-        if bundle.certificates.len() > MAX_CERTIFICATES {
-            return Err(BadCertificate::TooManyCertificates { limit: MAX_CERTIFICATES });
-        }
-        Ok(bundle)
-    }
-
-    fn from_pem(bytes: &[u8]) -> Result<Bundle, BadCertificate> {
         let mut bundle = Bundle::default();
-        for block in pem::decode(bytes)? {
+        for block in blocks {
             match block.label.as_str() {
                 "CERTIFICATE" | "X509 CERTIFICATE" => bundle.certificates.push(block.der),
                 "X509 CRL" => bundle.revocations.push(block.der),
@@ -49,6 +42,9 @@ impl Bundle {
                 // Tools leave curve parameters and signing requests beside a key.
                 _ => {}
             }
+        }
+        if bundle.certificates.len() > MAX_CERTIFICATES {
+            return Err(BadCertificate::TooManyCertificates { limit: MAX_CERTIFICATES });
         }
         Ok(bundle)
     }

@@ -17,6 +17,12 @@ pub struct Block {
     pub der: Vec<u8>,
 }
 
+impl Block {
+    pub fn plain(label: &str, der: &[u8]) -> Block {
+        Block { label: label.to_owned(), encryption: None, der: der.to_vec() }
+    }
+}
+
 pub fn is_pem(bytes: &[u8]) -> bool {
     bytes.windows(BEGIN.len()).any(|window| window == BEGIN.as_bytes())
 }

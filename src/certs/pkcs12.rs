@@ -1,4 +1,4 @@
-//! The certificates and keys of a PKCS#12 file (RFC 7292).
+//! The certificates and keys of a PKCS#12 file (RFC 7292), as the blocks that PEM would have for them.
 //!
 //! OpenSSL's `PKCS12_parse` pays whatever a file asks for decrypting it, and one encrypted part can hide another. So
 //! we go from part to part, and have OpenSSL decrypt each.
@@ -19,13 +19,7 @@ const KEY_BAG: &str = "1.2.840.113549.1.12.10.1.1";
 const ENCRYPTED_KEY_BAG: &str = "1.2.840.113549.1.12.10.1.2";
 const CERTIFICATE_BAG: &str = "1.2.840.113549.1.12.10.1.3";
 
-#[derive(Default)]
-pub struct Archive {
-    pub certificates: Vec<Vec<u8>>,
-    pub keys: Vec<Block>,
-}
-
-pub fn read(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Archive, BadCertificate> {
+pub fn read(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Vec<Block>, BadCertificate> {
     let archive = asn1::parse_single(bytes).map_err(|_| UnknownFormat)?;
     let phrase = passphrase.unwrap_or_default();
     let result = match unpack(archive, Some(phrase)) {
@@ -39,7 +33,7 @@ pub fn read(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Archive, BadCerti
     }
 }
 
-fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Archive, BadCertificate> {
+fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Vec<Block>, BadCertificate> {
     decrypt::verify(archive, passphrase)?;
     let damaged = || Pkcs12("a part is damaged, or of an unknown kind".to_owned());
     let mut allowance = 0..MAX_ENCRYPTED_PARTS;
@@ -50,7 +44,7 @@ fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Archive, BadCertifi
         asn1::parse_single::<asn1::Sequence>(&plain).map_err(|_| WrongPassphrase)?;
         Ok::<_, BadCertificate>(plain)
     };
-    let mut contents = Archive::default();
+    let mut blocks = Vec::new();
     // Each safe and each bag is an identifier, and then a value inside an explicit tag.
     for safe in children(at(archive, &[1, 1, 0, 0]).ok_or_else(damaged)?) {
         let bags = match oid(safe, &[0]).as_deref() {
@@ -60,16 +54,13 @@ fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Archive, BadCertifi
         };
         for bag in children(asn1::parse_single(&bags).map_err(|_| damaged())?) {
             let value: Tlv = at(bag, &[1, 0]).ok_or_else(damaged)?;
-            let key = |der| Block { label: key::PKCS8.to_owned(), encryption: None, der };
-            match oid(bag, &[0]).as_deref() {
-                Some(KEY_BAG) => contents.keys.push(key(value.full_data().to_vec())),
-                Some(ENCRYPTED_KEY_BAG) => contents.keys.push(key(open(value, 0)?)),
-                Some(CERTIFICATE_BAG) => {
-                    contents.certificates.push(at::<&[u8]>(value, &[1, 0]).ok_or_else(damaged)?.to_vec());
-                }
-                _ => {}
-            }
+            blocks.push(match oid(bag, &[0]).as_deref() {
+                Some(KEY_BAG) => Block::plain(key::PKCS8, value.full_data()),
+                Some(ENCRYPTED_KEY_BAG) => Block::plain(key::PKCS8, &open(value, 0)?),
+                Some(CERTIFICATE_BAG) => Block::plain("CERTIFICATE", at(value, &[1, 0]).ok_or_else(damaged)?),
+                _ => continue,
+            });
         }
     }
-    Ok(contents)
+    Ok(blocks)
 }

@@ -13,6 +13,7 @@ use uuid::Uuid;
 use super::keystone::Keystone;
 use super::{FetchError, Parts};
 use crate::certs::{BadCertificate, MAX_BYTES};
+use crate::settings::ServiceAuth;
 
 /// A certificate container never changes, so a run of changes to one load balancer need not ask each time.
 const KEEP: Duration = Duration::from_secs(300);
@@ -35,19 +36,18 @@ struct SecretRef {
 }
 
 impl Barbican {
-    pub fn new(keystone: Keystone) -> Barbican {
-        Barbican { keystone, recent: Mutex::default() }
+    pub fn new(auth: &ServiceAuth) -> Barbican {
+        Barbican { keystone: Keystone::new(auth.clone()), recent: Mutex::default() }
     }
 
-    pub async fn fetch(&self, reference: &str) -> Result<Parts, FetchError> {
+    pub(super) async fn fetch(&self, reference: &str) -> Result<Parts, FetchError> {
         let id = uuid_in(reference)?;
         if let Some(parts) = self.recall(id) {
             return Ok(parts);
         }
         let container = self.get(&format!("containers/{id}"), "application/json").await?;
-        let container: Container = serde_json::from_slice(&container)
-            .context("Barbican's answer is not a container")
-            .map_err(FetchError::Unreachable)?;
+        let container: Container =
+            serde_json::from_slice(&container).context("Barbican's answer is not a container")?;
         let (certificate, key, intermediates, passphrase) = tokio::try_join!(
             self.secret(&container, "certificate"),
             self.secret(&container, "private_key"),
@@ -79,7 +79,7 @@ impl Barbican {
     }
 
     async fn get(&self, path: &str, accept: &str) -> Result<Vec<u8>, FetchError> {
-        let mut response = self.send(path, accept).await.map_err(FetchError::Unreachable)?;
+        let mut response = self.send(path, accept).await?;
         match response.status() {
             StatusCode::OK => {}
             StatusCode::NOT_FOUND => return Err(BadCertificate::NotInStore.into()),
@@ -87,9 +87,7 @@ impl Barbican {
             status => return Err(FetchError::Unreachable(anyhow!("Barbican answered {status}"))),
         }
         let mut body = Vec::new();
-        while let Some(chunk) =
-            response.chunk().await.context("cannot read Barbican's answer").map_err(FetchError::Unreachable)?
-        {
+        while let Some(chunk) = response.chunk().await.context("cannot read Barbican's answer")? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_BYTES {
                 return Err(BadCertificate::TooLarge { limit: MAX_BYTES }.into());

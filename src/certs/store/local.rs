@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use tokio::io::AsyncReadExt;
 
 use super::{FetchError, Parts};
@@ -18,10 +18,7 @@ pub async fn fetch(directory: &Path, name: &str) -> Result<Parts, FetchError> {
         return Err(BadCertificate::Reference("a plain file name").into());
     }
     // A directory that is gone, such as a lost mount, says nothing about the certificate.
-    tokio::fs::metadata(directory)
-        .await
-        .with_context(|| format!("cannot open {}", directory.display()))
-        .map_err(FetchError::Unreachable)?;
+    tokio::fs::metadata(directory).await.with_context(|| format!("cannot open {}", directory.display()))?;
 
     let part = async |extension| read(&directory.join(format!("{name}.{extension}"))).await;
     Ok(Parts {
@@ -32,13 +29,13 @@ pub async fn fetch(directory: &Path, name: &str) -> Result<Parts, FetchError> {
     })
 }
 
-async fn read(path: &Path) -> Result<Option<Vec<u8>>, FetchError> {
+async fn read(path: &Path) -> anyhow::Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
     // One byte past the limit is enough for the parser to refuse it.
     let read = async { tokio::fs::File::open(path).await?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).await };
     match read.await {
         Ok(_) => Ok(Some(bytes)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(FetchError::Unreachable(anyhow!("cannot read {}: {error}", path.display()))),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
 }

@@ -9,7 +9,6 @@ mod tests;
 use std::path::PathBuf;
 
 use self::barbican::Barbican;
-use self::keystone::Keystone;
 use super::BadCertificate;
 use crate::model::Identity;
 use crate::settings::{CertificateManager, Settings};
@@ -18,15 +17,13 @@ use crate::settings::{CertificateManager, Settings};
 pub enum FetchError {
     /// Says nothing about the certificate: keep the one in service, and try again.
     #[error("the certificate store is unavailable: {0:#}")]
-    Unreachable(anyhow::Error),
+    Unreachable(#[from] anyhow::Error),
     /// The store answered, and asking again will not help.
     #[error(transparent)]
     Bad(#[from] BadCertificate),
 }
 
-pub struct Store(Backend);
-
-enum Backend {
+pub enum Store {
     Local(PathBuf),
     Barbican(Box<Barbican>),
 }
@@ -43,23 +40,21 @@ struct Parts {
 impl Store {
     /// Contacts nothing, so a cloud that has no TLS listener needs no Keystone settings.
     pub fn new(settings: &Settings) -> Store {
-        Store(match settings.certificates.cert_manager_type {
-            CertificateManager::Local => Backend::Local(settings.certificates.storage_path.clone()),
-            CertificateManager::Barbican => {
-                Backend::Barbican(Box::new(Barbican::new(Keystone::new(settings.service_auth.clone()))))
-            }
-        })
+        match settings.certificates.cert_manager_type {
+            CertificateManager::Local => Store::Local(settings.certificates.storage_path.clone()),
+            CertificateManager::Barbican => Store::Barbican(Box::new(Barbican::new(&settings.service_auth))),
+        }
     }
 
     /// `reference` is a tenant's text, unchecked.
     pub async fn fetch(&self, reference: &str) -> Result<Identity, FetchError> {
-        let Parts { certificate, key, intermediates, passphrase } = match &self.0 {
-            Backend::Local(directory) => local::fetch(directory, reference).await?,
-            Backend::Barbican(barbican) => barbican.fetch(reference).await?,
+        let Parts { certificate, key, intermediates, passphrase } = match self {
+            Store::Local(directory) => local::fetch(directory, reference).await?,
+            Store::Barbican(barbican) => barbican.fetch(reference).await?,
         };
         let bundle = [certificate, key, intermediates.unwrap_or_default()].join(&b'\n');
         // Decrypting a key is slow by design.
         let identity = tokio::task::spawn_blocking(move || super::identity(&bundle, passphrase.as_deref())).await;
-        Ok(identity.map_err(|error| FetchError::Unreachable(error.into()))??)
+        Ok(identity.map_err(anyhow::Error::from)??)
     }
 }
