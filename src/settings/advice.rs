@@ -3,29 +3,12 @@
 //! The files are shared with other services, so an unknown option is normal. It is reported only if it looks like a
 //! misspelt or misplaced option of the agent's, or stands in `[haproxy]`, which no other service reads.
 
+use super::ini::Assignment;
 use super::options::OPTIONS;
-use super::resolve::{Assignment, Assignments, Spec};
+use super::resolve::{Assignments, Spec};
 use super::values::boolean;
 
 const OUR_SECTION: &str = "haproxy";
-
-/// An option of the Python agent that has no effect here.
-pub struct Unhonoured {
-    pub section: &'static str,
-    pub name: &'static str,
-    /// The value that gets no warning, because the agent behaves that way in any case.
-    harmless: &'static str,
-    pub instead: &'static str,
-}
-
-const fn unhonoured(
-    section: &'static str,
-    name: &'static str,
-    harmless: &'static str,
-    instead: &'static str,
-) -> Unhonoured {
-    Unhonoured { section, name, harmless, instead }
-}
 
 const HAPROXY_DRIVER: &str = "neutron_lbaas.drivers.haproxy.namespace_driver.HaproxyNSDriver";
 const RABBIT: &str = "oslo_messaging_rabbit";
@@ -33,45 +16,37 @@ const FIXED_FORMAT: &str = "the format is fixed; set use_json to process the log
 const USE_URL: &str = "name the broker in transport_url";
 const USE_INTERVALS: &str = "set rabbit_retry_interval and rabbit_interval_max";
 
-pub const UNHONOURED: &[Unhonoured] = &[
-    unhonoured("haproxy", "jinja_config_template", "", "put your additions in [haproxy] template_dir"),
-    unhonoured(
+/// The Python agent's options that have no effect here. Each has its section and name, the value that gets no warning
+/// because the agent behaves that way in any case, and what to do instead.
+pub const UNHONOURED: &[(&str, &str, &str, &str)] = &[
+    ("haproxy", "jinja_config_template", "", "put your additions in [haproxy] template_dir"),
+    (
         "DEFAULT",
         "device_driver",
         HAPROXY_DRIVER,
         "only haproxy is driven; run other drivers in the Python agent on another host",
     ),
-    unhonoured("DEFAULT", "log_config_append", "", "set log_file, use_journal or use_json"),
-    unhonoured("DEFAULT", "use_syslog", "false", "set use_journal, and let the journal forward to syslog"),
-    unhonoured("DEFAULT", "default_log_levels", "", "set debug for more detail"),
-    unhonoured("DEFAULT", "log_date_format", "", FIXED_FORMAT),
-    unhonoured("DEFAULT", "logging_context_format_string", "", FIXED_FORMAT),
-    unhonoured("DEFAULT", "logging_default_format_string", "", FIXED_FORMAT),
-    unhonoured("DEFAULT", "log_rotation_type", "none", "rotate the file with logrotate"),
-    unhonoured("DEFAULT", "rabbit_host", "", USE_URL),
-    unhonoured("DEFAULT", "rabbit_hosts", "", USE_URL),
-    unhonoured("agent", "log_agent_heartbeats", "false", "set debug, or watch the RPC metrics"),
-    unhonoured(RABBIT, "rabbit_host", "", USE_URL),
-    unhonoured(RABBIT, "rabbit_hosts", "", USE_URL),
-    unhonoured(RABBIT, "ssl_version", "", "TLS 1.2 or 1.3 is negotiated; restrict it on the broker"),
-    unhonoured(RABBIT, "kombu_compression", "", "messages are not compressed; remove it on the server too"),
-    unhonoured(
-        RABBIT,
-        "kombu_failover_strategy",
-        "round-robin",
-        "remove it; hosts are tried in turn, in a random order",
-    ),
-    unhonoured(RABBIT, "kombu_reconnect_delay", "1.0", USE_INTERVALS),
-    unhonoured(RABBIT, "rabbit_retry_backoff", "2", USE_INTERVALS),
-    unhonoured(
-        RABBIT,
-        "rabbit_login_method",
-        "AMQPLAIN",
-        "the agent logs in with PLAIN; give a password in transport_url",
-    ),
-    unhonoured(RABBIT, "rabbit_qos_prefetch_count", "0", "set parallelism to bound the work in hand"),
-    unhonoured(RABBIT, "heartbeat_rate", "2", "set heartbeat_timeout_threshold"),
-    unhonoured(
+    ("DEFAULT", "log_config_append", "", "set log_file, use_journal or use_json"),
+    ("DEFAULT", "use_syslog", "false", "set use_journal, and let the journal forward to syslog"),
+    ("DEFAULT", "default_log_levels", "", "set debug for more detail"),
+    ("DEFAULT", "log_date_format", "", FIXED_FORMAT),
+    ("DEFAULT", "logging_context_format_string", "", FIXED_FORMAT),
+    ("DEFAULT", "logging_default_format_string", "", FIXED_FORMAT),
+    ("DEFAULT", "log_rotation_type", "none", "rotate the file with logrotate"),
+    ("DEFAULT", "rabbit_host", "", USE_URL),
+    ("DEFAULT", "rabbit_hosts", "", USE_URL),
+    ("agent", "log_agent_heartbeats", "false", "set debug, or watch the RPC metrics"),
+    (RABBIT, "rabbit_host", "", USE_URL),
+    (RABBIT, "rabbit_hosts", "", USE_URL),
+    (RABBIT, "ssl_version", "", "TLS 1.2 or 1.3 is negotiated; restrict it on the broker"),
+    (RABBIT, "kombu_compression", "", "messages are not compressed; remove it on the server too"),
+    (RABBIT, "kombu_failover_strategy", "round-robin", "remove it; hosts are tried in turn, in a random order"),
+    (RABBIT, "kombu_reconnect_delay", "1.0", USE_INTERVALS),
+    (RABBIT, "rabbit_retry_backoff", "2", USE_INTERVALS),
+    (RABBIT, "rabbit_login_method", "AMQPLAIN", "the agent logs in with PLAIN; give a password in transport_url"),
+    (RABBIT, "rabbit_qos_prefetch_count", "0", "set parallelism to bound the work in hand"),
+    (RABBIT, "heartbeat_rate", "2", "set heartbeat_timeout_threshold"),
+    (
         "certificates",
         "barbican_auth",
         "barbican_acl_auth",
@@ -80,13 +55,12 @@ pub const UNHONOURED: &[Unhonoured] = &[
 ];
 
 pub fn warnings(assignments: &Assignments) -> Vec<String> {
-    let ignored = UNHONOURED.iter().filter_map(|option| {
-        let assignment = assignments.last(option.section, option.name)?;
+    let ignored = UNHONOURED.iter().filter_map(|(section, name, harmless, instead)| {
+        let assignment = assignments.last(section, name)?;
         let value = assignment.value.as_str();
         let is_harmless = value.is_empty()
-            || value.eq_ignore_ascii_case(option.harmless)
-            || boolean(value).is_ok_and(|flag| boolean(option.harmless) == Ok(flag));
-        let Unhonoured { section, name, instead, .. } = option;
+            || value.eq_ignore_ascii_case(harmless)
+            || boolean(value).is_ok_and(|flag| boolean(harmless) == Ok(flag));
         (!is_harmless).then(|| format!("{}: [{section}] {name} is ignored: {instead}", assignment.place))
     });
     let commented = OPTIONS.iter().filter_map(|Spec { section, name, .. }| {
@@ -95,13 +69,13 @@ pub fn warnings(assignments: &Assignments) -> Vec<String> {
         looks_commented
             .then(|| format!("{place}: [{section}] {name} goes on to the end of the line; a comment needs its own"))
     });
-    ignored.chain(commented).chain(assignments.iter().filter_map(unknown_option)).collect()
+    ignored.chain(commented).chain(assignments.all.iter().filter_map(unknown_option)).collect()
 }
 
 fn unknown_option(assignment: &Assignment) -> Option<String> {
     let Assignment { section, name, place, .. } = assignment;
     if OPTIONS.iter().any(|spec| spec.is(section, name))
-        || UNHONOURED.iter().any(|option| assignment.is(option.section, option.name))
+        || UNHONOURED.iter().any(|(section, name, ..)| assignment.is(section, name))
     {
         return None;
     }

@@ -1,29 +1,31 @@
 //! oslo.config's INI dialect. Errors give a line's number and never its text, which may hold a password.
 
+use anyhow::{Result, anyhow};
+
 /// One `name = value`, with the section and the name in lower case.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct Assignment {
     pub section: String,
     pub name: String,
     pub value: String,
-    pub line: usize,
+    /// `file:line`
+    pub place: String,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{line}: {cause}")]
-pub struct SyntaxError {
-    line: usize,
-    cause: &'static str,
+impl Assignment {
+    pub fn is(&self, section: &str, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name) && self.section.eq_ignore_ascii_case(section)
+    }
 }
 
-pub fn parse(text: &str) -> Result<Vec<Entry>, SyntaxError> {
-    let mut entries: Vec<Entry> = Vec::new();
+pub fn parse(file: &str, text: &str) -> Result<Vec<Assignment>> {
+    let mut entries: Vec<Assignment> = Vec::new();
     let mut section = None;
     let mut may_continue = false;
 
     let text = text.replace("\r\n", "\n");
     for (raw, line) in text.split(['\n', '\r']).zip(1..) {
-        let error = |cause| SyntaxError { line, cause };
+        let place = format!("{file}:{line}");
+        let error = |cause| anyhow!("{place}: {cause}");
         let content = raw.trim();
         if content.contains('\0') {
             return Err(error("this is not UTF-8 text; save the file as UTF-8"));
@@ -35,20 +37,20 @@ pub fn parse(text: &str) -> Result<Vec<Entry>, SyntaxError> {
             previous.value.push('\n');
             previous.value.push_str(content);
         } else if let Some(header) = content.strip_prefix('[') {
-            let name = header.strip_suffix(']').ok_or(error("a section's line must end with `]`"))?.trim();
+            let name = header.strip_suffix(']').ok_or_else(|| error("a section's line must end with `]`"))?.trim();
             if name.is_empty() {
                 return Err(error("the section has no name"));
             }
             section = Some(name.to_ascii_lowercase());
             may_continue = false;
         } else {
-            let (name, value) = content.split_once(['=', ':']).ok_or(error("expected `name = value`"))?;
+            let (name, value) = content.split_once(['=', ':']).ok_or_else(|| error("expected `name = value`"))?;
             if name.is_empty() {
                 return Err(error("the option has no name"));
             }
-            let section = section.clone().ok_or(error("an option must follow a section, such as [DEFAULT]"))?;
+            let section = section.clone().ok_or_else(|| error("an option must follow a section, such as [DEFAULT]"))?;
             let name = name.trim_end().to_ascii_lowercase();
-            entries.push(Entry { section, name, value: unquote(value.trim_start()).to_owned(), line });
+            entries.push(Assignment { section, name, value: unquote(value.trim_start()).to_owned(), place });
             may_continue = true;
         }
     }

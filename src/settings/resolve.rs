@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 
-use super::ini;
+use super::ini::{self, Assignment};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_VALUE_BYTES: usize = 64 << 10;
@@ -32,26 +32,12 @@ impl Spec {
     }
 }
 
-pub struct Assignment {
-    pub section: String,
-    pub name: String,
-    pub value: String,
-    /// `file:line`
-    pub place: String,
-}
-
-impl Assignment {
-    pub fn is(&self, section: &str, name: &str) -> bool {
-        self.name.eq_ignore_ascii_case(name) && self.section.eq_ignore_ascii_case(section)
-    }
-}
-
 /// Every assignment of every file, in the order read.
 pub struct Assignments {
     options: Vec<Spec>,
     /// Older names, each with its present one.
     former_names: &'static [(Name, Name)],
-    all: Vec<Assignment>,
+    pub all: Vec<Assignment>,
 }
 
 impl Assignments {
@@ -87,19 +73,13 @@ impl Assignments {
     pub fn add_content(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         // This follows a byte-order mark, UTF-16's too. A bad byte becomes U+FFFD, which is harmless in a comment.
         let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-        let path = path.display();
-        for ini::Entry { section, name, value, line } in ini::parse(&text).map_err(|error| anyhow!("{path}:{error}"))? {
-            let mut assignment = Assignment { section, name, value, place: format!("{path}:{line}") };
+        for mut assignment in ini::parse(&path.to_string_lossy(), &text)? {
             if let Some((_, (section, name))) = self.former_names.iter().find(|(old, _)| assignment.is(old.0, old.1)) {
                 (assignment.section, assignment.name) = (section.to_ascii_lowercase(), (*name).to_owned());
             }
             self.all.push(assignment);
         }
         Ok(())
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Assignment> {
-        self.all.iter()
     }
 
     pub fn last(&self, section: &str, name: &str) -> Option<&Assignment> {

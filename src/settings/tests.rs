@@ -270,7 +270,7 @@ fn the_reference_has_every_option() {
     }
     reference += "\n## Options that have no effect\n\nEach gets a warning, unless it asks for what happens anyway.\n\n";
     reference += "| Option | Instead |\n|---|---|\n";
-    for advice::Unhonoured { section, name, instead, .. } in advice::UNHONOURED {
+    for (section, name, _, instead) in advice::UNHONOURED {
         reference += &format!("| `[{section}] {name}` | {instead} |\n");
     }
     assert_generated("docs/configuration.md", "\n## Options\n", &reference);
