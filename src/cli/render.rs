@@ -8,7 +8,7 @@ use nix::unistd::Group;
 
 use super::offline::{HostArgs, OfflineHost};
 use super::print;
-use crate::haproxy::config::{RenderOptions, Renderer, Site};
+use crate::haproxy::config::{Renderer, Site};
 
 const NOBODY: u32 = 65534;
 
@@ -24,7 +24,7 @@ pub fn run(args: &Args) -> Result<()> {
     let host = OfflineHost::new(&args.host)?;
     let lb = host.with_loader(|loader| loader.load(&args.file))?.load_balancer;
     let haproxy = &host.settings.haproxy;
-    let renderer = Renderer::new(RenderOptions::from_settings(haproxy, host.capabilities))?;
+    let renderer = Renderer::new(haproxy, host.capabilities)?;
     let site = Site {
         directory: haproxy.loadbalancer_state_path.join("v2").join(&*lb.id),
         // Which uid of a range it gets depends on what else the host serves.

@@ -5,7 +5,7 @@ use nix::unistd::Group;
 
 use super::{Diagnosis, Report};
 use crate::haproxy::capabilities::{Capabilities, Version};
-use crate::haproxy::config::{RenderOptions, Renderer};
+use crate::haproxy::config::Renderer;
 use crate::settings::Haproxy;
 use crate::supervise::find_program;
 
@@ -27,8 +27,7 @@ pub fn check(report: &mut Report, settings: &Haproxy) {
         report.add("haproxy", Diagnosis::failure(cause, "add the group, or set [haproxy] user_group"));
     }
     if let Some(directory) = &settings.template_dir {
-        let checked = Renderer::new(RenderOptions::from_settings(settings, capabilities))
-            .and_then(|renderer| renderer.check_overrides(&binary));
+        let checked = Renderer::new(settings, capabilities).and_then(|renderer| renderer.check_overrides(&binary));
         let failure =
             |cause| Diagnosis::failure(cause, "correct the template, or take it out of [haproxy] template_dir");
         report.add("templates", checked.map_or_else(failure, |()| Diagnosis::ok(directory.display())));

@@ -13,9 +13,6 @@ use crate::model::{Algorithm, Check, HttpCheck, HttpVersion, LoadBalancer, Persi
 /// With all that is not ASCII, what a request line cannot carry as it is.
 const BREAKS_REQUEST_LINE: &AsciiSet = &CONTROLS.add(b' ');
 
-/// How much of an application's cookie tells clients apart, as with the Python agent.
-const COOKIE_BYTES: usize = 64;
-
 #[derive(Serialize)]
 pub struct BackendView<'a> {
     name: &'a str,
@@ -25,9 +22,9 @@ pub struct BackendView<'a> {
     timeouts: Timeouts,
     persistence: Option<&'static str>,
     cookie: Option<String>,
-    /// The type of the table, in the backend that declares it.
-    stick_table: Option<String>,
+    /// The backend that declares the pool's stick table.
     table: &'a str,
+    /// The file of the clients that the previous process knew.
     carried_clients: Option<String>,
     monitor: Option<MonitorView>,
     servers: Vec<String>,
@@ -50,16 +47,13 @@ impl<'a> BackendView<'a> {
         warnings: &mut Vec<String>,
     ) -> Self {
         let pool = backend.pool;
-        let (persistence, key_type, cookie) = match backend.persistence() {
-            None => (None, None, None),
-            // IPv4 addresses are mapped into an IPv6 table.
-            Some(Persistence::SourceIp { .. }) => (Some("SOURCE_IP"), Some("ipv6".to_owned()), None),
-            Some(Persistence::HttpCookie) => (Some("HTTP_COOKIE"), None, None),
-            Some(Persistence::AppCookie(name)) => {
-                (Some("APP_COOKIE"), Some(format!("string len {COOKIE_BYTES}")), Some(quote::fetch_argument(name)))
-            }
+        let (persistence, cookie) = match backend.persistence() {
+            None => (None, None),
+            Some(Persistence::SourceIp { .. }) => (Some("SOURCE_IP"), None),
+            Some(Persistence::HttpCookie) => (Some("HTTP_COOKIE"), None),
+            Some(Persistence::AppCookie(name)) => (Some("APP_COOKIE"), Some(quote::fetch_argument(name))),
         };
-        if persistence.is_none() && pool.persistence.is_some() && backend.is_primary() {
+        if persistence.is_none() && pool.persistence.is_some() && backend.name == backend.primary {
             warnings.push(format!(
                 "pool {} has cookie persistence, which takes effect only on HTTP traffic; use SOURCE_IP",
                 pool.id
@@ -73,9 +67,8 @@ impl<'a> BackendView<'a> {
             timeouts: backend.variant.timeouts,
             persistence,
             cookie,
-            stick_table: key_type.filter(|_| backend.has_stick_table()),
             table: &backend.primary,
-            carried_clients: carried_clients(backend).filter(|_| site.carries_clients),
+            carried_clients: site.carries_clients.then(|| names::sticky_map(&pool.id)),
             monitor: servers::own_monitor(pool).map(|monitor| {
                 let http = match &monitor.check {
                     Check::Http(http) | Check::Https(http) => Some(http),
@@ -92,19 +85,6 @@ impl<'a> BackendView<'a> {
             servers: servers::lines(backend, files),
         }
     }
-}
-
-/// The arguments of a `use-server` rule that looks the client up in the pool's map.
-fn carried_clients(backend: &Backend) -> Option<String> {
-    let (key, lookup) = match backend.persistence()? {
-        Persistence::HttpCookie => return None,
-        Persistence::SourceIp { .. } => ("src".to_owned(), "map_ip".to_owned()),
-        Persistence::AppCookie(name) => {
-            (format!("req.cook({})", quote::fetch_argument(name)), format!("bytes(0,{COOKIE_BYTES}),hex,map_str"))
-        }
-    };
-    let member = format!("{key},{lookup}({}/{}.map)", names::STICKY_DIR, backend.pool.id);
-    Some(format!("%[{member}] if {{ {member} -m found }} !{{ {key},in_table({}) }}", backend.primary))
 }
 
 fn request(check: &HttpCheck, lb: &LoadBalancer) -> String {

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::names::{self, Backend};
-use super::{RenderOptions, Site, frontend, quote};
+use super::{Renderer, Site, frontend, quote};
 use crate::model::LoadBalancer;
 
 /// Pollers, pipes and the runtime socket's clients, for the largest number of threads.
@@ -34,13 +34,13 @@ impl GlobalView {
     pub fn new(
         lb: &LoadBalancer,
         backends: &[Backend],
-        options: &RenderOptions,
+        renderer: &Renderer,
         site: &Site,
         directory: &str,
         warnings: &mut Vec<String>,
     ) -> GlobalView {
         let path = |name| quote::word(&format!("{directory}/{name}"));
-        let wanted = wanted_connections(lb, options);
+        let wanted = wanted_connections(lb, renderer.settings.max_connections);
         let possible = possible_connections(lb, backends, site);
         if wanted > possible {
             warnings.push(if possible == MOST_CONNECTIONS {
@@ -61,12 +61,12 @@ impl GlobalView {
             uid: site.uid,
             gid: site.gid,
             jail: path(names::JAIL),
-            threads: lb.tuning.threads.unwrap_or(options.threads),
+            threads: lb.tuning.threads.unwrap_or(renderer.settings.threads),
             max_connections,
             stats_socket: names::STATS_SOCKET,
             state_file: path(names::STATE_FILE),
-            has_http_client: options.capabilities.http_client_verifies(),
-            idle_close_on_response: options.capabilities.idle_close_on_response(),
+            has_http_client: renderer.capabilities.http_client_verifies(),
+            idle_close_on_response: renderer.capabilities.idle_close_on_response(),
             tls_directory: uses_tls.then(|| path(names::TLS_DIRECTORY)),
             // The cache is touched whole at start, and haproxy's default of 20,000 sessions takes 4 MB.
             tls_sessions: (max_connections / 2).clamp(100, 20_000),
@@ -76,9 +76,8 @@ impl GlobalView {
     }
 }
 
-fn wanted_connections(lb: &LoadBalancer, options: &RenderOptions) -> u64 {
-    let of_listener =
-        |listener| u64::from(frontend::connection_limit(listener).unwrap_or(options.connections_per_listener));
+fn wanted_connections(lb: &LoadBalancer, of_unlimited_listener: u32) -> u64 {
+    let of_listener = |listener| u64::from(frontend::connection_limit(listener).unwrap_or(of_unlimited_listener));
     lb.tuning.max_connections.map_or_else(|| names::frontends(lb).map(of_listener).sum(), u64::from).max(1)
 }
 

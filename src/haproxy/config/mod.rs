@@ -23,40 +23,19 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use minijinja::context;
 use minijinja::value::{Serde, Value};
+use minijinja::{Environment, context};
 
 use self::backend::BackendView;
 use self::frontend::FrontendView;
 use self::global::GlobalView;
-use self::templates::Templates;
 use self::tls::TlsFiles;
 use super::capabilities::Capabilities;
 use crate::model::LoadBalancer;
+use crate::settings;
 
 pub use self::trial::alerts;
 pub use self::unsupported::unsupported;
-
-pub struct RenderOptions {
-    pub capabilities: Capabilities,
-    /// Holds the operator's additions to each kind of section.
-    pub override_dir: Option<PathBuf>,
-    /// For a load balancer whose tuning does not say.
-    pub threads: u16,
-    /// What a listener with no limit of its own adds to the process's.
-    pub connections_per_listener: u32,
-}
-
-impl RenderOptions {
-    pub fn from_settings(settings: &crate::settings::Haproxy, capabilities: Capabilities) -> RenderOptions {
-        RenderOptions {
-            capabilities,
-            override_dir: settings.template_dir.clone(),
-            threads: settings.threads,
-            connections_per_listener: settings.max_connections,
-        }
-    }
-}
 
 /// Where and as whom one load balancer's haproxy runs.
 #[derive(Clone, Debug)]
@@ -79,19 +58,21 @@ pub struct Rendered {
 }
 
 pub struct Renderer {
-    options: RenderOptions,
-    templates: Templates,
+    settings: settings::Haproxy,
+    capabilities: Capabilities,
+    templates: Environment<'static>,
 }
 
 impl Renderer {
-    pub fn new(options: RenderOptions) -> Result<Renderer> {
-        Ok(Renderer { templates: Templates::load(options.override_dir.as_deref())?, options })
+    pub fn new(settings: &settings::Haproxy, capabilities: Capabilities) -> Result<Renderer> {
+        let templates = templates::load(settings.template_dir.as_deref())?;
+        Ok(Renderer { settings: settings.clone(), capabilities, templates })
     }
 
     /// The model must be free of `model::faults` and of what `unsupported` finds.
     pub fn render(&self, lb: &LoadBalancer, site: &Site) -> Result<Rendered> {
         let directory = site.directory.to_str().context("the state directory's name is not UTF-8")?;
-        let mut files = TlsFiles::new(directory);
+        let mut files = TlsFiles { directory, contents: BTreeMap::new() };
         let mut warnings = Vec::new();
 
         let backends = names::backends(lb);
@@ -100,13 +81,13 @@ impl Renderer {
             names::frontends(lb).map(|listener| FrontendView::new(lb, listener, &routes, &mut files)).collect();
         let pools: Vec<_> =
             backends.iter().map(|backend| BackendView::new(lb, backend, site, &mut files, &mut warnings)).collect();
-        let global = GlobalView::new(lb, &backends, &self.options, site, directory, &mut warnings);
+        let global = GlobalView::new(lb, &backends, self, site, directory, &mut warnings);
 
         let global = Value::from(Serde(global));
         let load_balancer = context! { id => &*lb.id };
         let section = |template, listener: Value, pool: Value| {
             let (global, load_balancer) = (global.clone(), load_balancer.clone());
-            self.templates.render(template, context! { global, load_balancer, listener, pool })
+            self.templates.get_template(template)?.render(context! { global, load_balancer, listener, pool })
         };
         let mut config = section("global.j2", Value::UNDEFINED, Value::UNDEFINED)?;
         config += &section("defaults.j2", Value::UNDEFINED, Value::UNDEFINED)?;
@@ -116,6 +97,6 @@ impl Renderer {
         for pool in pools {
             config += &section("backend.j2", Value::UNDEFINED, Serde(pool).into())?;
         }
-        Ok(Rendered { config, files: files.into_contents(), warnings })
+        Ok(Rendered { config, files: files.contents, warnings })
     }
 }

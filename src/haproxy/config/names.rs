@@ -13,11 +13,15 @@ use crate::model::{Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Po
 pub const STATS_SOCKET: &str = "haproxy_stats.sock";
 pub const STATE_FILE: &str = "haproxy.state";
 pub const TLS_DIRECTORY: &str = "tls";
-/// Holds `<pool id>.map`, the sticky clients that one process leaves to the next.
 pub const STICKY_DIR: &str = "sticky";
 pub const JAIL: &str = "jail";
 /// In the jail, because haproxy looks it up for each line that it sends.
 pub const ACCESS_LOG_SOCKET: &str = "log.sock";
+
+/// The file of a pool's sticky clients, which one process leaves to the next.
+pub fn sticky_map(pool: &Id) -> String {
+    format!("{STICKY_DIR}/{pool}.map")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -70,20 +74,11 @@ pub(super) struct Backend<'a> {
 }
 
 impl Backend<'_> {
-    pub fn is_primary(&self) -> bool {
-        self.name == self.primary
-    }
-
     /// Cookies can be seen only in HTTP mode.
     pub fn persistence(&self) -> Option<&Persistence> {
         let visible =
             |kind: &&Persistence| self.variant.mode == Mode::Http || matches!(kind, Persistence::SourceIp { .. });
         self.pool.persistence.as_ref().filter(visible)
-    }
-
-    /// Whether a stick table goes by this backend's name.
-    pub fn has_stick_table(&self) -> bool {
-        self.is_primary() && self.persistence().is_some_and(|kind| *kind != Persistence::HttpCookie)
     }
 }
 

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
-const BUILT_IN: [(&str, &str); 5] = [
+const BUILT_IN: [(&str, &str); 6] = [
     ("global.j2", include_str!("../../../templates/global.j2")),
     ("defaults.j2", include_str!("../../../templates/defaults.j2")),
     ("frontend.j2", include_str!("../../../templates/frontend.j2")),
+    ("headers.j2", include_str!("../../../templates/headers.j2")),
     ("policies.j2", include_str!("../../../templates/policies.j2")),
     ("backend.j2", include_str!("../../../templates/backend.j2")),
 ];
@@ -18,29 +19,20 @@ const BUILT_IN: [(&str, &str); 5] = [
 /// Each adds lines to the sections of its kind. It replaces nothing, so it stays valid across upgrades.
 const OVERRIDES: [&str; 4] = ["global.j2", "defaults.j2", "frontend.j2", "backend.j2"];
 
-pub struct Templates(Environment<'static>);
-
-impl Templates {
-    pub fn load(override_dir: Option<&Path>) -> Result<Templates> {
-        let mut environment = Environment::new();
-        environment.set_undefined_behavior(UndefinedBehavior::Strict);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_syntax(
-            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?,
-        );
-        for (name, source) in BUILT_IN {
-            environment.add_template(name, source)?;
-        }
-        if let Some(directory) = override_dir {
-            add_overrides(&mut environment, directory)
-                .with_context(|| format!("cannot use the templates in {}", directory.display()))?;
-        }
-        Ok(Templates(environment))
+pub fn load(override_dir: Option<&Path>) -> Result<Environment<'static>> {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment
+        .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?);
+    for (name, source) in BUILT_IN {
+        environment.add_template(name, source)?;
     }
-
-    pub fn render(&self, name: &str, context: Value) -> Result<String> {
-        Ok(self.0.get_template(name)?.render(context)?)
+    if let Some(directory) = override_dir {
+        add_overrides(&mut environment, directory)
+            .with_context(|| format!("cannot use the templates in {}", directory.display()))?;
     }
+    Ok(environment)
 }
 
 fn add_overrides(environment: &mut Environment, directory: &Path) -> Result<()> {

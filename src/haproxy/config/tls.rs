@@ -10,19 +10,11 @@ use crate::model::{Identity, Keyword, Reencryption, Termination, TlsOptions, Tls
 /// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
 /// overwrites a file that the last good configuration needs.
 pub struct TlsFiles<'a> {
-    directory: &'a str,
-    contents: BTreeMap<String, Vec<u8>>,
+    pub directory: &'a str,
+    pub contents: BTreeMap<String, Vec<u8>>,
 }
 
-impl<'a> TlsFiles<'a> {
-    pub fn new(directory: &'a str) -> Self {
-        TlsFiles { directory, contents: BTreeMap::new() }
-    }
-
-    pub fn into_contents(self) -> BTreeMap<String, Vec<u8>> {
-        self.contents
-    }
-
+impl TlsFiles<'_> {
     fn add(&mut self, extension: &str, content: &str) -> String {
         let name = format!("{}.{extension}", hex::encode(&sha256(content.as_bytes())[..16]));
         self.contents.insert(name.clone(), content.into());

@@ -15,7 +15,7 @@ use crate::model::{Address, Algorithm, Listener, ListenerProtocol, LoadBalancer,
 impl Renderer {
     /// Tries an operator's templates, if there are any, before a tenant's change can fail on them.
     pub fn check_overrides(&self, haproxy: &Path) -> Result<()> {
-        let Some(directory) = &self.options.override_dir else { return Ok(()) };
+        let Some(directory) = &self.settings.template_dir else { return Ok(()) };
         self.try_on(haproxy, &sample()?)
             .map(drop)
             .with_context(|| format!("cannot use the templates in {}", directory.display()))
@@ -51,13 +51,13 @@ impl Renderer {
 }
 
 fn run_check(haproxy: &Path, directory: &Path, lb: &LoadBalancer, rendered: &Rendered) -> Result<Output> {
-    let (tls, sticky) = (directory.join(names::TLS_DIRECTORY), directory.join(names::STICKY_DIR));
+    let tls = directory.join(names::TLS_DIRECTORY);
     fs::write(directory.join("haproxy.conf"), &rendered.config)?;
     fs::write(directory.join(names::STATE_FILE), "1\n")?;
     fs::create_dir(&tls)?;
     rendered.files.iter().try_for_each(|(name, content)| fs::write(tls.join(name), content))?;
-    fs::create_dir(&sticky)?;
-    lb.pools.iter().try_for_each(|pool| fs::write(sticky.join(format!("{}.map", pool.id)), ""))?;
+    fs::create_dir(directory.join(names::STICKY_DIR))?;
+    lb.pools.iter().try_for_each(|pool| fs::write(directory.join(names::sticky_map(&pool.id)), ""))?;
 
     let output =
         Command::new(haproxy).args(["-c", "-f", "haproxy.conf"]).current_dir(directory).stdin(Stdio::null()).output();

@@ -1,5 +1,5 @@
 use super::*;
-use crate::haproxy::config::{RenderOptions, Renderer, Site};
+use crate::haproxy::config::{Renderer, Site};
 use crate::model::example::{self, id, member, port_number};
 use crate::model::{Algorithm, Label, Listener, ListenerProtocol, LoadBalancer, Persistence};
 
@@ -9,8 +9,7 @@ type CommandsOrReason = Result<Vec<String>, String>;
 /// The verdict on the last of a series of edits to the example. Servers' numeric ids are left out.
 fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> CommandsOrReason {
     let capabilities = Capabilities::for_version(major, minor);
-    let options = RenderOptions { capabilities, override_dir: None, threads: 1, connections_per_listener: 2000 };
-    let renderer = Renderer::new(options).unwrap();
+    let renderer = Renderer::new(&crate::settings::Settings::parse("").unwrap().haproxy, capabilities).unwrap();
     let site = Site { directory: "/state".into(), uid: 1, gid: 1, max_descriptors: 1 << 20, carries_clients: true };
     let mut lb = example::web();
     let (mut retired, mut last) = (Retired::new(), Ok(Vec::new()));

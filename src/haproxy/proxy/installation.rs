@@ -11,7 +11,7 @@ use super::Rejected;
 use super::files::CONFIG;
 use super::users::Users;
 use crate::haproxy::capabilities::Capabilities;
-use crate::haproxy::config::{self, RenderOptions, Rendered, Renderer, Site};
+use crate::haproxy::config::{self, Rendered, Renderer, Site};
 use crate::model::{self, Fault, LoadBalancer, Refusal};
 use crate::settings::{self, ChildAction};
 use crate::supervise::{self, Limits, OnDeath, Program};
@@ -40,7 +40,7 @@ impl Installation {
             format!("cannot find {}: install haproxy, or set `binary` in [haproxy]", settings.binary.display())
         })?;
         let capabilities = Capabilities::detect(&binary)?;
-        let renderer = Renderer::new(RenderOptions::from_settings(settings, capabilities))?;
+        let renderer = Renderer::new(settings, capabilities)?;
         renderer.check_overrides(&binary)?;
         Ok(Arc::new(Self {
             settings: settings.clone(),

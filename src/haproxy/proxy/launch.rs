@@ -15,7 +15,7 @@ use tracing::{debug, warn};
 use super::files::{CONFIG, Files, PID};
 use super::{Goal, Proxy, Rejected};
 use crate::haproxy::carry::{self, StickTable};
-use crate::haproxy::config::names::{STATE_FILE, STATS_SOCKET, STICKY_DIR};
+use crate::haproxy::config::names::{STATE_FILE, STATS_SOCKET, STICKY_DIR, sticky_map};
 use crate::haproxy::config::{Rendered, alerts};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::{RuntimeError, Session, Socket};
@@ -127,7 +127,7 @@ impl Proxy {
 
         let mut maps = Vec::new();
         for pool in goal.lb.pools.iter().filter(|pool| carry::has_stick_table(pool)) {
-            let file = format!("{STICKY_DIR}/{}.map", pool.id);
+            let file = sticky_map(&pool.id);
             let earlier = fs::read_to_string(files.path(&file)).unwrap_or_default();
             let content = handover.tables.get(&*pool.id).unwrap_or(&StickTable::default()).map(&earlier, pool);
             unless_respawning(files.make_directory(STICKY_DIR, 0o700).and_then(|()| files.provide(&file, &content)))?;

@@ -102,7 +102,7 @@ fn hostile_text_gains_no_directive_and_haproxy_accepts_it() {
             prop_assert!(all_words.windows(2).any(|pair| pair == ["--", &*policy.rules[0].value]));
         }
         for (renderer, haproxy) in &haproxies {
-            prop_assert_eq!(unsupported(&lb, &renderer.options.capabilities), []);
+            prop_assert_eq!(unsupported(&lb, &renderer.capabilities), []);
             prop_assert_eq!(renderer.try_on(haproxy, &lb).map_err(|error| error.to_string()), Ok(String::new()));
         }
     });

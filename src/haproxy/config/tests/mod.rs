@@ -21,12 +21,12 @@ fn fetched(program: &str) -> PathBuf {
     path
 }
 
-fn options(capabilities: Capabilities) -> RenderOptions {
-    RenderOptions { capabilities, override_dir: None, threads: 1, connections_per_listener: 2000 }
+fn defaults() -> settings::Haproxy {
+    settings::Settings::parse("").unwrap().haproxy
 }
 
 fn renderer_for(haproxy: &Path) -> Renderer {
-    Renderer::new(options(Capabilities::detect(haproxy).unwrap())).unwrap()
+    Renderer::new(&defaults(), Capabilities::detect(haproxy).unwrap()).unwrap()
 }
 
 fn site() -> Site {
@@ -35,7 +35,7 @@ fn site() -> Site {
 
 fn render_at(lb: &LoadBalancer, site: &Site) -> Rendered {
     assert_eq!(faults(lb), []);
-    Renderer::new(options(Capabilities::for_version(2, 6))).unwrap().render(lb, site).unwrap()
+    Renderer::new(&defaults(), Capabilities::for_version(2, 6)).unwrap().render(lb, site).unwrap()
 }
 
 fn render(lb: &LoadBalancer) -> String {
@@ -157,8 +157,8 @@ fn overrides_add_to_their_sections_and_are_checked_at_start() {
     let start = |files: &[(&str, &str)]| {
         let directory = tempfile::tempdir().unwrap();
         files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
-        let options = options(Capabilities::detect(Path::new("haproxy")).unwrap());
-        let renderer = Renderer::new(RenderOptions { override_dir: Some(directory.path().into()), ..options })?;
+        let settings = settings::Haproxy { template_dir: Some(directory.path().into()), ..defaults() };
+        let renderer = Renderer::new(&settings, Capabilities::detect(Path::new("haproxy")).unwrap())?;
         renderer.check_overrides(Path::new("haproxy")).map(|()| renderer)
     };
     let renderer = start(&[

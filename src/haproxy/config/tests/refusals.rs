@@ -40,7 +40,7 @@ fn a_regular_expression_is_refused_only_if_haproxy_would_refuse_it() {
         r"(?-n)(a)\1",
         "(?J)(?<x>a)|(?<x>b)",
     ];
-    assert_eq!(refused(&with_patterns(good), renderer.options.capabilities), [""; 0]);
+    assert_eq!(refused(&with_patterns(good), renderer.capabilities), [""; 0]);
     renderer.try_on(haproxy, &with_patterns(good)).unwrap();
 
     let bad = [
@@ -51,7 +51,7 @@ fn a_regular_expression_is_refused_only_if_haproxy_would_refuse_it() {
     let rare = ["(?u)x", "(?<=a+)b", r"\p{Nope}", "[[:nope:]]", "(?x)(", "(a|b){65535}", r"(*UTF)\C", "(?(?C1)(?=a)b)"];
     for pattern in bad.into_iter().chain(rare) {
         let lb = with_patterns([pattern]);
-        let found = refused(&lb, renderer.options.capabilities);
+        let found = refused(&lb, renderer.capabilities);
         assert!(found.len() == 1 && found[0].starts_with("l7rule rule value: "), "{pattern}: {found:?}");
         assert!(renderer.try_on(haproxy, &lb).is_err(), "haproxy accepts {pattern}");
     }
@@ -95,7 +95,7 @@ fn tls_options_that_cannot_work_are_refused_by_name() {
         let mut lb = example::web();
         terminate(&mut lb.listeners[0], shop.clone(), options.clone());
         lb.pools[0].tls = Some(Box::new(Reencryption { options, ..Reencryption::default() }));
-        match (expected, &refused(&lb, renderer.options.capabilities)[..]) {
+        match (expected, &refused(&lb, renderer.capabilities)[..]) {
             (None, []) => assert_eq!(renderer.try_on(haproxy, &lb).unwrap(), ""),
             (Some(expected), [listener, pool]) => {
                 assert!(listener.starts_with(&format!("listener http {expected}")), "{listener}");

@@ -5,7 +5,7 @@ fn accepted(lb: &LoadBalancer) -> String {
     let mut tried = 0;
     for haproxy in haproxies() {
         let renderer = renderer_for(&haproxy);
-        if unsupported(lb, &renderer.options.capabilities).is_empty() {
+        if unsupported(lb, &renderer.capabilities).is_empty() {
             assert_eq!(renderer.try_on(&haproxy, lb).unwrap(), "", "{}", haproxy.display());
             tried += 1;
         }
