@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::layout::{Layout, is_link_local};
@@ -26,14 +27,8 @@ const LONGEST_REST: Duration = Duration::from_millis(300);
 
 pub struct Announcer {
     rounds: u32,
-    queue: Mutex<Queue>,
-    added: tokio::sync::Notify,
-}
-
-#[derive(Default)]
-struct Queue {
-    by_namespace: HashMap<String, Entry>,
-    is_served: bool,
+    by_namespace: Mutex<HashMap<String, Entry>>,
+    added: Notify,
 }
 
 struct Entry {
@@ -42,72 +37,63 @@ struct Entry {
     due: Instant,
 }
 
-enum Turn {
-    Send(Arc<Layout>),
-    WaitUntil(Instant),
-    Finish,
-}
-
 impl Announcer {
     pub fn new(rounds: u32) -> Arc<Self> {
-        Arc::new(Self { rounds, queue: Mutex::default(), added: tokio::sync::Notify::new() })
+        let announcer = Arc::new(Self { rounds, by_namespace: Mutex::default(), added: Notify::new() });
+        spawn_vital(Arc::clone(&announcer).serve());
+        announcer
     }
 
-    pub fn start(self: &Arc<Self>, layout: Arc<Layout>) {
-        if self.rounds == 0 {
-            return;
-        }
-        let mut queue = self.queue.lock();
-        queue.by_namespace.insert(layout.namespace.clone(), Entry { layout, rounds_sent: 0, due: Instant::now() });
-        if std::mem::replace(&mut queue.is_served, true) {
+    pub fn start(&self, layout: Arc<Layout>) {
+        if self.rounds > 0 {
+            let entry = Entry { layout, rounds_sent: 0, due: Instant::now() };
+            self.by_namespace.lock().insert(entry.layout.namespace.clone(), entry);
             self.added.notify_one();
-        } else {
-            spawn_vital(Arc::clone(self).serve());
         }
     }
 
     /// Keeps the rounds still to come from claiming an address that has been given up.
     pub fn amend(&self, layout: &Arc<Layout>) {
-        if let Some(entry) = self.queue.lock().by_namespace.get_mut(&layout.namespace) {
+        if let Some(entry) = self.by_namespace.lock().get_mut(&layout.namespace) {
             entry.layout = Arc::clone(layout);
         }
     }
 
     pub fn cancel(&self, namespace: &str) {
-        self.queue.lock().by_namespace.remove(namespace);
+        self.by_namespace.lock().remove(namespace);
     }
 
     async fn serve(self: Arc<Self>) {
         loop {
-            match self.next_turn() {
-                Turn::Send(layout) => match send_round(Arc::clone(&layout)).await {
-                    Ok(cost) => tokio::time::sleep((cost * REST_FACTOR).min(LONGEST_REST)).await,
-                    // The port is down or gone, and will be announced again when it is repaired.
-                    Err(error) => tracing::debug!(namespace = layout.namespace, "cannot announce: {error:#}"),
-                },
-                Turn::WaitUntil(due) => drop(tokio::time::timeout_at(due, self.added.notified()).await),
-                Turn::Finish => return,
+            let Some(layout) = self.take_due_round() else {
+                let next = self.by_namespace.lock().values().map(|entry| entry.due).min();
+                match next {
+                    Some(due) => drop(tokio::time::timeout_at(due, self.added.notified()).await),
+                    None => self.added.notified().await,
+                }
+                continue;
+            };
+            match send_round(Arc::clone(&layout)).await {
+                Ok(cost) => tokio::time::sleep((cost * REST_FACTOR).min(LONGEST_REST)).await,
+                // The port is down or gone, and will be announced again when it is repaired.
+                Err(error) => tracing::debug!(namespace = layout.namespace, "cannot announce: {error:#}"),
             }
         }
     }
 
     /// When rounds fall behind, those who have been announced least go first.
-    fn next_turn(&self) -> Turn {
-        let (mut queue, now) = (self.queue.lock(), Instant::now());
-        let due = queue.by_namespace.values_mut().filter(|entry| entry.due <= now);
-        let Some(entry) = due.min_by_key(|entry| (entry.rounds_sent, entry.due)) else {
-            let next = queue.by_namespace.values().map(|entry| entry.due).min();
-            queue.is_served = next.is_some();
-            return next.map_or(Turn::Finish, Turn::WaitUntil);
-        };
+    fn take_due_round(&self) -> Option<Arc<Layout>> {
+        let (mut entries, now) = (self.by_namespace.lock(), Instant::now());
+        let due = entries.values_mut().filter(|entry| entry.due <= now);
+        let entry = due.min_by_key(|entry| (entry.rounds_sent, entry.due))?;
         let layout = Arc::clone(&entry.layout);
         entry.rounds_sent += 1;
         let awaits_wiring = layout.devices.iter().any(|device| device.plug.is_wired_by_l2_agent());
         match self.gap_after(entry.rounds_sent, awaits_wiring) {
             Some(gap) => entry.due = now + gap,
-            None => drop(queue.by_namespace.remove(&layout.namespace)),
+            None => drop(entries.remove(&layout.namespace)),
         }
-        Turn::Send(layout)
+        Some(layout)
     }
 
     fn gap_after(&self, rounds_sent: u32, awaits_wiring: bool) -> Option<Duration> {
@@ -170,19 +156,19 @@ mod tests {
         gaps.fold(vec![0], |times, gap| [&times[..], &[times[times.len() - 1] + gap]].concat())
     }
 
-    #[test]
-    fn rounds_follow_the_setting_and_outlast_a_slow_l2_agent() {
+    #[tokio::test]
+    async fn rounds_follow_the_setting_and_outlast_a_slow_l2_agent() {
         assert_eq!(seconds_of_rounds(1, false), [0]);
         assert_eq!(seconds_of_rounds(3, false), [0, 1, 2]);
         assert_eq!(seconds_of_rounds(3, true), [0, 1, 2, 3, 4, 5, 7, 9, 13, 21, 37, 69]);
     }
 
-    #[test]
-    fn no_rounds_means_silence_even_with_an_l2_agent() {
+    #[tokio::test]
+    async fn no_rounds_means_silence_even_with_an_l2_agent() {
         let announcer = Announcer::new(0);
         let mut model = crate::model::example::model(crate::model::example::web());
         model.instance.vip_port.plug = crate::model::Plug::LinuxBridge { bridge: None };
         announcer.start(Arc::new(Layout::of(&model)));
-        assert!(matches!(announcer.next_turn(), Turn::Finish));
+        assert!(announcer.by_namespace.lock().is_empty());
     }
 }

@@ -40,12 +40,9 @@ impl From<Metadata> for Identity {
 
 /// An open network namespace. Clones share one descriptor, which keeps the namespace alive.
 #[derive(Clone, Debug)]
-pub struct Namespace(Arc<Opened>);
-
-#[derive(Debug)]
-struct Opened {
-    name: String,
-    file: File,
+pub struct Namespace {
+    name: Arc<str>,
+    file: Arc<File>,
     identity: Identity,
 }
 
@@ -61,7 +58,7 @@ impl Namespace {
         if fstatfs(&file)?.filesystem_type() != NSFS_MAGIC {
             return Ok(None);
         }
-        Self::from_file(name.to_owned(), file).map(Some)
+        Self::from_file(name, file).map(Some)
     }
 
     pub(super) async fn create(name: &str) -> Result<Self> {
@@ -69,22 +66,21 @@ impl Namespace {
         on_throwaway_thread(move || {
             unshare(CloneFlags::CLONE_NEWNET).with_context(|| format!("cannot create namespace {name}"))?;
             publish_own_namespace(&name)?;
-            Self::from_file(name, File::open(OF_THIS_THREAD)?)
+            Self::from_file(&name, File::open(OF_THIS_THREAD)?)
         })
         .await
     }
 
-    fn from_file(name: String, file: File) -> Result<Self> {
-        let identity = file.metadata()?.into();
-        Ok(Self(Arc::new(Opened { name, file, identity })))
+    fn from_file(name: &str, file: File) -> Result<Self> {
+        Ok(Self { name: name.into(), identity: file.metadata()?.into(), file: Arc::new(file) })
     }
 
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.name
     }
 
     pub fn identity(&self) -> Identity {
-        self.0.identity
+        self.identity
     }
 
     /// Whether its name still leads to this namespace.
@@ -128,7 +124,7 @@ impl Namespace {
 
 impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.file.as_fd()
+        self.file.as_fd()
     }
 }
 

@@ -3,11 +3,11 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use netlink_sys::{Socket, SocketAddr};
-use nix::errno::Errno;
-use rtnetlink::packet_core::{
+use netlink_packet_core::{
     NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
+use netlink_sys::{Socket, SocketAddr};
+use nix::errno::Errno;
 
 const HEADER: usize = 16;
 /// The kernel sends no longer datagram.

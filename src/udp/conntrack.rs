@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
+use netlink_packet_core::NLA_F_NESTED;
 use nix::errno::Errno;
-use rtnetlink::packet_core::NLA_F_NESTED;
 
 use super::netfilter::request;
 use crate::net::netlink::{Netlink, attribute, push_attribute, tolerate};

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
+use netlink_packet_core::{DecodeError, Parseable};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAttribute, RuleMessage};
 use nix::errno::Errno;
-use rtnetlink::packet_core::{DecodeError, Parseable};
 
 use super::write::encode;
 use super::{Kernel, RULE_PRIORITY};
