@@ -53,9 +53,10 @@ static LIBRARY: LazyLock<Option<(LibCtx, Vec<Provider>)>> = LazyLock::new(|| {
     Some((library, providers))
 });
 
-/// Opens a PKCS#8 key or a part of a PKCS#12 file. `sealed` holds the algorithm at `index`, and then the data.
-pub fn open(sealed: Tlv, index: usize, passphrase: Option<&[u8]>) -> Result<Vec<u8>, BadCertificate> {
-    let (algorithm, data): (Tlv, Tlv) = at(sealed, &[index]).zip(at(sealed, &[index + 1])).ok_or(UnknownEncryption)?;
+/// Opens a PKCS#8 key or a part of a PKCS#12 file. `encrypted` holds the algorithm at `index`, and then the data.
+pub fn open(encrypted: Tlv, index: usize, passphrase: Option<&[u8]>) -> Result<Vec<u8>, BadCertificate> {
+    let (algorithm, data): (Tlv, Tlv) =
+        at(encrypted, &[index]).zip(at(encrypted, &[index + 1])).ok_or(UnknownEncryption)?;
     if !is_affordable(algorithm).ok_or(UnknownEncryption)? {
         return Err(CostlyEncryption);
     }

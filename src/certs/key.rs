@@ -30,8 +30,8 @@ impl Key {
         let key = match &block.encryption {
             Some(header) => Key::new(&block.label, &decrypt::traditional(header, &block.der, passphrase)?),
             None => {
-                let sealed = asn1::parse_single(&block.der).map_err(|_| DamagedKey)?;
-                Key::new(PKCS8, &decrypt::open(sealed, 0, Some(passphrase))?)
+                let encrypted = asn1::parse_single(&block.der).map_err(|_| DamagedKey)?;
+                Key::new(PKCS8, &decrypt::open(encrypted, 0, Some(passphrase))?)
             }
         };
         // One wrong passphrase in 256 leaves valid padding.

@@ -37,9 +37,9 @@ fn unpack(archive: Tlv, passphrase: Option<&[u8]>) -> Result<Vec<Block>, BadCert
     decrypt::verify(archive, passphrase)?;
     let damaged = || Pkcs12("a part is damaged, or of an unknown kind".to_owned());
     let mut allowance = 0..MAX_ENCRYPTED_PARTS;
-    let mut open = |sealed: Tlv, index| {
+    let mut open = |encrypted: Tlv, index| {
         allowance.next().ok_or(CostlyEncryption)?;
-        let plain = decrypt::open(sealed, index, passphrase)?;
+        let plain = decrypt::open(encrypted, index, passphrase)?;
         // One wrong passphrase in 256 leaves valid padding.
         asn1::parse_single::<asn1::Sequence>(&plain).map_err(|_| WrongPassphrase)?;
         Ok::<_, BadCertificate>(plain)

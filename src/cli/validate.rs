@@ -19,12 +19,12 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let host = OfflineHost::new(&args.host)?;
-    let verdicts: Vec<_> =
+    let checked: Vec<_> =
         host.with_loader(|loader| args.paths.iter().flat_map(|path| files::check(loader, path)).collect());
-    let refusals: Vec<_> = verdicts.iter().filter_map(|verdict| verdict.as_ref().err()).collect();
+    let refusals: Vec<_> = checked.iter().filter_map(|file| file.as_ref().err()).collect();
     if !refusals.is_empty() {
         refusals.iter().for_each(|refused| eprintln!("{refused}"));
-        bail!("refused {} of {}", refusals.len(), counted(verdicts.len(), "file"));
+        bail!("refused {} of {}", refusals.len(), counted(checked.len(), "file"));
     }
-    print(format!("No faults in {}.\n", counted(verdicts.len(), "file")))
+    print(format!("No faults in {}.\n", counted(checked.len(), "file")))
 }

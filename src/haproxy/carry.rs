@@ -157,7 +157,7 @@ mod tests {
     use crate::model::example::{self, id};
 
     #[test]
-    fn verdicts_are_carried_only_for_checked_members_that_have_not_moved() {
+    fn check_results_are_carried_only_for_checked_members_that_have_not_moved() {
         let names = ["dead", "well", "moved", "unchecked", "enabled", "pinged"];
         let old = names.map(|name| format!("server {name} 192.0.2.1:80 check\n")).concat();
         let old = format!("backend web\n{old}");

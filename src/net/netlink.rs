@@ -73,7 +73,7 @@ impl Netlink {
             };
             for message in messages(&buffer) {
                 match message.message_type() {
-                    NLMSG_ERROR | NLMSG_DONE => return verdict(message.flags(), message.payload()),
+                    NLMSG_ERROR | NLMSG_DONE => return final_result(message.flags(), message.payload()),
                     _ => each(message.payload()),
                 }
             }
@@ -87,7 +87,8 @@ impl AsFd for Netlink {
     }
 }
 
-fn verdict(flags: u16, payload: &[u8]) -> Result<(), Error> {
+/// What the last message of a reply says: success, or the error.
+fn final_result(flags: u16, payload: &[u8]) -> Result<(), Error> {
     let code = payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
     if code >= 0 {
         return Ok(());

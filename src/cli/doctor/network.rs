@@ -84,14 +84,14 @@ pub async fn interface_driver(settings: &Network) -> Diagnosis {
 
 /// Standalone files, and each bridge that they name.
 pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Path) {
-    let verdicts = host.with_loader(|loader| files::check(loader, directory));
-    for refused in verdicts.iter().filter_map(|verdict| verdict.as_ref().err()) {
+    let checked = host.with_loader(|loader| files::check(loader, directory));
+    for refused in checked.iter().filter_map(|file| file.as_ref().err()) {
         report.add("files", Diagnosis::failure(refused, "correct it, and check with `lbaas-agent validate`"));
     }
-    if verdicts.iter().all(Result::is_ok) {
-        report.add("files", Diagnosis::ok(counted(verdicts.len(), "load balancer")));
+    if checked.iter().all(Result::is_ok) {
+        report.add("files", Diagnosis::ok(counted(checked.len(), "load balancer")));
     }
-    let ports = verdicts.iter().flatten().flat_map(|model| model.instance.ports());
+    let ports = checked.iter().flatten().flat_map(|model| model.instance.ports());
     let bridges = ports.filter_map(|port| match &port.plug {
         Plug::LinuxBridge { bridge } => Some((bridge.as_deref()?, false)),
         Plug::OpenVswitch { bridge, .. } => Some((bridge, true)),
