@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, stream};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -50,13 +50,8 @@ impl ControlSocket {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => {
-                    let handler = self.handler.clone();
-                    tokio::spawn(async move {
-                        handler
-                            .converse(stream)
-                            .await
-                            .unwrap_or_else(|cause| tracing::debug!("control socket: {cause:#}"));
-                    });
+                    let report = |cause| tracing::debug!("control socket: {cause:#}");
+                    tokio::spawn(self.handler.clone().converse(stream).unwrap_or_else(report));
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept on the control socket: {cause}");
@@ -82,7 +77,7 @@ struct Handler {
 }
 
 impl Handler {
-    async fn converse(&self, mut stream: UnixStream) -> Result<()> {
+    async fn converse(self, mut stream: UnixStream) -> Result<()> {
         // The socket's mode says the same, but only from a moment after it exists.
         let caller = stream.peer_cred()?.uid();
         ensure!(caller == 0 || caller == nix::unistd::geteuid().as_raw(), "refused user {caller}");

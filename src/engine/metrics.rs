@@ -5,7 +5,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::model::{Keyword, Method};
+use crate::model::Method;
 
 pub struct Metrics {
     pub pass_duration: Histogram,

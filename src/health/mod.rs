@@ -89,7 +89,7 @@ impl Probes {
 
 impl Probe {
     fn health(&self) -> MemberHealth {
-        self.tally.lock().health()
+        self.tally.lock().health.clone()
     }
 }
 
@@ -109,7 +109,7 @@ async fn watch(namespace: Namespace, target: Target, tally: Arc<Mutex<Tally>>, o
             Ok(outcome) => {
                 let has_changed = tally.lock().record(outcome, &monitor);
                 if has_changed {
-                    let MemberHealth { down, last_check, .. } = tally.lock().health();
+                    let MemberHealth { down, last_check, .. } = tally.lock().health.clone();
                     let (state, why) = (if down { "down" } else { "up" }, last_check.unwrap_or_default());
                     tracing::info!("member {member} is {state}: {why}");
                     on_change();

@@ -10,15 +10,14 @@ pub enum CheckResult {
 }
 
 pub struct Tally {
-    down: bool,
-    last_check: Option<String>,
-    /// The checks in a row that have contradicted `down`.
+    pub health: MemberHealth,
+    /// The checks in a row that have contradicted it.
     streak: u8,
 }
 
 impl Tally {
     pub fn new(health: MemberHealth) -> Self {
-        Self { down: health.down, last_check: health.last_check, streak: 0 }
+        Self { health, streak: 0 }
     }
 
     /// Returns whether the member went down or came back.
@@ -27,17 +26,14 @@ impl Tally {
             CheckResult::Passed(words) => (false, words),
             CheckResult::Failed(words) => (true, words),
         };
-        self.last_check = Some(words);
-        self.streak = if failed == self.down { 0 } else { self.streak + 1 };
-        let changes = failed != self.down && self.streak >= if self.down { monitor.rise } else { monitor.fall };
+        self.health.last_check = Some(words);
+        self.streak = if failed == self.health.down { 0 } else { self.streak + 1 };
+        let changes =
+            failed != self.health.down && self.streak >= if self.health.down { monitor.rise } else { monitor.fall };
         if changes {
-            (self.down, self.streak) = (failed, 0);
+            (self.health.down, self.streak) = (failed, 0);
         }
         changes
-    }
-
-    pub fn health(&self) -> MemberHealth {
-        MemberHealth { down: self.down, last_check: self.last_check.clone(), ..MemberHealth::default() }
     }
 }
 
@@ -52,7 +48,7 @@ mod tests {
         let mut tally = Tally::new(MemberHealth::default());
         let story = "--+---+-++-".chars().map(|check| {
             let outcome = if check == '+' { CheckResult::Passed } else { CheckResult::Failed };
-            match (tally.record(outcome(String::new()), &monitor), tally.health().down) {
+            match (tally.record(outcome(String::new()), &monitor), tally.health.clone().down) {
                 (true, true) => 'D',
                 (false, true) => 'd',
                 (true, false) => 'U',

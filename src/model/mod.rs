@@ -69,10 +69,14 @@ pub struct LoadBalancer {
 }
 
 /// What one busy load balancer is given beyond the host's dense defaults.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(deny_unknown_fields)]
 pub struct Tuning {
+    /// haproxy's threads.
     pub threads: Option<u16>,
+    /// Connections at once, over all listeners.
     pub max_connections: Option<u32>,
+    /// A memory limit in MiB.
     pub memory_mib: Option<u32>,
 }
 
@@ -130,16 +134,16 @@ macro_rules! keywords {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         #[derive(derive_more::Display, schemars::JsonSchema)]
-        #[display("{}", $crate::model::Keyword::as_str(*self))]
+        #[display("{}", self.as_str())]
         #[schemars(inline)]
         pub enum $name {
             $($(#[$variant_meta])* #[serde(rename = $word)] $variant),+
         }
 
-        impl $crate::model::Keyword for $name {
-            const ALL: &'static [Self] = &[$(Self::$variant),+];
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            fn as_str(self) -> &'static str {
+            pub fn as_str(self) -> &'static str {
                 match self {
                     $(Self::$variant => $word),+
                 }
@@ -150,19 +154,12 @@ macro_rules! keywords {
             type Err = $crate::model::Invalid;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                $crate::model::place_among(text, &[$($word),+]).map(|place| [$(Self::$variant),+][place])
+                $crate::model::place_among(text, &[$($word),+]).map(|place| Self::ALL[place])
             }
         }
     };
 }
 pub(crate) use keywords;
-
-/// One of a fixed set of words.
-pub trait Keyword: Copy + 'static {
-    const ALL: &'static [Self];
-
-    fn as_str(self) -> &'static str;
-}
 
 /// Which of these words the text is, in any letter case.
 pub fn place_among(text: &str, words: &[&str]) -> Result<usize, Invalid> {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use openssl::error::ErrorStack;
 use openssl::ssl::{Ssl, SslContext, SslMethod};
 
-use crate::model::{Keyword, TlsOptions, TlsVersion};
+use crate::model::{TlsOptions, TlsVersion};
 
 /// Takes out the ciphers that encrypt nothing, or that need something other than an RSA or ECDSA certificate.
 const USABLE: &str = "!eNULL:!aNULL:!aDSS:!PSK:!SRP";

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::ciphers::Offer;
 use super::{names, quote};
 use crate::digest::sha256;
-use crate::model::{Identity, Keyword, Reencryption, Termination, TlsOptions, TlsVersion, Trust};
+use crate::model::{Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust};
 
 /// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
 /// overwrites a file that the last good configuration needs.

@@ -188,8 +188,8 @@ impl Proxy {
         }
         if self.access_log.is_none() || !socket().exists() {
             self.files.make_jail()?;
-            self.access_log =
-                Some(access_log::relay(&self.id, &self.files.path(JAIL), self.host.users.of(&self.id)?.uid)?);
+            let uid = self.host.users.of(&self.id)?.uid;
+            self.access_log = Some(access_log::relay(&self.id, &self.files.path(JAIL), uid)?);
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use super::format;
 use super::ports::{Ports, short_digest};
 use crate::model::{
-    Fault, Id, Kind, Label, Listener, ListenerProtocol, LoadBalancer, Member, Model, ObjectRef, Policy, Pool, Tuning,
+    Fault, Id, Kind, Label, Listener, ListenerProtocol, LoadBalancer, Member, Model, ObjectRef, Policy, Pool,
 };
 use crate::source::spec::{self, Converter, Problem, Route, quoted};
 
@@ -57,7 +57,6 @@ impl Walk<'_> {
         listeners.sort_by_key(|listener| (listener.protocol == ListenerProtocol::Udp, listener.port));
 
         let (vips, instance) = networks?;
-        let format::Tuning { threads, max_connections, memory_mib } = file.tuning;
         let load_balancer = LoadBalancer {
             id: id.clone(),
             name: Label::new(&file.name),
@@ -65,7 +64,7 @@ impl Walk<'_> {
             vips,
             listeners,
             pools,
-            tuning: Tuning { threads, max_connections, memory_mib },
+            tuning: file.tuning.clone(),
             access_log: file.access_log,
         };
         Some(Model { load_balancer, instance })
@@ -130,7 +129,7 @@ impl Walk<'_> {
         self.converter.pools.insert(file.name.clone(), id.clone());
         let mut members = self.each(&at.field("members"), &file.members, |this, at, member| {
             let id = this.identify(Kind::Member, at, &format!("{id}_{}_{}", member.address, member.protocol_port))?;
-            Some(this.converter.member(at, &id, member))
+            Some(this.converter.member(&id, member))
         });
         members.sort_by_key(Member::endpoint);
         let monitor = file.healthmonitor.as_ref().and_then(|monitor| {

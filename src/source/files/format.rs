@@ -33,7 +33,7 @@ object! {
         pub pools: Vec<Pool>,
         /// More than the host's defaults, for a busy load balancer.
         #[serde(default)]
-        pub tuning: Tuning,
+        pub tuning: model::Tuning,
         /// Logs each request or connection through the agent.
         #[serde(default)]
         pub access_log: bool,
@@ -80,15 +80,4 @@ pub struct AdditionalVip {
 pub struct HostRoute {
     pub destination: Cidr,
     pub nexthop: IpAddr,
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Tuning {
-    /// haproxy's threads.
-    pub threads: Option<u16>,
-    /// Connections at once, over all listeners.
-    pub max_connections: Option<u32>,
-    /// A memory limit in MiB.
-    pub memory_mib: Option<u32>,
 }

@@ -20,13 +20,14 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use serde_json::Map;
 use tracing::{debug, warn};
 
 use self::holdings::{Applied, Holdings, Order};
 use self::sealing::{HostKey, Secrets};
 use self::uplink::Uplink;
 pub use self::uplink::drain_marker;
-use self::wire::Snapshot;
+use self::wire::{Message, Snapshot};
 use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
 use crate::model::{Id, Plug, Printable};
 use crate::settings::Settings;
@@ -73,7 +74,7 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
         never = source.uplink.send_heartbeats() => match never {},
         never = source.uplink.send_reports() => match never {},
         never = source.uplink.send_inventories() => match never {},
-        never = source.uplink.send_statistics(settings.agent.periodic_interval) => match never {},
+        never = source.uplink.send_statistics() => match never {},
         never = successors::watch(engine, &source.holdings) => match never {},
     }
 }
@@ -81,15 +82,14 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
 impl Octavia {
     fn receive(&self, request: &oslo::Request) -> Result<()> {
         const LATE: &str = "it was delayed, and the load balancer may have moved since";
-        match request.method.as_str() {
-            "roll_call" => {
-                let wire::RollCall { leader, clocks } = request.arguments()?;
-                if clocks.get(&self.uplink.host).is_some_and(|clock| self.holdings.lock().renew(*clock)) {
+        let call = Map::from_iter([(request.method.clone(), request.arguments()?)]);
+        match serde_json::from_value(call.into())? {
+            Message::RollCall { leader, clocks } => {
+                if clocks.get(&self.uplink.settings.host).is_some_and(|clock| self.holdings.lock().renew(*clock)) {
                     *self.uplink.leader.lock() = leader;
                 }
             }
-            "apply" => {
-                let wire::Apply { clock, snapshot } = request.arguments()?;
+            Message::Apply { clock, snapshot } => {
                 ensure!(self.holdings.lock().renew(clock), LATE);
                 let (id, version) = (snapshot.id.clone(), snapshot.version);
                 let sealed = snapshot.sealed.as_ref().filter(|_| snapshot.check_format().is_ok());
@@ -97,12 +97,10 @@ impl Octavia {
                 self.take(&id, version, Order::Apply(snapshot, secrets.unwrap_or_default()), request);
             }
             // It needs no lease: any later placement here has a higher version.
-            "remove" => {
-                let wire::Remove { id, version } = request.arguments()?;
+            Message::Remove { id, version } => {
                 self.take(&id, version, Order::Remove { version }, request);
             }
-            "keep" => {
-                let wire::Keep { clock, ids } = request.arguments()?;
+            Message::Keep { clock, ids } => {
                 ensure!(self.holdings.lock().renew(clock), LATE);
                 self.uplink.awaits_keep.store(false, Relaxed);
                 for view in ids.iter().filter_map(|id| self.engine.view(id)) {
@@ -111,13 +109,11 @@ impl Octavia {
                     }
                 }
             }
-            "announce" => {
-                let wire::Announce { id } = request.arguments()?;
+            Message::Announce { id } => {
                 if self.may_repair_network(&id) {
                     self.engine.announce(&id);
                 }
             }
-            _ => bail!("this release does not know it"),
         }
         Ok(())
     }

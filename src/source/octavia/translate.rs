@@ -86,7 +86,7 @@ impl<'a> Walk<'a> {
     fn member(&mut self, wire: &Object) -> Option<Member> {
         self.convert(Kind::Member, wire, |converter, at, id, spec| match &wire.unreachable {
             Some(reason) => converter.refuse(at, reason, ""),
-            None => Some(converter.member(at, id, spec)),
+            None => Some(converter.member(id, spec)),
         })
     }
 

@@ -38,8 +38,7 @@ pub struct Uplink {
     engine: Engine,
     transport: Transport,
     holdings: Arc<Mutex<Holdings>>,
-    pub host: String,
-    zone: String,
+    pub settings: settings::Agent,
     public_key: String,
     pub leader: Mutex<String>,
     /// Whether the last inventory is still unanswered.
@@ -61,8 +60,7 @@ impl Uplink {
             engine: engine.clone(),
             transport,
             holdings,
-            host: settings.host.clone(),
-            zone: settings.availability_zone.clone(),
+            settings: settings.clone(),
             public_key,
             leader: Mutex::default(),
             awaits_keep: AtomicBool::new(false),
@@ -83,11 +81,11 @@ impl Uplink {
 
     pub async fn send_heartbeat(&self, is_stopping: bool) -> bool {
         let heartbeat = Heartbeat {
-            host: &self.host,
+            host: &self.settings.host,
             clock: self.holdings.lock().clock.now(),
             key: &self.public_key,
             format: FORMAT,
-            zone: &self.zone,
+            zone: &self.settings.availability_zone,
             is_draining: drain_marker(self.engine.state_directory()).exists(),
             is_stopping,
         };
@@ -111,7 +109,7 @@ impl Uplink {
                     let Some(holding) = holdings.all.get_mut(&id).filter(|holding| holding.order.is_none()) else {
                         continue;
                     };
-                    let report = holding.applied.report(&self.host, &id, self.engine.view(&id).as_deref());
+                    let report = holding.applied.report(&self.settings.host, &id, self.engine.view(&id).as_deref());
                     if holding.sent_mark.replace(report.mark.clone()).as_ref() == Some(&report.mark) {
                         continue;
                     }
@@ -132,10 +130,10 @@ impl Uplink {
             let mut holdings = self.holdings.lock();
             let holding = holdings.all.entry(view.id.clone()).or_default();
             holding.sent_totals.clear();
-            let mark = holding.applied.report(&self.host, &view.id, Some(&view)).mark;
+            let mark = holding.applied.report(&self.settings.host, &view.id, Some(&view)).mark;
             marks.insert(view.id.clone(), if in_doubt { String::new() } else { mark });
         }
-        self.send("inventory", &Inventory { host: &self.host, marks }, MESSAGE_LIFE).await
+        self.send("inventory", &Inventory { host: &self.settings.host, marks }, MESSAGE_LIFE).await
     }
 
     /// After any break in contact or change of leader, and now and then.
@@ -163,9 +161,9 @@ impl Uplink {
         }
     }
 
-    pub async fn send_statistics(&self, interval: Duration) -> Infallible {
+    pub async fn send_statistics(&self) -> Infallible {
         loop {
-            sleep(interval).await;
+            sleep(self.settings.periodic_interval).await;
             let mut changed = Vec::new();
             for view in self.engine.views() {
                 let mut holdings = self.holdings.lock();
@@ -183,7 +181,7 @@ impl Uplink {
             // What is lost here is sent again after the next inventory.
             for part in changed.chunks(STATISTICS_PER_MESSAGE) {
                 let load_balancers = part.iter().map(|(id, totals)| (id, totals)).collect();
-                self.send("statistics", &Statistics { host: &self.host, load_balancers }, MESSAGE_LIFE).await;
+                self.send("statistics", &Statistics { host: &self.settings.host, load_balancers }, MESSAGE_LIFE).await;
             }
         }
     }

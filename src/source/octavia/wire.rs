@@ -57,35 +57,31 @@ pub struct Statistics<'a> {
     pub load_balancers: BTreeMap<&'a Id, &'a Totals>,
 }
 
-/// The leading controller's list of the hosts that it hears, with the clock of each one's last heartbeat.
+/// From the provider, by its method's name. `clock` is that of the last heartbeat that it heard from this host.
 #[derive(Deserialize)]
-pub struct RollCall {
-    pub leader: String,
-    pub clocks: BTreeMap<String, u64>,
-}
-
-#[derive(Deserialize)]
-pub struct Apply {
-    pub clock: u64,
-    pub snapshot: Snapshot,
-}
-
-#[derive(Deserialize)]
-pub struct Remove {
-    pub id: Id,
-    pub version: u64,
-}
-
-/// The answer to an inventory: those of its load balancers that are still bound to this host.
-#[derive(Deserialize)]
-pub struct Keep {
-    pub clock: u64,
-    pub ids: Vec<Id>,
-}
-
-#[derive(Deserialize)]
-pub struct Announce {
-    pub id: Id,
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    /// The leading controller's list of the hosts that it hears, each with its clock.
+    RollCall {
+        leader: String,
+        clocks: BTreeMap<String, u64>,
+    },
+    Apply {
+        clock: u64,
+        snapshot: Snapshot,
+    },
+    Remove {
+        id: Id,
+        version: u64,
+    },
+    /// The answer to an inventory: those of its load balancers that are still bound to this host.
+    Keep {
+        clock: u64,
+        ids: Vec<Id>,
+    },
+    Announce {
+        id: Id,
+    },
 }
 
 #[derive(Deserialize)]

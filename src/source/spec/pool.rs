@@ -127,7 +127,7 @@ impl Converter<'_> {
         }
     }
 
-    pub fn member(&mut self, _: &Route, id: &Id, spec: &Member) -> model::Member {
+    pub fn member(&self, id: &Id, spec: &Member) -> model::Member {
         model::Member {
             name: Label::new(&spec.name),
             admin_state_up: spec.admin_state_up,

@@ -55,15 +55,11 @@ pub enum Step {
 
 impl Route {
     pub fn field(&self, name: &str) -> Self {
-        self.then(Step::Field(name.to_owned()))
+        Self([&self.0[..], &[Step::Field(name.to_owned())]].concat())
     }
 
     pub fn item(&self, index: usize) -> Self {
-        self.then(Step::Item(index))
-    }
-
-    fn then(&self, step: Step) -> Self {
-        Self(self.0.iter().cloned().chain([step]).collect())
+        Self([&self.0[..], &[Step::Item(index)]].concat())
     }
 }
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::problem::Problem;
-use crate::model::{Ciphers, DeviceName, HostName, HttpVersion, Invalid, Keyword, Line, Mac, Token, UrlPath};
+use crate::model::{Ciphers, DeviceName, HostName, HttpVersion, Invalid, Line, Mac, Token, UrlPath};
 
 /// A network, with its host bits cleared. An address alone is a network of one.
 #[derive(Clone, Copy, Deserialize)]

@@ -43,12 +43,10 @@ impl Meter {
     }
 }
 
+/// A chain that the kernel calls.
 struct Hook {
     name: &'static str,
-    kind: &'static str,
-    hook: &'static str,
-    priority: i32,
-    policy: &'static str,
+    declaration: Value,
     rules: Vec<String>,
 }
 
@@ -93,13 +91,10 @@ impl Ruleset {
         let no_redirect = |protocol, kind| vec![is(payload(protocol, "type"), kind), json!({ "drop": null })];
         let sent = vec![untracked_tcp(), no_redirect("icmp", "redirect"), no_redirect("icmpv6", "nd-redirect")];
         let masquerade = vec![is_translated(), json!({ "masquerade": { "flags": "fully-random" } })];
-        let hook = |name, kind, hook, priority, rules| Hook {
-            name,
-            kind,
-            hook,
-            priority,
-            policy: "accept",
-            rules: written(rules),
+        let hook = |name, kind, hook, priority, rules| {
+            let policy = if hook == "forward" { "drop" } else { "accept" };
+            let declaration = json!({ "name": name, "type": kind, "hook": hook, "prio": priority, "policy": policy });
+            Hook { name, declaration, rules: written(rules) }
         };
         ruleset.hooks = vec![
             // haproxy's connections would only fill the table of flows.
@@ -107,10 +102,7 @@ impl Ruleset {
             hook("sent", "filter", "output", -300, sent),
             hook("mark_replies", "filter", "prerouting", -150, vec![vec![is_translated(), goto(&replies)]]),
             hook("balance", "nat", "prerouting", -100, vec![vec![goto(&arrivals)]]),
-            Hook {
-                policy: "drop",
-                ..hook("forward", "filter", "forward", 0, vec![vec![is_translated(), jump(&passages)]])
-            },
+            hook("forward", "filter", "forward", 0, vec![vec![is_translated(), jump(&passages)]]),
             // Members answer to us, whatever their own routes say.
             hook("hide_client", "nat", "postrouting", 100, vec![masquerade]),
         ];
@@ -229,10 +221,7 @@ impl Ruleset {
         }
         let chains = self.chains.keys().filter(|name| !present.chains.contains(*name));
         commands.extend(chains.map(|name| command("add", "chain", json!({ "name": name }))));
-        for Hook { name, kind, hook, priority, policy, .. } in &self.hooks {
-            let chain = json!({ "name": name, "type": kind, "hook": hook, "prio": priority, "policy": policy });
-            commands.push(command("add", "chain", chain));
-        }
+        commands.extend(self.hooks.iter().map(|hook| command("add", "chain", hook.declaration.clone())));
         for (name, rules) in self.all_chains() {
             if present.chains.contains(name) {
                 if is_intact && self.chains.contains_key(name) {
