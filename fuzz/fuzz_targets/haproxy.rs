@@ -11,6 +11,8 @@ mod layout;
 mod runtime;
 #[path = "../../src/haproxy/stats.rs"]
 mod stats;
+#[path = "../../src/store/socket.rs"]
+mod store;
 
 use carry::StickTable;
 use layout::Layout;

@@ -1,8 +1,6 @@
 //! The control socket: one line of JSON asks, one JSON value answers, and the connection closes.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -24,12 +22,8 @@ pub enum Request {
 
 pub type Answer<T> = Result<T, String>;
 
-/// Runs `act` on a short name for the socket, since a socket's address holds only 107 bytes.
+/// Runs `act` on a name for the socket that is short enough.
 pub fn at_socket<T>(state_directory: &Path, act: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
-    let path = state_directory.join(SOCKET);
-    if path.as_os_str().len() < 100 {
-        return act(path);
-    }
-    let directory = File::open(state_directory)?;
-    act(format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()).into())
+    let (path, _directory) = crate::store::socket_path(state_directory, SOCKET)?;
+    act(path)
 }

@@ -1,15 +1,14 @@
 //! haproxy's runtime socket.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::config::names::STATS_SOCKET;
+use crate::store::socket_path;
 
 const PROMPT: &[u8] = b"\n> ";
 /// haproxy handles tenants' traffic and could be taken over, so it must not be able to exhaust the agent's memory.
@@ -79,17 +78,6 @@ impl Socket<'_> {
         let (path, _directory) = socket_path(self.directory, STATS_SOCKET)?;
         Ok(Session { stream: UnixStream::connect(path).await?, patience: self.patience })
     }
-}
-
-/// A path that fits the 108 bytes of a socket address. A longer one is replaced by a path through `/proc/self/fd`,
-/// which is valid only while the returned directory stays open.
-pub fn socket_path(directory: &Path, name: &str) -> io::Result<(PathBuf, Option<File>)> {
-    let path = directory.join(name);
-    if path.as_os_str().len() < 108 {
-        return Ok((path, None));
-    }
-    let directory = File::open(directory)?;
-    Ok((format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()).into(), Some(directory)))
 }
 
 /// An open connection. It outlasts a reload, and keeps the replaced process from exiting until it is dropped.

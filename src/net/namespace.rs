@@ -148,13 +148,8 @@ async fn on_throwaway_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T>
 fn publish_own_namespace(name: &str) -> Result<()> {
     share_directory().with_context(|| format!("cannot make {DIRECTORY} a shared mount"))?;
     let path = path_of(name);
-    File::options()
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o400)
-        .open(&path)
-        .with_context(|| format!("cannot create {}", path.display()))?;
+    let file = File::options().write(true).create(true).truncate(false).mode(0o400).open(&path).map(drop);
+    file.with_context(|| format!("cannot create {}", path.display()))?;
     mount(Some(OF_THIS_THREAD), &path, None::<&str>, MsFlags::MS_BIND, None::<&str>)
         .with_context(|| format!("cannot mount the namespace on {}", path.display()))
 }

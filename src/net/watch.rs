@@ -43,10 +43,8 @@ pub struct LinkWatch {
 impl LinkWatch {
     pub fn open() -> io::Result<Self> {
         let socket = subscribe(&[libc::RTNLGRP_LINK])?;
-        Ok(Self {
-            socket_and_buffer: Mutex::new((socket, Vec::with_capacity(LONGEST_DATAGRAM))),
-            quiet: Quiet::default(),
-        })
+        let socket_and_buffer = Mutex::new((socket, Vec::with_capacity(LONGEST_DATAGRAM)));
+        Ok(Self { socket_and_buffer, quiet: Quiet::default() })
     }
 
     /// Up to date with every change that ended before this call.
@@ -56,9 +54,8 @@ impl LinkWatch {
             buffer.clear();
             match socket.recv(buffer, libc::MSG_DONTWAIT) {
                 Ok(_) => {
-                    messages(buffer)
-                        .filter_map(|each| link_name(each.payload()))
-                        .for_each(|name| self.quiet.disturb(&name));
+                    let names = messages(buffer).filter_map(|each| link_name(each.payload()));
+                    names.for_each(|name| self.quiet.disturb(&name));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return &self.quiet,
                 Err(error) => {

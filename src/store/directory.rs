@@ -1,13 +1,14 @@
 //! The state directory: one agent at a time, and a directory for each load balancer that it owns.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
+use super::file::{create_directory, remove_tree};
 use crate::model::Id;
 
 pub struct StateDirectory {
@@ -18,7 +19,7 @@ pub struct StateDirectory {
 impl StateDirectory {
     pub fn open(root: &Path) -> Result<Self> {
         let root = std::path::absolute(root)?;
-        create(&root.join("v2"))?;
+        create_directory(&root.join("v2"), 0o755)?;
         let path = root.join("agent.lock");
         let lock = File::options().create(true).append(true).mode(0o600).open(&path);
         let lock = lock.with_context(|| format!("cannot open {}", path.display()))?;
@@ -43,15 +44,11 @@ impl StateDirectory {
 
     /// Marks the load balancer as ours. It comes before anything is built, and `disown` after all is removed.
     pub fn claim(&self, id: &Id) -> Result<()> {
-        create(&self.of(id))
+        create_directory(&self.of(id), 0o755)
     }
 
     pub fn disown(&self, id: &Id) -> Result<()> {
-        let path = self.of(id);
-        match fs::remove_dir_all(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-            other => other.with_context(|| format!("cannot remove {}", path.display())),
-        }
+        remove_tree(&self.of(id))
     }
 
     /// The load balancers that this agent or the Python one has claimed.
@@ -66,9 +63,4 @@ impl StateDirectory {
         }
         Ok(ids)
     }
-}
-
-fn create(path: &Path) -> Result<()> {
-    let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(path);
-    made.with_context(|| format!("cannot create {}", path.display()))
 }

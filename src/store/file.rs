@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -44,8 +44,21 @@ pub fn write_atomically(path: &Path, content: &[u8], mode: u32, durability: Dura
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
+pub fn create_directory(path: &Path, mode: u32) -> Result<()> {
+    let made = fs::DirBuilder::new().recursive(true).mode(mode).create(path);
+    made.with_context(|| format!("cannot create {}", path.display()))
+}
+
 pub fn remove_if_present(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
+    removed(path, fs::remove_file(path))
+}
+
+pub fn remove_tree(path: &Path) -> Result<()> {
+    removed(path, fs::remove_dir_all(path))
+}
+
+fn removed(path: &Path, removal: io::Result<()>) -> Result<()> {
+    match removal {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         other => other.with_context(|| format!("cannot remove {}", path.display())),
     }

@@ -9,9 +9,8 @@ use tokio::net::UnixDatagram;
 use tracing::info;
 
 use crate::haproxy::config::names::ACCESS_LOG_SOCKET;
-use crate::haproxy::runtime::socket_path;
 use crate::model::{Id, Printable};
-use crate::store::remove_if_present;
+use crate::store::{remove_if_present, socket_path};
 use crate::task::Task;
 
 /// The `len` of the configuration's `log` line.

@@ -1,16 +1,16 @@
 //! haproxy's files in a load balancer's directory. None is synced: after a power cut all are made again.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::haproxy::config::names::{JAIL, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY};
-use crate::store::{Durability, remove_if_present, write_atomically};
+use crate::store::{Durability, create_directory, remove_if_present, remove_tree, write_atomically};
 
 pub const CONFIG: &str = "haproxy.conf";
 pub const PID: &str = "haproxy.pid";
@@ -104,7 +104,7 @@ impl Files {
     pub fn restore(&mut self, pid: u32) -> Result<bool> {
         let mut restored = false;
         if let Some(config) = self.config.as_deref().filter(|config| !self.holds(config)) {
-            self.make_directory("", 0o755)?;
+            create_directory(&self.directory, 0o755)?;
             write_atomically(&self.path(CONFIG), config.as_bytes(), 0o644, Durability::Crash)?;
             self.stamp = stamp(&self.path(CONFIG));
             restored = true;
@@ -127,7 +127,7 @@ impl Files {
         for (name, content) in keys {
             let path = self.path(TLS_DIRECTORY).join(name);
             if !fs::read(&path).is_ok_and(|present| present == *content) {
-                self.make_directory(TLS_DIRECTORY, 0o700)?;
+                create_directory(&self.path(TLS_DIRECTORY), 0o700)?;
                 write_atomically(&path, content, 0o600, Durability::Crash)?;
                 added.push(path);
             }
@@ -166,16 +166,10 @@ impl Files {
         write_atomically(&path, content.as_bytes(), 0o600, Durability::Crash)
     }
 
-    pub fn make_directory(&self, name: &str, mode: u32) -> Result<()> {
-        let path = self.path(name);
-        let made = DirBuilder::new().recursive(true).mode(mode).create(&path);
-        made.with_context(|| format!("cannot create {}", path.display()))
-    }
-
     /// Root's, and not even listable by the process that it confines. The umask must not take the search bit away.
     pub fn make_jail(&self) -> Result<()> {
-        self.make_directory("", 0o755)?;
-        self.make_directory(JAIL, 0o711)?;
+        create_directory(&self.directory, 0o755)?;
+        create_directory(&self.path(JAIL), 0o711)?;
         Ok(fs::set_permissions(self.path(JAIL), fs::Permissions::from_mode(0o711))?)
     }
 
@@ -197,34 +191,23 @@ impl Files {
     /// The Python agent keeps each listener's keys in a directory of that name.
     pub fn end_inheritance<'a>(&self, listeners: impl IntoIterator<Item = &'a str>) -> Result<()> {
         for listener in listeners.into_iter().filter(|name| uuid::Uuid::try_parse(name).is_ok()) {
-            self.remove_tree(listener)?;
+            remove_tree(&self.path(listener))?;
         }
         remove_if_present(&self.path(INHERITED))
     }
 
     /// For when no process should serve. The jail stays for those that are draining.
     pub fn clear(&mut self) -> Result<()> {
-        [TLS_DIRECTORY, STICKY_DIR].into_iter().try_for_each(|name| self.remove_tree(name))?;
+        [TLS_DIRECTORY, STICKY_DIR].into_iter().try_for_each(|name| remove_tree(&self.path(name)))?;
         for name in [STATS_SOCKET, PID, STATE_FILE, INHERITED, CONFIG, PENDING] {
             remove_if_present(&self.path(name))?;
         }
         (self.config, self.stamp, self.keys) = (None, None, None);
         Ok(())
     }
-
-    fn remove_tree(&self, name: &str) -> Result<()> {
-        let path = self.path(name);
-        match fs::remove_dir_all(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            other => other.with_context(|| format!("cannot remove {}", path.display())),
-        }
-    }
 }
 
 fn stamp(path: &Path) -> Option<Stamp> {
-    path.metadata().ok().map(|file| Stamp {
-        inode: file.ino(),
-        size: file.size(),
-        modified: (file.mtime(), file.mtime_nsec()),
-    })
+    let file = path.metadata().ok()?;
+    Some(Stamp { inode: file.ino(), size: file.size(), modified: (file.mtime(), file.mtime_nsec()) })
 }

@@ -21,7 +21,7 @@ use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::{RuntimeError, Session, Socket};
 use crate::haproxy::stats::{self, Stats};
 use crate::model::Pool;
-use crate::store::remove_if_present;
+use crate::store::{create_directory, remove_if_present};
 use crate::supervise::{Launcher, Process};
 
 /// A process that has just started may still be busy, with thousands of servers or on a crowded host.
@@ -130,7 +130,8 @@ impl Proxy {
             let file = sticky_map(&pool.id);
             let earlier = fs::read_to_string(files.path(&file)).unwrap_or_default();
             let content = handover.tables.get(&*pool.id).unwrap_or(&StickTable::default()).map(&earlier, pool);
-            unless_respawning(files.make_directory(STICKY_DIR, 0o700).and_then(|()| files.provide(&file, &content)))?;
+            let made = create_directory(&files.path(STICKY_DIR), 0o700);
+            unless_respawning(made.and_then(|()| files.provide(&file, &content)))?;
             maps.push(StickyMap { pool, file, content });
         }
         if rewrites {

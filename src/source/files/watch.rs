@@ -59,13 +59,8 @@ impl Watcher {
     pub fn new() -> anyhow::Result<Self> {
         let inotify =
             Inotify::init().context("cannot start inotify; check the sysctl fs.inotify.max_user_instances")?;
-        Ok(Self {
-            inotify,
-            main: None,
-            followers: HashMap::new(),
-            followed: HashMap::new(),
-            being_written: HashSet::new(),
-        })
+        let (followers, followed, being_written) = Default::default();
+        Ok(Self { inotify, main: None, followers, followed, being_written })
     }
 
     /// Becomes readable when `events` has something to return.
