@@ -142,7 +142,8 @@ def rule(fields: Json) -> None:
     if fields["type"] in ("HEADER", "COOKIE", "SSL_DN_FIELD"):
         _token(fields.get("key"), "key")
     if fields["type"] == "SSL_VERIFY_RESULT":
-        _require(re.fullmatch("[0-9]{1,9}", fields["value"]), "value must be OpenSSL's result as a number; 0 is success")
+        number = re.fullmatch("[0-9]{1,9}", fields["value"])
+        _require(number, "value must be OpenSSL's result as a number; 0 is success")
 
 
 def pool(fields: Json) -> None:
