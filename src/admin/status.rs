@@ -96,11 +96,8 @@ impl LoadBalancerStatus {
         let model = view.load_balancer();
         let describer = Describer { view, statuses: if view.is_built { view.statuses() } else { Statuses::new() } };
         let mut vips = model.into_iter().flat_map(model::LoadBalancer::vip_addresses);
-        let refusal = |refusal: &model::Refusal| RefusalStatus {
-            kind: refusal.object.kind,
-            id: refusal.object.id.clone(),
-            reason: refusal.reason.clone(),
-        };
+        let refusal =
+            |model::Refusal { object, reason, .. }| RefusalStatus { kind: object.kind, id: object.id, reason };
         Self {
             id: view.id.clone(),
             name: model.map(|model| model.name.clone()).unwrap_or_default(),
@@ -115,7 +112,7 @@ impl LoadBalancerStatus {
             error: view.error().map(str::to_owned),
             warning: view.remarks.warning.clone(),
             file_sha256: view.remarks.revision.clone(),
-            refusals: view.refusals.iter().map(refusal).collect(),
+            refusals: view.refusals.iter().cloned().map(refusal).collect(),
             last_change: view.last_change.clone().map(|change| ChangeStatus {
                 at: timestamp(change.at),
                 summary: change.summary,

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use self::tally::Tally;
 use crate::model::{Id, LoadBalancer, MemberHealth, Monitor};
 use crate::net::{Identity, Namespace};
-use crate::task::{Task, Wake};
+use crate::task::{Task, Wake, spawn_owned};
 
 /// The probes of one load balancer, a task for each member. Dropping it stops them.
 pub struct Probes {
@@ -83,7 +83,7 @@ impl Probes {
         let tally = Arc::new(Mutex::new(Tally::new(health)));
         let work = watch(namespace.clone(), target.clone(), Arc::clone(&tally), Arc::clone(&self.on_change));
         let span = tracing::info_span!(parent: None, "probe", lb_id = %target.load_balancer);
-        Probe { target, tally, _task: Task::spawn(work.instrument(span)) }
+        Probe { target, tally, _task: spawn_owned(work.instrument(span)) }
     }
 }
 

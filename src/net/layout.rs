@@ -1,5 +1,6 @@
 //! The devices, addresses, routes and rules that a model needs. Pure.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ipnetwork::IpNetwork;
@@ -179,16 +180,17 @@ fn add_earlier_ports<'a>(devices: &mut Vec<Device>, ports: &'a [Port]) -> Vec<Ea
     earlier
 }
 
-/// Whether a member of both models was reached through a port that only the old one has.
+/// Whether a member of both models was reached through a port, or from an address, that only the old one has.
 pub fn reroutes_a_member(old: &Model, new: &Model) -> bool {
-    let is_dropped = |port: &&Port| new.instance.ports().all(|kept| kept.id != port.id);
+    let ips = |port: &Port| port.addresses.iter().map(|own| own.cidr.ip()).collect::<BTreeSet<_>>();
+    let is_dropped = |port: &&Port| !new.instance.ports().any(|it| it.id == port.id && ips(it).is_superset(&ips(port)));
     let dropped: Vec<_> = old.instance.member_ports.iter().filter(is_dropped).map(|it| Device::of(it).inner).collect();
     if dropped.is_empty() {
         return false;
     }
     let routes = Layout::of(old).routes;
     let main = || routes.iter().filter(|route| route.table == MAIN_TABLE);
-    let staying: std::collections::BTreeSet<_> = new.load_balancer.members().map(Member::endpoint).collect();
+    let staying: BTreeSet<_> = new.load_balancer.members().map(Member::endpoint).collect();
     let mut in_both = old.load_balancer.members().filter(|member| staying.contains(&member.endpoint()));
     in_both.any(|member| route_to(main(), member.address).is_some_and(|route| dropped.contains(&route.device)))
 }

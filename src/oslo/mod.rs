@@ -104,13 +104,11 @@ impl Transport {
     /// Waits until one broker has accepted us and gives its address, or until each has failed once and says why.
     pub async fn first_attempt(&self) -> Result<String, String> {
         let mut link = self.link();
-        loop {
-            match &link.borrow_and_update().state {
-                State::Starting => {}
-                State::Up(session) => return Ok(session.broker.clone()),
-                State::Blocked(cause) | State::Down(cause) => return Err(cause.clone()),
-            }
-            link.changed().await.map_err(|_| Error::Interrupted.to_string())?;
+        let link = link.wait_for(|link| !matches!(link.state, State::Starting)).await;
+        match link.as_ref().map(|link| &link.state) {
+            Ok(State::Up(session)) => Ok(session.broker.clone()),
+            Ok(State::Blocked(cause) | State::Down(cause)) => Err(cause.clone()),
+            _ => Err(Error::Interrupted.to_string()),
         }
     }
 
@@ -124,7 +122,8 @@ impl Transport {
     ) -> Result<T, Error> {
         let started = Instant::now();
         let exchange = async {
-            let session = self.session().await?;
+            let state = self.link().wait_for(Link::is_up).await.map(|link| link.state.clone());
+            let Ok(State::Up(session)) = state else { return Err(Error::Interrupted) };
             session.call(target, method, arguments, timeout.saturating_sub(started.elapsed())).await
         };
         let result = within(timeout, exchange).await.and_then(|result| envelope::parse(result.get()));
@@ -143,16 +142,6 @@ impl Transport {
         let State::Up(session) = self.link.borrow().state.clone() else { return Err(Error::Interrupted) };
         let body = envelope::encode_request(target, method, arguments, None)?;
         within(timeout, session.broadcast(target, &body, timeout)).await
-    }
-
-    async fn session(&self) -> Result<Arc<Session>, Error> {
-        let mut link = self.link();
-        loop {
-            if let State::Up(session) = &link.borrow_and_update().state {
-                return Ok(session.clone());
-            }
-            link.changed().await.map_err(|_| Error::Interrupted)?;
-        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -81,13 +80,8 @@ pub fn close_inherited_descriptors_on_exec() -> io::Result<()> {
 
 /// The absolute path of a program that is given by path, or by a name on `PATH` or in a system directory.
 pub fn find_program(program: &Path) -> Option<PathBuf> {
-    let runs = |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
-    let found = if program.components().count() > 1 {
-        Some(program.to_owned()).filter(runs)
-    } else {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let directories = std::env::split_paths(&path).chain(["/usr/local/sbin", "/usr/sbin"].map(PathBuf::from));
-        directories.map(|directory| directory.join(program)).find(runs)
-    };
-    std::path::absolute(found?).ok()
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain(["/usr/local/sbin", "/usr/sbin"].map(PathBuf::from));
+    let found = which::which_in(program, std::env::join_paths(directories).ok(), ".").ok()?;
+    std::path::absolute(found).ok()
 }

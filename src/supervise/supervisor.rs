@@ -14,7 +14,7 @@ use super::launch::await_launchers;
 use super::process::Process;
 use super::program::{OnDeath, Program};
 use super::scope::{Limits, is_in_scope, scope_name};
-use crate::task::{Task, Wake};
+use crate::task::{Task, Wake, spawn_owned};
 
 /// `S` is what the owner knows of one process, and goes with it.
 pub struct Supervisor<S> {
@@ -121,7 +121,7 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
         fill_in(&mut state);
         let process = Arc::new(process);
         let (watched, wake) = (process.clone(), self.wake.clone());
-        let watcher = Task::spawn(async move {
+        let watcher = spawn_owned(async move {
             watched.exited().await;
             wake();
         });
@@ -165,7 +165,7 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
             error!("{} {trouble}; the next start is in {:.1} s", self.program.name, pause.as_secs_f64());
         }
         let wake = self.wake.clone();
-        self._pause = Some(Task::spawn(async move {
+        self._pause = Some(spawn_owned(async move {
             tokio::time::sleep(pause).await;
             wake();
         }));

@@ -18,7 +18,6 @@ use self::netfilter::open;
 use self::ruleset::{Meter, Ruleset};
 use self::service::Services;
 use crate::model::{Counters, Id, LoadBalancer};
-use crate::net::netlink::Netlink;
 use crate::net::{Identity, Namespace, sysctl};
 use crate::store::Reading;
 
@@ -156,14 +155,10 @@ impl Applied {
             let latest = inventory::generation(&netlink)?;
             self.generation = ruleset.matches(&Inventory::read(&netlink)?).then_some(latest);
         }
-        steps.extend(evict(&netlink, &self.services)?);
+        let evicted = conntrack::evict(&netlink, |flow| self.services.is_stale(flow))?;
+        steps.extend((evicted > 0).then(|| format!("end {evicted} UDP flow{}", if evicted == 1 { "" } else { "s" })));
         Ok(steps)
     }
-}
-
-fn evict(netlink: &Netlink, services: &Services) -> Result<Option<String>> {
-    let evicted = conntrack::evict(netlink, |flow| services.is_stale(flow))?;
-    Ok((evicted > 0).then(|| format!("end {evicted} UDP flow{}", if evicted == 1 { "" } else { "s" })))
 }
 
 fn read(namespace: Identity, listeners: Vec<(Id, u16)>, idle_at: Option<u64>) -> Result<Vec<Reading>> {

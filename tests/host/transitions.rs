@@ -6,19 +6,29 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// An agent whose `nft` first runs `SCRATCH/before-nft`, if there is such a script.
+/// An agent whose `nft` first runs `SCRATCH/before-nft`, if there is such a script, and whose `haproxy` does the like.
 fn agent_with_hook(ini: &str) -> Agent {
-    let real = sh("command -v nft");
-    let script =
-        format!("#!/bin/sh\n[ ! -e {SCRATCH}/before-nft ] || . {SCRATCH}/before-nft\nexec {} \"$@\"\n", real.trim());
-    fs::write(format!("{SCRATCH}/nft"), script).unwrap();
-    sh(&format!("chmod +x {SCRATCH}/nft"));
+    for program in ["nft", "haproxy"] {
+        let (real, hook) = (sh(&format!("command -v {program}")), format!("{SCRATCH}/before-{program}"));
+        let script = format!("#!/bin/sh\n[ ! -e {hook} ] || . {hook}\nexec {} \"$@\"\n", real.trim());
+        fs::write(format!("{SCRATCH}/{program}"), script).unwrap();
+        sh(&format!("chmod +x {SCRATCH}/{program}"));
+    }
     let agent = Agent::new(ini);
+    launch_with_hook(&agent);
+    agent
+}
+
+fn launch_with_hook(agent: &Agent) {
     let mut command = agent.command();
     command.env("PATH", format!("{SCRATCH}:{}", std::env::var("PATH").unwrap()));
     agent.spawn(command);
     eventually("the agent to answer", || agent.cli(&["status"]).ok());
-    agent
+}
+
+/// Runs the commands when haproxy is to start, but not when it only checks a configuration.
+fn before_haproxy_starts(commands: &str) {
+    fs::write(format!("{SCRATCH}/before-haproxy"), format!("case \"$*\" in *-D*) {commands};; esac")).unwrap();
 }
 
 /// HTTP and UDP at 192.0.2.1n, with members at 192.0.2.2n.
@@ -100,6 +110,10 @@ fn a_change_that_fails_in_udp_or_in_haproxy_leaves_every_part_as_it_was() {
         );
         assert_flow_goes_on();
 
+        before_haproxy_starts("exit 1");
+        agent.expect_error("web", &version(2, "SOURCE_IP").replace("192.0.2.12", "192.0.2.11"), "cannot start haproxy");
+        assert_flow_goes_on();
+
         fs::write(format!("{SCRATCH}/before-nft"), "echo out of order >&2; exit 1").unwrap();
         let mut without_udp: Value = serde_json::from_str(&version(2, "ROUND_ROBIN")).unwrap();
         without_udp["listeners"].as_array_mut().unwrap().pop();
@@ -109,9 +123,11 @@ fn a_change_that_fails_in_udp_or_in_haproxy_leaves_every_part_as_it_was() {
             assert_flow_goes_on();
         }
         assert_serves_only(host, &agent, 1);
-        agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "out of order");
-        fs::remove_file(format!("{SCRATCH}/before-nft")).unwrap();
         agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "haproxy rejects");
+        fs::remove_file(format!("{SCRATCH}/before-nft")).unwrap();
+        agent.expect_error("web", &version(2, "SOURCE_IP"), "cannot start haproxy");
+        agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "haproxy rejects");
+        before_haproxy_starts(":");
         assert_serves_only(host, &agent, 1);
         await_traffic(&agent);
         loads.into_iter().for_each(Load::assert_no_failure);
@@ -139,6 +155,35 @@ fn a_change_that_a_crash_cut_short_is_rolled_back_whole_if_its_file_is_broken_by
         agent.write("web", "vip_address: [");
         agent.launch();
         agent.expect_error("web", "vip_address: [", "invalid YAML");
+        assert_serves_only(host, &agent, 1);
+    });
+}
+
+#[test]
+fn the_old_vip_serves_through_a_crash_before_the_handover_even_if_haproxy_then_cannot_start() {
+    isolated(|host| {
+        let _members = start_members(host);
+        let agent = agent_with_hook("");
+        let old = version(1, "ROUND_ROBIN");
+        agent.apply("web", &old);
+        let loads = start_load(host, &agent, "192.0.2.11");
+
+        before_haproxy_starts(&format!("kill -KILL {}", agent.pid()));
+        agent.write("web", &old.replace("192.0.2.11", "192.0.2.12"));
+        wait_for("the agent to be killed", || agent.exit_status().is_some());
+        host.client.wait_for_member("192.0.2.12:80", "m1");
+        assert_eq!(host.client.udp_flow("192.0.2.11:53").ask().unwrap(), "m1");
+
+        before_haproxy_starts("exit 1");
+        agent.write("web", &old);
+        launch_with_hook(&agent);
+        agent.expect_error("web", &old, "cannot start haproxy");
+        assert_serves_only(host, &agent, 1);
+        loads.into_iter().for_each(Load::assert_no_failure);
+
+        before_haproxy_starts(":");
+        agent.wait_for_status("web", "to recover", |status| status["error"].is_null());
+        wait_for_eq("the processes", || haproxy_pids("web").len(), 1);
         assert_serves_only(host, &agent, 1);
     });
 }
@@ -200,6 +245,54 @@ fn no_request_fails_while_members_leave_a_network_or_its_port_is_replaced() {
         }
         loads.into_iter().for_each(Load::assert_no_failure);
         assert!(!agent.log().contains("repaired"), "{}", agent.log());
+    });
+}
+
+#[test]
+fn no_request_fails_when_a_port_with_a_fixed_mac_gets_another_address() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        let agent = Agent::start("");
+        let at = |own: &str| {
+            let mut file: Value = serde_json::from_str(&with_member_at(FAR, Some(own), 0)).unwrap();
+            file["member_networks"][0]["mac_address"] = "fa:16:3e:00:00:07".into();
+            file.to_string()
+        };
+        agent.apply("web", &at("198.51.100.2"));
+        let loads = start_load(host, &agent, VIP);
+        for own in ["198.51.100.3", "198.51.100.4", "198.51.100.2"] {
+            let mut connection = host.client.connect(&format!("{VIP}:81")).unwrap();
+            assert_eq!(connection.read_line().unwrap(), "far");
+            agent.apply("web", &at(own));
+            await_traffic(&agent);
+            assert_eq!(connection.echo("hello").unwrap(), "hello");
+            drop(connection);
+            wait_for_eq("the addresses", addresses, ["192.0.2.10/24", &format!("{own}/24"), "2001:db8::10/64"]);
+        }
+        loads.into_iter().for_each(Load::assert_no_failure);
+    });
+}
+
+#[test]
+fn a_change_that_haproxy_rejects_does_not_touch_the_network() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        fs::create_dir(format!("{SCRATCH}/templates")).unwrap();
+        let template = "{% if listener.port == 82 %}\n    nonsense\n{% endif %}\n";
+        fs::write(format!("{SCRATCH}/templates/frontend.j2"), template).unwrap();
+        let agent = Agent::start(&format!("[haproxy]\ntemplate_dir = {SCRATCH}/templates"));
+        agent.apply("web", &with_member_at(FAR, Some("198.51.100.2"), 0));
+        let loads = start_load(host, &agent, VIP);
+        for own in ["198.51.100.3", "198.51.100.4", "198.51.100.5"] {
+            let moved = with_member_at(FAR, Some(own), 0);
+            fs::write(format!("{SCRATCH}/web.json"), &moved).unwrap();
+            let plan = agent.cli(&["plan", &format!("{SCRATCH}/web.json")]).ok().unwrap();
+            assert!(plan.find("afterwards, delete ns-").unwrap() > plan.find("add address").unwrap(), "{plan}");
+            agent.expect_error("web", &moved.replace(":81", ":82"), "haproxy rejects");
+            await_traffic(&agent);
+        }
+        loads.into_iter().for_each(Load::assert_no_failure);
+        assert_eq!(sh("ip -n app neighbour | cut -d' ' -f1 | grep -v :").trim(), "198.51.100.2");
     });
 }
 

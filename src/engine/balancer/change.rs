@@ -107,25 +107,37 @@ impl Balancer {
     async fn converge(&mut self, shared: &Shared, Effective { model, refusals }: Effective) -> Result<(), ApplyError> {
         let (began, old, lb) = (Instant::now(), self.record.model.clone(), &model.load_balancer);
         let replaced = old.as_deref().map(|old| replaced_ports(old, &model)).unwrap_or_default();
+        let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
+        let rewires = old.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips());
+        let must_reload = reason_to_reload(old.as_deref(), &model);
         shared.state.claim(&self.id)?;
-        self.note_intent(&model).await?;
+        // Rolling back ends what began on the new network or UDP rules, so a rejection must come before those.
+        if (rewires || forwards_udp)
+            && self.proxy.preview(lb, must_reload)?.method == Method::Reload
+            && let Some(reason) = shared.haproxy.try_out(lb.clone(), self.directory.clone()).await?
+        {
+            return Err(ApplyError::Refused(reason));
+        }
+        self.note_intent(&model, rewires).await?;
 
         self.network = NetworkState::Changed;
         let (interim, earlier) =
             (with_old_macs(&model, old.as_deref()), [replaced.clone(), self.leftover_ports()].concat());
-        let forwards_udp =
-            lb.has_udp_listener() || old.as_ref().is_some_and(|old| old.load_balancer.has_udp_listener());
         let layout = |in_force| Layout { forwards_udp, ..Layout::adding_to(&interim, &earlier, in_force) };
         let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout(&replaced)).await?;
         self.namespace = Some(namespace.clone());
         let down = self.probe(&namespace, lb);
-        steps.extend(self.forwarder.switch(&namespace, lb, &down).await?);
+        let old_vips = old.iter().flat_map(|old| &old.load_balancer.vips);
+        let leaving: Vec<_> =
+            old_vips.filter(|old| lb.vip_addresses().all(|vip| vip != old.cidr.ip())).cloned().collect();
+        let at_both = LoadBalancer { vips: [&lb.vips[..], &leaving].concat(), ..lb.clone() };
+        steps.extend(self.forwarder.switch(&namespace, &at_both, &down).await?);
         if !replaced.is_empty() {
             // The connections that haproxy makes from here on must not depend on an address that is about to go.
             steps.extend(shared.net.converge(&self.id, layout(&[])).await?.steps);
         }
         let goal = Goal { lb, namespace: &namespace, down: &down };
-        let effect = self.proxy.converge(goal, reason_to_reload(old.as_deref(), &model)).await.map_err(|cause| {
+        let effect = self.proxy.converge(goal, must_reload).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
         })?;
 
@@ -140,9 +152,11 @@ impl Balancer {
             let at = jiff::Timestamp::now().as_second();
             self.edit_record().last_change = Some(Change { at, summary, method, reason: effect.reason, milliseconds });
         }
+        let mut tidied = self.forwarder.tidy(&namespace).await;
+        if !leaving.is_empty() {
+            tidied = tidied.and(self.forwarder.converge(&namespace, lb, &down).await);
+        }
         self.record_model(model, refusals);
-
-        let tidied = self.forwarder.tidy(&namespace).await;
         self.observe().await;
         self.keep_while_in_use(replaced, old.as_deref());
         let narrowed = self.converge_network_on_record(shared).await;
@@ -151,14 +165,14 @@ impl Balancer {
     }
 
     /// Records what a crash in the middle of this change would otherwise hide from the next agent.
-    async fn note_intent(&mut self, model: &Model) -> Result<()> {
+    async fn note_intent(&mut self, model: &Model, rewires: bool) -> Result<()> {
         // A veth pair goes with its namespace, but a switch keeps its ports.
         for port in model.instance.ports().filter(|port| matches!(port.plug, Plug::OpenVswitch { .. })) {
             if !self.known_ports().any(|known| known == port) {
                 self.edit_record().tentative_ports.push(port.clone());
             }
         }
-        if self.record.model.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips()) {
+        if rewires {
             self.edit_record().is_changing = true;
         }
         self.save_record().await
@@ -181,10 +195,8 @@ impl Balancer {
 
     /// VIPs are not kept: whoever removed one may be about to use it elsewhere.
     fn keep_while_in_use(&mut self, mut replaced: Vec<Port>, old: Option<&Model>) {
-        let vips = |model: Option<&Model>| -> Vec<_> {
-            model.iter().flat_map(|it| it.load_balancer.vip_addresses()).collect()
-        };
-        let (old_vips, new_vips) = (vips(old), vips(self.record.model.as_deref()));
+        let [old_vips, new_vips] = [old, self.record.model.as_deref()]
+            .map(|model| Vec::from_iter(model.iter().flat_map(|it| it.load_balancer.vip_addresses())));
         replaced.retain_mut(|port| {
             port.addresses.retain(|own| !old_vips.contains(&own.cidr.ip()) || new_vips.contains(&own.cidr.ip()));
             !port.addresses.is_empty()
@@ -202,7 +214,12 @@ impl Balancer {
             anyhow::bail!("{}: {fault}", fault.object);
         }
         let mut steps = model::describe_change(old, model);
-        steps.extend(shared.net.preview(&self.id, Layout::keeping(model, &self.leftover_ports())).await?);
+        let preview = |kept: Vec<Port>| shared.net.preview(&self.id, Layout::keeping(model, &kept));
+        let replaced = old.map(|old| replaced_ports(old, model)).unwrap_or_default();
+        let at_once = preview([replaced, self.leftover_ports()].concat()).await?;
+        let (first, last): (Vec<_>, _) =
+            preview(self.leftover_ports()).await?.into_iter().partition(|it| at_once.contains(it));
+        steps.extend(first.into_iter().chain(last.iter().map(|step| format!("afterwards, {step}"))));
         let effect = self.proxy.preview(lb, reason_to_reload(old, model))?;
         let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
         Ok(Plan { steps, method, reason: effect.reason })

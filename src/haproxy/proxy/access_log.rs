@@ -11,7 +11,7 @@ use tracing::info;
 use crate::haproxy::config::names::ACCESS_LOG_SOCKET;
 use crate::model::{Id, Printable};
 use crate::store::{remove_if_present, socket_path};
-use crate::task::Task;
+use crate::task::{Task, spawn_owned};
 
 /// The `len` of the configuration's `log` line.
 const LONGEST_LINE: usize = 4096;
@@ -28,7 +28,7 @@ pub fn relay(id: &Id, jail: &Path, uid: u32) -> Result<Task> {
     };
     let socket = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
     let id = id.clone();
-    Ok(Task::spawn(async move {
+    Ok(spawn_owned(async move {
         let mut line = vec![0; LONGEST_LINE];
         while let Ok(length) = socket.recv(&mut line).await {
             let text = String::from_utf8_lossy(line[..length].trim_ascii_end());

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use futures_util::future::OptionFuture;
 use tracing::{debug, warn};
 
-use super::draining::Draining;
+use super::draining::{Draining, stop_accepting};
 use super::{Effect, Goal, Proxy, Serving};
 use crate::digest::sha256;
 use crate::haproxy::config::Rendered;
@@ -198,16 +199,19 @@ impl Proxy {
             if let Some(process) = self.supervisor.release() {
                 self.drain(process, session).await;
             }
+            self.doubt = None;
+            self.close_replaced();
             self.files.clear()?;
         }
         self.supervisor.release();
-        (self.doubt, self.access_log, self.servers) = (None, None, Vec::new());
+        (self.access_log, self.servers) = (None, Vec::new());
         Ok(Effect { method, reason: None })
     }
 
     pub(super) async fn drain(&mut self, replaced: Arc<Process>, session: Option<Session>) {
         let time = self.host.settings.max_draining_time;
-        self.draining.push(Draining::begin(&self.id, replaced, session, time, self.wake.clone()).await);
+        let closing = OptionFuture::from(session.map(|open| stop_accepting(&replaced, open))).await.unwrap_or_default();
+        self.draining.push(Draining::follow(&self.id, replaced, closing, time, self.wake.clone()));
         self.reap();
     }
 }

@@ -13,54 +13,32 @@ use crate::haproxy::stats::{self, Stats};
 use crate::model::{Counters, Id};
 use crate::store::Reading;
 use crate::supervise::Process;
-use crate::task::{Task, Wake};
+use crate::task::{Task, Wake, spawn_owned};
 
 type Meter = Arc<Mutex<BTreeMap<Id, Counters>>>;
+
+/// What a process told as it stopped accepting connections.
+#[derive(Default)]
+pub struct Closing {
+    session: Option<Session>,
+    meter: Meter,
+    /// It had none left.
+    was_idle: bool,
+}
 
 pub struct Draining {
     pub process: Arc<Process>,
     meter: Meter,
-    /// It had no connection left when it stopped accepting them.
     was_idle: bool,
     _follower: Task,
 }
 
 impl Draining {
-    /// Returns once the process takes no more connections, as far as `session` can tell.
-    pub async fn begin(
-        id: &Id,
-        process: Arc<Process>,
-        mut session: Option<Session>,
-        time: Duration,
-        wake: Wake,
-    ) -> Self {
-        let (meter, mut was_idle) = (Meter::default(), false);
-        if let Some(open) = &mut session {
-            match stop_accepting(&process, open, &meter).await {
-                Ok(connections) => was_idle = connections == Some(0),
-                Err(_) => session = None,
-            }
-        }
-        Self { was_idle, ..Self::follow(id, process, session, meter, time, wake) }
-    }
-
-    /// For a process that an earlier agent replaced, or was about to. Its counters are out of reach.
-    pub fn adopt(id: &Id, process: Process, time_left: Duration, wake: Wake) -> Self {
-        Self::follow(id, Arc::new(process), None, Meter::default(), time_left, wake)
-    }
-
-    fn follow(
-        id: &Id,
-        process: Arc<Process>,
-        session: Option<Session>,
-        meter: Meter,
-        time: Duration,
-        wake: Wake,
-    ) -> Self {
-        // A second signal does no harm.
-        process.signal(Signal::USR1);
+    /// Kills the process after `time`. Without a session, as after an adoption, its counters are out of reach.
+    pub fn follow(id: &Id, process: Arc<Process>, closing: Closing, time: Duration, wake: Wake) -> Self {
+        let Closing { session, meter, was_idle } = closing;
         let (id, followed, counters) = (id.clone(), process.clone(), meter.clone());
-        let follower = Task::spawn(async move {
+        let follower = spawn_owned(async move {
             let drained = async {
                 if let Some(session) = session {
                     let _ = count_to_the_end(session, &counters).await;
@@ -75,7 +53,7 @@ impl Draining {
             }
             wake();
         });
-        Self { process, meter, was_idle: false, _follower: follower }
+        Self { process, meter, was_idle, _follower: follower }
     }
 
     /// Whether it may still have connections.
@@ -99,18 +77,23 @@ pub fn readings(process: &Process, counters: impl IntoIterator<Item = (Id, Count
     counters.into_iter().map(|(listener, counters)| Reading { meter: meter.clone(), listener, counters }).collect()
 }
 
-/// Gives the number of connections that are left, if the process tells.
-async fn stop_accepting(process: &Process, session: &mut Session, meter: &Meter) -> Result<Option<u64>, RuntimeError> {
-    // haproxy 2.2 shows no listener once it is stopping, so for that version this reading is the last.
-    read(session, meter).await?;
-    process.signal(Signal::USR1);
-    for _ in 0..1000 {
-        if session.info().await?.stopping {
-            break;
+/// Returns once the process takes no more connections, as far as `session` can tell.
+pub async fn stop_accepting(process: &Process, mut session: Session) -> Closing {
+    let meter = Meter::default();
+    let stop = async {
+        // haproxy 2.2 shows no listener once it is stopping, so for that version this reading is the last.
+        read(&mut session, &meter).await?;
+        process.signal(Signal::USR1);
+        for _ in 0..1000 {
+            if session.info().await?.stopping {
+                break;
+            }
         }
-    }
-    // 2.2 also closes its listeners a turn later than it says so.
-    read(session, meter).await
+        // 2.2 also closes its listeners a turn later than it says so.
+        read(&mut session, &meter).await
+    };
+    let left = stop.await.ok();
+    Closing { session: left.map(|_| session), meter, was_idle: left == Some(Some(0)) }
 }
 
 /// The socket now belongs to the new process, so this session is the only way to the old one's counters. It also

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
+use tokio::task::spawn_blocking;
 
 use super::Rejected;
 use super::files::CONFIG;
@@ -80,11 +81,17 @@ impl Installation {
     /// The objects for which haproxy rejects this load balancer, each with haproxy's words. It works in `scratch`.
     pub async fn culprits(self: &Arc<Self>, lb: LoadBalancer, scratch: PathBuf) -> Result<Vec<Refusal>> {
         let this = self.clone();
-        let complaint = move |part: &LoadBalancer| {
-            let alerts = this.renderer.check(&this.binary, part, &scratch)?.err();
-            Ok(alerts.map(|alerts| Rejected(alerts).to_string()))
-        };
-        tokio::task::spawn_blocking(move || model::culprits(&lb, complaint)).await?
+        spawn_blocking(move || model::culprits(&lb, |part| this.complaint(part, &scratch))).await?
+    }
+
+    /// Why haproxy rejects this load balancer, if it does.
+    pub async fn try_out(self: &Arc<Self>, lb: LoadBalancer, scratch: PathBuf) -> Result<Option<String>> {
+        let this = self.clone();
+        spawn_blocking(move || this.complaint(&lb, &scratch)).await?
+    }
+
+    fn complaint(&self, lb: &LoadBalancer, scratch: &Path) -> Result<Option<String>> {
+        Ok(self.renderer.check(&self.binary, lb, scratch)?.err().map(|alerts| Rejected(alerts).to_string()))
     }
 }
 

@@ -70,6 +70,7 @@ impl Proxy {
         }
 
         self.doubt = None;
+        self.close_replaced();
         if let Some(inherited) = self.files.config().filter(|_| self.is_inherited()) {
             let ended = self.files.end_inheritance(Layout::parse(inherited).frontends());
             ended.unwrap_or_else(|cause| warn!("{cause:#}"));

@@ -21,7 +21,7 @@ use anyhow::Result;
 use rustix::process::Signal;
 use tracing::warn;
 
-use self::draining::Draining;
+use self::draining::{Closing, Draining};
 use self::files::Files;
 pub use self::installation::Installation;
 use super::layout::Layout;
@@ -134,8 +134,21 @@ impl Proxy {
     fn adopt_draining(&mut self, older: Vec<Predecessor>) {
         for Predecessor { process, since_replaced } in older {
             let time_left = self.host.settings.max_draining_time.saturating_sub(since_replaced);
-            self.draining.push(Draining::adopt(&self.id, process, time_left, self.wake.clone()));
+            self.draining.push(Draining::follow(
+                &self.id,
+                process.into(),
+                Closing::default(),
+                time_left,
+                self.wake.clone(),
+            ));
         }
+        self.close_replaced();
+    }
+
+    /// Tells the replaced processes to accept no more; a second signal does no harm. After a change that was cut short,
+    /// one of them may be alone in serving the recorded model, so they wait until that doubt is settled.
+    fn close_replaced(&self) {
+        self.draining.iter().filter(|_| self.doubt.is_none()).for_each(|old| old.process.signal(Signal::USR1));
     }
 
     async fn finish_adoption(&mut self) -> Result<()> {

@@ -18,10 +18,10 @@ const SETTLING: Duration = Duration::from_millis(500);
 const EDITOR_SETTLING: Duration = Duration::from_secs(60);
 const BACKUP_SUFFIXES: [&str; 2] = ["~", "___jb_old___"];
 
-pub enum Look {
+pub enum Look<T> {
     /// A save may be under way; the load balancer comes due again by itself.
     Unsettled,
-    Files(Vec<PathBuf>),
+    Found(T),
     Deleted,
     Unreadable(String),
 }
@@ -110,7 +110,7 @@ impl Directory {
         }
     }
 
-    pub fn look(&mut self, id: &Id) -> Look {
+    pub fn look(&mut self, id: &Id) -> Look<Vec<PathBuf>> {
         self.catch_up();
         if self.unsettled_until.contains_key(id) {
             return Look::Unsettled;
@@ -130,7 +130,7 @@ impl Directory {
             return Look::Unsettled;
         };
         self.undisturbed.insert(id.clone());
-        Look::Files(names.iter().map(|name| self.path.join(name)).collect())
+        Look::Found(names.iter().map(|name| self.path.join(name)).collect())
     }
 
     /// To be called before each file is read, so that no change to it goes unseen.

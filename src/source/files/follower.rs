@@ -15,6 +15,7 @@ use super::claims::{Claims, ports_in_use};
 use super::convert::Loader;
 use super::directory::{Directory, Look, Reading};
 use super::load::only_file;
+use super::ports::with_served_ids;
 use super::refused::Refused;
 use super::watch::Followed;
 use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
@@ -71,15 +72,7 @@ struct Follower {
     wake: Notify,
 }
 
-/// What a look at a load balancer's file found.
-enum Finding {
-    Model(PathBuf, Box<Model>),
-    Deleted,
-    Refused(Refused),
-    DirectoryUnreadable(String),
-    /// A save may be under way. The load balancer comes due again by itself.
-    Unsettled,
-}
+type Loaded = Result<(PathBuf, Box<Model>), Refused>;
 
 impl Follower {
     /// Returns when to call it again.
@@ -102,12 +95,12 @@ impl Follower {
         result
     }
 
-    fn read(&self, id: &Id, digest: &mut Option<String>) -> Finding {
+    fn read(&self, id: &Id, digest: &mut Option<String>) -> Look<Loaded> {
         let files = match self.with_directory(|directory| directory.look(id)) {
-            Look::Files(files) => files,
-            Look::Deleted => return Finding::Deleted,
-            Look::Unreadable(trouble) => return Finding::DirectoryUnreadable(trouble),
-            Look::Unsettled => return Finding::Unsettled,
+            Look::Found(files) => files,
+            Look::Deleted => return Look::Deleted,
+            Look::Unreadable(trouble) => return Look::Unreadable(trouble),
+            Look::Unsettled => return Look::Unsettled,
         };
         let loader = Loader { ovs_use_veth: self.ovs_use_veth, unsupported: &|model| self.engine.unsupported(model) };
         let mut followed = Followed::default();
@@ -115,31 +108,30 @@ impl Follower {
         let loaded = only_file(&files).and_then(|file| loader.load_announcing(file, &mut follow, digest));
         let file = files.into_iter().next().unwrap_or_default();
         match (self.with_directory(|directory| directory.finish_reading(id, followed)), loaded) {
-            (Reading::Disturbed, _) => Finding::Unsettled,
+            (Reading::Disturbed, _) => Look::Unsettled,
             (Reading::StillOpen(name), _) => {
                 let cause = format!("{} is still being written", name.display());
                 let problem = Problem::new(cause, "close it, or run `lbaas-agent resync` to take it as it is");
-                Finding::Refused(Refused::new(&file, [problem]))
+                Look::Found(Err(Refused::new(&file, [problem])))
             }
-            (Reading::Sound, Ok(model)) => Finding::Model(file, Box::new(model)),
-            (Reading::Sound, Err(refused)) => Finding::Refused(refused),
+            (Reading::Sound, loaded) => Look::Found(loaded.map(|model| (file, Box::new(model)))),
         }
     }
 
     /// `None` if there is nothing to tell the engine.
-    fn report_on(&self, id: &Id, finding: Finding) -> Option<Report> {
+    fn report_on(&self, id: &Id, finding: Look<Loaded>) -> Option<Report> {
         let refused = match finding {
-            Finding::Unsettled => return None,
-            Finding::Deleted => return Some(Report::of(Want::Remove)),
-            Finding::DirectoryUnreadable(trouble) => {
+            Look::Unsettled => return None,
+            Look::Deleted => return Some(Report::of(Want::Remove)),
+            Look::Unreadable(trouble) => {
                 let report = Report::of(Want::LastGood).with_error(Printable(&trouble).to_string());
                 return self.engine.view(id).and(Some(report));
             }
-            Finding::Model(file, model) => match self.claims.lock().claim(&model) {
-                Ok(()) => return Some(Report::of(Want::ServeWhole(*model))),
+            Look::Found(Ok((file, model))) => match self.claims.lock().claim(&model) {
+                Ok(()) => return Some(Report::of(Want::ServeWhole(with_served_ids(*model, &self.engine)))),
                 Err(problem) => Refused::new(&file, [problem]),
             },
-            Finding::Refused(refused) => {
+            Look::Found(Err(refused)) => {
                 self.claims.lock().stop_waiting(id);
                 refused
             }

@@ -64,5 +64,5 @@ pub async fn plan(engine: &Engine, mut model: Model, ovs_use_veth: bool) -> Resu
     if let Err(Problem { cause, remedy, .. }) = Claims::of(engine).claim(&model) {
         bail!("{cause}; {remedy}");
     }
-    engine.plan(&model).await
+    engine.plan(&ports::with_served_ids(model, engine)).await
 }

@@ -6,7 +6,8 @@ use ipnetwork::IpNetwork;
 
 use super::format;
 use crate::digest::sha256;
-use crate::model::{self, Address, Id, Instance, Mac, Plug, Port, Vlan};
+use crate::engine::Engine;
+use crate::model::{self, Address, Id, Instance, Mac, Model, Plug, Port, Vlan};
 use crate::source::spec::{Converter, Route};
 
 pub struct Ports<'a, 'b> {
@@ -93,6 +94,20 @@ impl Ports<'_, '_> {
             _ => self.converter.refuse(at, format!("{address} is not in {subnet}"), "correct it, or the cidr"),
         }
     }
+}
+
+/// A port's id follows its address. But a port with a fixed MAC keeps the id that it is served under, because a second
+/// device could not have that MAC while the first finishes its connections.
+pub fn with_served_ids(mut model: Model, engine: &Engine) -> Model {
+    let served = engine.view(&model.load_balancer.id).and_then(|view| view.model.clone());
+    let ports = &mut model.instance.member_ports;
+    for old in served.iter().flat_map(|served| &served.instance.member_ports) {
+        let is_free = ports.iter().all(|port| port.id != old.id);
+        if let Some(same) = ports.iter_mut().find(|port| is_free && port.mac == old.mac && port.plug == old.plug) {
+            same.id = old.id.clone();
+        }
+    }
+    model
 }
 
 fn address(cidr: IpNetwork, gateway: Option<IpAddr>, routes: &[format::HostRoute]) -> Address {

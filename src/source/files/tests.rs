@@ -80,6 +80,7 @@ fn text_that_looks_like_a_number_or_is_unprintable_stays_as_it_was_written() {
     for name in ["1.10", "007", "0x1F", "1e999", "on", "No", "1_000", "99999999999999999999999999"] {
         assert_eq!(load(format!("name: {name}\n{MINIMAL}")).unwrap().load_balancer.name.as_str(), name);
     }
+    assert_eq!(load(format!("name: !!int \"5\"\n{MINIMAL}")).unwrap().load_balancer.name.as_str(), "5");
     let name = "a\u{7f}\u{85}\u{2028}\u{feff}\u{ffff}😀 #: /";
     let json = serde_json::json!({"name": name, "vip_address": "192.0.2.10",
         "vip_network": {"bridge": "br-lb", "cidr": "192.0.2.0/24"}});

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
+use super::convert;
 use super::hint::Hint;
 use super::wire::{self, PoolRef};
 use crate::model::{Id, Invalid, Kind, ObjectRef};
@@ -65,7 +66,7 @@ impl Cast {
             }
             ("create" | "update" | "delete", "listener") => {
                 let listener = arguments.listener.context(MISSING)?;
-                hint = Hint::of_listener(&listener);
+                hint = convert::listener(&listener).ok().map(|listener| Hint::Listener(listener.into()));
                 (Kind::Listener.of(&listener.id), listener.loadbalancer_id)
             }
             ("create" | "update" | "delete", "pool") => {
@@ -74,7 +75,8 @@ impl Cast {
             }
             ("create" | "update" | "delete", "member") => {
                 let member = arguments.member.context(MISSING)?;
-                hint = Hint::of_member(&member);
+                let parts = member.pool.as_ref().zip(convert::member(&member).ok());
+                hint = parts.map(|(pool, member)| Hint::Member { pool: pool.id.clone(), member: member.into() });
                 (Kind::Member.of(&member.id), member.pool.and_then(|pool| pool.loadbalancer_id))
             }
             ("create" | "update" | "delete", "healthmonitor") => {

@@ -2,7 +2,6 @@
 //!
 //! A cast can be a duplicate or stale, so a hint only ever adds one object to what is served, and is never reported.
 
-use super::{convert, wire};
 use crate::model::{self, Id, Listener, LoadBalancer, Member};
 
 #[derive(Clone, Debug)]
@@ -12,14 +11,6 @@ pub enum Hint {
 }
 
 impl Hint {
-    pub fn of_listener(listener: &wire::Listener) -> Option<Self> {
-        convert::listener(listener).ok().map(|listener| Self::Listener(listener.into()))
-    }
-
-    pub fn of_member(member: &wire::Member) -> Option<Self> {
-        Some(Self::Member { pool: member.pool.as_ref()?.id.clone(), member: convert::member(member).ok()?.into() })
-    }
-
     pub fn id(&self) -> &Id {
         match self {
             Self::Listener(listener) => &listener.id,

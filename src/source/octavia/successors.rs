@@ -17,7 +17,7 @@ use crate::backoff::Backoff;
 use crate::engine::Engine;
 use crate::model::{Id, Model};
 use crate::net;
-use crate::task::Task;
+use crate::task::{Task, spawn_owned};
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -34,7 +34,7 @@ pub async fn watch(engine: &Engine, holdings: &Arc<Mutex<Holdings>>) -> Infallib
         for (view, model) in views.iter().filter_map(|view| Some((view, view.model.clone()?))) {
             listening
                 .entry(view.id.clone())
-                .or_insert_with(|| Task::spawn(listen(engine.clone(), holdings.clone(), model)));
+                .or_insert_with(|| spawn_owned(listen(engine.clone(), holdings.clone(), model)));
         }
         sleep(TICK).await;
     }

@@ -144,7 +144,7 @@ fn restore(node: &mut Node, text: &str) {
     let written = place.and_then(|place| text.get(place)).unwrap_or_default();
     match &mut node.value {
         Value::Null if written.is_empty() => node.value = Value::Blank,
-        Value::Interpreted => node.value = Value::Scalar(written.to_owned()),
+        Value::Interpreted => node.value = Value::Scalar(written.trim_matches(['"', '\'']).to_owned()),
         Value::List(items) => items.iter_mut().for_each(|item| restore(item, text)),
         Value::Mapping(fields) => {
             fields.iter_mut().flat_map(|(key, value)| [key, value]).for_each(|it| restore(it, text))
