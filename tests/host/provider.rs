@@ -108,7 +108,8 @@ fn only_the_culprits_are_refused_on_a_host_with_no_history(host: &Host, provider
     let again = apply(provider, "first", "web", 3, listeners("/poison", "/mended"), pools);
     assert_eq!(again["refusals"], report["refusals"]);
     load.assert_no_failure();
-    assert_eq!(sh(&format!("find {} -name 'lbaas-*'", agent.directory("web").display())), "");
+    // A snapshot that was sent again just before the report may still be under way.
+    wait_for("the files of haproxy's checks to go", || !agent.directory("web").join("trial").exists());
     drop(agent);
     sh("ip link del tapweb-port");
 }

@@ -188,6 +188,30 @@ fn the_old_vip_serves_through_a_crash_before_the_handover_even_if_haproxy_then_c
     });
 }
 
+#[test]
+fn a_crash_while_haproxy_checks_a_change_leaves_no_copy_of_it_behind() {
+    isolated(|host| {
+        let _members = start_members(host);
+        let agent = agent_with_hook("");
+        let (old, trial) = (version(1, "ROUND_ROBIN"), agent.directory("web").join("trial"));
+        let hook = format!("{SCRATCH}/before-haproxy");
+        agent.apply("web", &old);
+        for (after_the_crash, n) in [(old, 1), (version(2, "ROUND_ROBIN"), 2)] {
+            fs::write(&hook, format!("kill -KILL {}; exit 1", agent.pid())).unwrap();
+            agent.write("web", &version(2, "SOURCE_IP"));
+            wait_for("the agent to be killed", || agent.exit_status().is_some());
+            assert!(trial.join("tls").exists());
+
+            fs::remove_file(&hook).unwrap();
+            agent.write("web", &after_the_crash);
+            launch_with_hook(&agent);
+            agent.wait_until_applied("web");
+            assert!(!trial.exists());
+            assert_serves_only(host, &agent, n);
+        }
+    });
+}
+
 /// The member is at `member`, and the load balancer has `own` on br-app, if anything.
 fn with_member_at(member: &str, own: Option<&str>, generation: u32) -> String {
     let networks =

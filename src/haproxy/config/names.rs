@@ -14,6 +14,7 @@ pub const STATS_SOCKET: &str = "haproxy_stats.sock";
 pub const STATE_FILE: &str = "haproxy.state";
 pub const TLS_DIRECTORY: &str = "tls";
 pub const STICKY_DIR: &str = "sticky";
+pub const TRIAL_DIRECTORY: &str = "trial";
 pub const JAIL: &str = "jail";
 /// In the jail, because haproxy looks it up for each line that it sends.
 pub const ACCESS_LOG_SOCKET: &str = "log.sock";

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder};
 use std::num::NonZeroU16;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use super::{Rendered, Renderer, Site, names};
 use crate::model::{Address, Algorithm, Listener, ListenerProtocol, LoadBalancer, Member, Pool, PoolProtocol};
+use crate::store::remove_tree;
 
 impl Renderer {
     /// Tries an operator's templates, if there are any, before a tenant's change can fail on them.
@@ -22,20 +23,20 @@ impl Renderer {
     }
 
     pub(super) fn try_on(&self, haproxy: &Path, lb: &LoadBalancer) -> Result<String> {
-        self.check(haproxy, lb, &std::env::temp_dir())?
-            .map_err(|alerts| anyhow!("haproxy refuses the result: {alerts}"))
+        let directory = std::env::temp_dir().join(format!("lbaas-{}", Uuid::new_v4().simple()));
+        self.check(haproxy, lb, directory)?.map_err(|alerts| anyhow!("haproxy refuses the result: {alerts}"))
     }
 
     /// Gives haproxy's warnings about a configuration that it accepts, or its alerts about one that it rejects. The
-    /// files are made below `scratch`, and removed again.
-    pub fn check(&self, haproxy: &Path, lb: &LoadBalancer, scratch: &Path) -> Result<Result<String, String>> {
-        let directory = scratch.join(format!("lbaas-{}", Uuid::new_v4().simple()));
+    /// files are made in `directory`, which is removed before and after.
+    pub fn check(&self, haproxy: &Path, lb: &LoadBalancer, directory: PathBuf) -> Result<Result<String, String>> {
+        remove_tree(&directory)?;
         let site = Site { directory, uid: 65534, gid: 65534, max_descriptors: 1 << 20, carries_clients: true };
         let rendered = self.render(lb, &site)?;
         let created = DirBuilder::new().mode(0o700).create(&site.directory);
         created.with_context(|| format!("cannot create {}", site.directory.display()))?;
         let output = run_check(haproxy, &site.directory, lb, &rendered);
-        fs::remove_dir_all(&site.directory)?;
+        remove_tree(&site.directory)?;
         let Output { status, stderr, .. } = output?;
         // The same fault must give the same words each time.
         let printed = String::from_utf8_lossy(&stderr).replace(&format!("{}/", site.directory.display()), "");

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::haproxy::config::names::{JAIL, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY};
+use crate::haproxy::config::names::{JAIL, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY, TRIAL_DIRECTORY};
 use crate::store::{Durability, create_directory, remove_if_present, remove_tree, write_atomically};
 
 pub const CONFIG: &str = "haproxy.conf";
@@ -137,6 +137,8 @@ impl Files {
 
     pub fn keep_only_keys(&mut self, keys: &BTreeMap<String, Vec<u8>>) -> Result<()> {
         if !self.keys.as_ref().is_some_and(|known| known.iter().eq(keys.keys())) {
+            // An agent that was killed during a check has left copies there.
+            remove_tree(&self.path(TRIAL_DIRECTORY))?;
             self.keep_only(TLS_DIRECTORY, |name| keys.contains_key(name))?;
             self.keys = Some(keys.keys().cloned().collect());
         }
@@ -198,7 +200,7 @@ impl Files {
 
     /// For when no process should serve. The jail stays for those that are draining.
     pub fn clear(&mut self) -> Result<()> {
-        [TLS_DIRECTORY, STICKY_DIR].into_iter().try_for_each(|name| remove_tree(&self.path(name)))?;
+        [TLS_DIRECTORY, TRIAL_DIRECTORY, STICKY_DIR].into_iter().try_for_each(|name| remove_tree(&self.path(name)))?;
         for name in [STATS_SOCKET, PID, STATE_FILE, INHERITED, CONFIG, PENDING] {
             remove_if_present(&self.path(name))?;
         }

@@ -91,7 +91,8 @@ impl Installation {
     }
 
     fn complaint(&self, lb: &LoadBalancer, scratch: &Path) -> Result<Option<String>> {
-        Ok(self.renderer.check(&self.binary, lb, scratch)?.err().map(|alerts| Rejected(alerts).to_string()))
+        let checked = self.renderer.check(&self.binary, lb, scratch.join(config::names::TRIAL_DIRECTORY))?;
+        Ok(checked.err().map(|alerts| Rejected(alerts).to_string()))
     }
 }
 
