@@ -30,6 +30,8 @@ pub struct Layout {
     pub devices: Vec<Device>,
     /// Ports that must be gone, even where nothing in the namespace shows that they were there.
     pub retired: Vec<Device>,
+    /// IPv6 addresses that the kernel is not to choose as the source of new connections.
+    pub deprecated: Vec<IpNetwork>,
     pub routes: Vec<Route>,
     pub rules: Vec<Rule>,
     pub forwards_udp: bool,
@@ -82,7 +84,7 @@ impl Layout {
         let own: Vec<IpNetwork> = devices.iter().flat_map(Device::all_addresses).copied().collect();
         let members: Vec<IpAddr> = lb.members().map(|member| member.address).collect();
 
-        let mut main = Table::new(MAIN_TABLE, &own);
+        let (mut main, mut layout) = (Table::new(MAIN_TABLE, &own), Self::without(&lb.id, &[]));
         let on_devices =
             ports.iter().zip(&names).flat_map(|(port, name)| port.addresses.iter().map(|own| (own, &**name)));
         main.fill(&on_devices.collect::<Vec<_>>());
@@ -90,19 +92,17 @@ impl Layout {
             let known = main.routes.len();
             main.fill_from_earlier(address, device, &members);
             let keeps_subnet = main.routes[known..].iter().any(|route| route.destination == subnet(address.cidr));
-            // The kernel already prefers a device's newest IPv6 address, and would prefer a /128 to it.
-            let is_passed_over = address.cidr.is_ipv6() && names.contains(device);
-            let is_in_force = in_force.iter().any(|port| port.addresses.contains(address));
-            if *is_given_up && !keeps_subnet && !is_passed_over && !is_in_force {
+            let is_leaving = *is_given_up && !in_force.iter().any(|port| port.addresses.contains(address));
+            if is_leaving && address.cidr.is_ipv6() && names.contains(device) {
+                layout.deprecated.push(address.cidr);
+            } else if is_leaving && !keeps_subnet {
                 // Without its subnet, an address is not chosen as the source of new connections.
                 let held = devices.iter_mut().flat_map(|device| &mut device.addresses);
                 held.filter(|cidr| **cidr == address.cidr).for_each(|cidr| *cidr = cidr.ip().into());
             }
         }
 
-        let forwards_udp = lb.has_udp_listener();
-        let mut layout =
-            Self { namespace: namespace_name(&lb.id), routes: main.routes, forwards_udp, devices, ..Self::default() };
+        (layout.routes, layout.devices, layout.forwards_udp) = (main.routes, devices, lb.has_udp_listener());
         let (vip_device, mut numbers) = (names[0].as_str(), FIRST_VIP_TABLE..);
         for (vip, number) in lb.vips.iter().zip(&mut numbers) {
             let is_ipv6 = vip.cidr.is_ipv6();

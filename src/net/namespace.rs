@@ -1,7 +1,9 @@
 //! Named network namespaces, kept the way `ip netns` keeps them: each is bind-mounted on a file in `/run/netns`.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -13,6 +15,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 use parking_lot::Mutex;
+use procfs::{FromReadSI, current_system_info, net::TcpNetEntries};
 
 const DIRECTORY: &str = "/run/netns";
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
@@ -104,6 +107,14 @@ impl Namespace {
             Err(errno) => Err(errno.into()),
         }
         .with_context(|| format!("cannot remove {}", path.display()))
+    }
+
+    /// The local addresses of the TCP sockets that processes have open in it.
+    pub async fn tcp_addresses(&self) -> Result<BTreeSet<IpAddr>> {
+        let read = |name| TcpNetEntries::from_file(format!("/proc/thread-self/net/{name}"), current_system_info());
+        // A kernel without IPv6 lacks the second table.
+        let sockets = self.run(move || Ok([read("tcp")?.0, read("tcp6").map_or(vec![], |it| it.0)].concat())).await?;
+        Ok(sockets.iter().filter(|socket| socket.inode != 0).map(|socket| socket.local_address.ip()).collect())
     }
 
     /// Runs `work` inside the namespace, on a thread that then exits and so has no way back to forget.

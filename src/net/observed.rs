@@ -46,6 +46,7 @@ pub struct HeldAddress {
     pub cidr: IpNetwork,
     /// The kernel made it, as it does in a namespace of the Python agent.
     pub is_automatic: bool,
+    pub is_deprecated: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

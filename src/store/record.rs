@@ -24,11 +24,11 @@ pub struct Record {
     pub last_change: Option<Change>,
 }
 
-/// A port as an earlier model had it. Its addresses and routes stay until the connections that may use them have ended.
+/// A port of an earlier model or a failed change. It stays until the connections that may use it have ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Leftover {
     pub port: Port,
-    /// The names of the processes that ran under that model.
+    /// The names of the processes that may use it. None while the serving one may: then sockets show its use.
     pub users: Vec<String>,
 }
 

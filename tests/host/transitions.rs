@@ -59,16 +59,21 @@ fn addresses() -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_serves_only(host: &Host, agent: &Agent, n: u8) {
+fn assert_serves(host: &Host, agent: &Agent, n: u8) {
     let (vip, member) = (format!("192.0.2.1{n}"), format!("m{n}"));
     let reply = host.client.get(&format!("{vip}:80"), "/");
     assert_eq!(reply.member(), member);
     assert!(reply.head.header("x-peer").unwrap().starts_with(&vip), "{reply:?}");
     let flow = host.client.udp_flow(&format!("{vip}:{}", 52 + n));
     assert_eq!(eventually("an answer over UDP", || flow.ask()), member);
-    // A failed change is tried again and again, and for a moment each try has both addresses.
-    wait_for_eq("the addresses", addresses, [format!("{vip}/24")]);
     assert_eq!(agent.status("web")["vip_address"], vip);
+}
+
+#[track_caller]
+fn assert_serves_only(host: &Host, agent: &Agent, n: u8) {
+    assert_serves(host, agent, n);
+    // A failed change is tried again and again, and for a moment each try has both addresses.
+    wait_for_eq("the addresses", addresses, [format!("192.0.2.1{n}/24")]);
 }
 
 fn start_load(host: &Host, agent: &Agent, vip: &str) -> [Load; 2] {
@@ -124,13 +129,15 @@ fn a_change_that_fails_in_udp_or_in_haproxy_leaves_every_part_as_it_was() {
         }
         assert_serves_only(host, &agent, 1);
         agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "haproxy rejects");
+        await_traffic(&agent);
+        loads.into_iter().for_each(Load::assert_no_failure);
+
+        // With no connection from the new address, it goes at once.
         fs::remove_file(format!("{SCRATCH}/before-nft")).unwrap();
         agent.expect_error("web", &version(2, "SOURCE_IP"), "cannot start haproxy");
         agent.expect_error("web", &version(2, "LEAST_CONNECTIONS"), "haproxy rejects");
         before_haproxy_starts(":");
         assert_serves_only(host, &agent, 1);
-        await_traffic(&agent);
-        loads.into_iter().for_each(Load::assert_no_failure);
         assert_eq!((agent.only_haproxy("web"), agent.haproxy_config("web")), (pid, config));
 
         agent.apply("web", &version(2, "ROUND_ROBIN"));
@@ -178,13 +185,66 @@ fn the_old_vip_serves_through_a_crash_before_the_handover_even_if_haproxy_then_c
         agent.write("web", &old);
         launch_with_hook(&agent);
         agent.expect_error("web", &old, "cannot start haproxy");
-        assert_serves_only(host, &agent, 1);
-        loads.into_iter().for_each(Load::assert_no_failure);
+        assert_serves(host, &agent, 1);
 
         before_haproxy_starts(":");
         agent.wait_for_status("web", "to recover", |status| status["error"].is_null());
         wait_for_eq("the processes", || haproxy_pids("web").len(), 1);
         assert_serves_only(host, &agent, 1);
+        loads.into_iter().for_each(Load::assert_no_failure);
+    });
+}
+
+#[test]
+fn the_address_of_a_failed_change_stays_for_the_connections_that_began_from_it_and_no_longer() {
+    isolated(|host| {
+        let agent = agent_with_hook("");
+        for (network, prefix) in [("192.0.2.", 24), ("2001:db8::", 64)] {
+            let ip = |n: u8| format!("{network}{n}");
+            let at = |n, port| std::net::SocketAddr::new(ip(n).parse().unwrap(), port).to_string();
+            let _members = [host.http_member("web", &at(21, 8000)), host.tcp_member("echo", &at(21, 8001))];
+            let file = |n| {
+                json!({
+                    "vip_address": ip(n),
+                    "vip_network": {"bridge": "br-lb", "cidr": format!("{}/{prefix}", ip(0))},
+                    "listeners": [listener("HTTP", 80, "web", json!({})), listener("TCP", 81, "echo", json!({}))],
+                    "pools": [
+                        pool("web", "HTTP", &[&at(21, 8000)], json!({})),
+                        pool("echo", "TCP", &[&at(21, 8001)], json!({})),
+                    ],
+                })
+                .to_string()
+            };
+            let connect = || {
+                let mut connection = host.client.connect(&at(11, 81)).unwrap();
+                assert_eq!(connection.read_line().unwrap(), "echo");
+                connection
+            };
+            let from = |n| sh(&format!("ss -N qlbaas-web -Htn src [{}] dport 8001", ip(n))).lines().count();
+            agent.apply("web", &file(11));
+            let loads = start_load(host, &agent, &at(11, 80));
+
+            let (waiting, go) = (format!("{SCRATCH}/waiting{prefix}"), format!("{SCRATCH}/go{prefix}"));
+            before_haproxy_starts(&format!("touch {waiting}; until [ -e {go} ]; do sleep 0.01; done; exit 1"));
+            agent.write("web", &file(12));
+            wait_for("haproxy's turn", || fs::exists(&waiting).unwrap());
+            let mut during = connect();
+            assert_eq!(from(12), 1);
+            fs::write(go, "").unwrap();
+            agent.expect_error("web", &file(12), "cannot start haproxy");
+            agent.expect_error("web", "vip_address: [", "invalid YAML");
+            let mut after = connect();
+            assert_eq!((during.echo("one").unwrap(), from(11), from(12)), ("one".to_owned(), 1, 1));
+
+            before_haproxy_starts(":");
+            assert_eq!(agent.apply("web", &file(11))["last_change"]["method"], "reload");
+            assert_eq!([during.echo("two").unwrap(), after.echo("two").unwrap()], ["two", "two"]);
+            drop((during, after));
+            wait_for_eq("the addresses", addresses, [format!("{}/{prefix}", ip(11))]);
+            await_traffic(&agent);
+            loads.into_iter().for_each(Load::assert_no_failure);
+            agent.remove("web");
+        }
     });
 }
 

@@ -5,6 +5,7 @@
 //! converging on the record rolls back. After it, the model is recorded and what only the old one needed is taken away.
 
 use std::borrow::Cow;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -109,9 +110,9 @@ impl Balancer {
         let replaced = old.as_deref().map(|old| replaced_ports(old, &model)).unwrap_or_default();
         let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
         let rewires = old.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips());
-        let must_reload = reason_to_reload(old.as_deref(), &model);
+        let must_reload = self.reason_to_reload(&model);
         shared.state.claim(&self.id)?;
-        // Rolling back ends what began on the new network or UDP rules, so a rejection must come before those.
+        // Rolling back ends the UDP flows that began on the new network or rules, so a rejection must come first.
         if (rewires || forwards_udp)
             && self.proxy.preview(lb, must_reload)?.method == Method::Reload
             && let Some(reason) = shared.haproxy.try_out(lb.clone(), self.directory.clone()).await?
@@ -156,9 +157,13 @@ impl Balancer {
         if !leaving.is_empty() {
             tidied = tidied.and(self.forwarder.converge(&namespace, lb, &down).await);
         }
+        let added = self.added_ports(&model);
         self.record_model(model, refusals);
         self.observe().await;
-        self.keep_while_in_use(replaced, old.as_deref());
+        // VIPs are not kept: whoever removed one may be about to use it elsewhere.
+        let replaced = without_addresses(replaced, |ip| leaving.iter().any(|vip| vip.cidr.ip() == ip));
+        self.keep_while_in_use(replaced, &added);
+        self.forget_unused_leftovers(&namespace).await;
         let narrowed = self.converge_network_on_record(shared).await;
         tidied?.iter().chain(&narrowed?).for_each(|step| info!("{step}"));
         Ok(())
@@ -174,6 +179,12 @@ impl Balancer {
         }
         if rewires {
             self.edit_record().is_changing = true;
+        }
+        // The serving process may connect through these, so a rollback must not just take them away.
+        for tried in self.added_ports(model).into_iter().map(|port| Leftover { port, users: Vec::new() }) {
+            if !self.record.leftovers.contains(&tried) {
+                self.edit_record().leftovers.insert(0, tried);
+            }
         }
         self.save_record().await
     }
@@ -193,19 +204,30 @@ impl Balancer {
         }
     }
 
-    /// VIPs are not kept: whoever removed one may be about to use it elsewhere.
-    fn keep_while_in_use(&mut self, mut replaced: Vec<Port>, old: Option<&Model>) {
-        let [old_vips, new_vips] = [old, self.record.model.as_deref()]
-            .map(|model| Vec::from_iter(model.iter().flat_map(|it| it.load_balancer.vip_addresses())));
-        replaced.retain_mut(|port| {
-            port.addresses.retain(|own| !old_vips.contains(&own.cidr.ip()) || new_vips.contains(&own.cidr.ip()));
-            !port.addresses.is_empty()
-        });
-        for port in replaced {
-            let leftover = Leftover { port, users: self.proxy.finishing() };
-            self.edit_record().leftovers.insert(0, leftover);
+    fn keep_while_in_use(&mut self, replaced: Vec<Port>, added: &[Port]) {
+        let (users, mut leftovers) = (self.proxy.finishing(), self.record.leftovers.clone());
+        let tried = leftovers.extract_if(.., |it| it.users.is_empty()).map(|it| it.port);
+        let ports: Vec<_> = replaced.into_iter().chain(tried.filter(|port| !added.contains(port))).collect();
+        if !users.is_empty() {
+            leftovers.splice(..0, ports.into_iter().map(|port| Leftover { port, users: users.clone() }));
         }
-        self.forget_unused_leftovers();
+        if leftovers != self.record.leftovers {
+            self.edit_record().leftovers = leftovers;
+        }
+    }
+
+    /// The ports of `new`, with only the addresses that the recorded model lacks.
+    fn added_ports(&self, new: &Model) -> Vec<Port> {
+        let Some(old) = &self.record.model else { return Vec::new() };
+        let held: Vec<_> = old.ports_with_vips().into_iter().flat_map(|port| port.addresses).collect();
+        without_addresses(replaced_ports(new, old), |ip| held.iter().any(|own| own.cidr.ip() == ip))
+    }
+
+    /// A process reuses its connections to members for as long as it runs, so only a new one can let go of a port.
+    fn reason_to_reload(&self, new: &Model) -> Option<&'static str> {
+        let is_abandoned = |it: &Leftover| it.users.is_empty() && !self.added_ports(new).contains(&it.port);
+        (net::reroutes_a_member(self.record.model.as_ref()?, new) || self.record.leftovers.iter().any(is_abandoned))
+            .then_some("members were reached through a port that is being removed")
     }
 
     pub async fn plan(&self, shared: &Shared, model: &Model) -> Result<Plan> {
@@ -220,7 +242,7 @@ impl Balancer {
         let (first, last): (Vec<_>, _) =
             preview(self.leftover_ports()).await?.into_iter().partition(|it| at_once.contains(it));
         steps.extend(first.into_iter().chain(last.iter().map(|step| format!("afterwards, {step}"))));
-        let effect = self.proxy.preview(lb, reason_to_reload(old, model))?;
+        let effect = self.proxy.preview(lb, self.reason_to_reload(model))?;
         let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
         Ok(Plan { steps, method, reason: effect.reason })
     }
@@ -249,9 +271,9 @@ fn with_old_macs<'a>(new: &'a Model, old: Option<&Model>) -> Cow<'a, Model> {
     interim
 }
 
-/// A process reuses its connections to members for as long as it runs, so only a new one can let go of a port.
-fn reason_to_reload(old: Option<&Model>, new: &Model) -> Option<&'static str> {
-    net::reroutes_a_member(old?, new).then_some("members were reached through a port that is being removed")
+fn without_addresses(mut ports: Vec<Port>, is_dropped: impl Fn(IpAddr) -> bool) -> Vec<Port> {
+    ports.iter_mut().for_each(|port| port.addresses.retain(|own| !is_dropped(own.cidr.ip())));
+    ports.into_iter().filter(|port| !port.addresses.is_empty()).collect()
 }
 
 /// One line, however large the change.

@@ -29,7 +29,7 @@ impl Balancer {
             steps.iter().for_each(|step| info!("{step}"));
         });
         self.observe().await;
-        if self.forget_unused_leftovers() {
+        if self.forget_unused_leftovers(&namespace).await {
             network = self.repair_network(shared).await;
         }
         let saved = self.save_record().await;
@@ -80,12 +80,17 @@ impl Balancer {
     }
 
     /// Drops from the record those whose last user has finished, and says whether there were any.
-    pub(super) fn forget_unused_leftovers(&mut self) -> bool {
+    pub(super) async fn forget_unused_leftovers(&mut self, namespace: &Namespace) -> bool {
         if self.record.leftovers.is_empty() {
             return false;
         }
+        let has_tried = self.record.leftovers.iter().any(|leftover| leftover.users.is_empty());
+        let sources = if has_tried { namespace.tcp_addresses().await.unwrap_or_default() } else { BTreeSet::new() };
         let finishing = self.proxy.finishing();
-        let is_used = |leftover: &Leftover| leftover.users.iter().any(|user| finishing.contains(user));
+        let is_used = |Leftover { port, users }: &Leftover| match &users[..] {
+            [] => port.addresses.iter().any(|own| sources.contains(&own.cidr.ip())),
+            _ => users.iter().any(|user| finishing.contains(user)),
+        };
         let has_unused = !self.record.leftovers.iter().all(is_used);
         if has_unused {
             self.edit_record().leftovers.retain(is_used);

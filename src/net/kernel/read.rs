@@ -104,7 +104,8 @@ fn address(message: &AddressMessage, device: String) -> Option<HeldAddress> {
     let flags = message.header.flags;
     let is_automatic = !flags.contains(AddressHeaderFlags::Permanent)
         || (is_link_local(ip) && !flags.contains(AddressHeaderFlags::Nodad));
-    Some(HeldAddress { device, cidr: IpNetwork::new(ip, message.header.prefix_len).ok()?, is_automatic })
+    let is_deprecated = flags.contains(AddressHeaderFlags::Deprecated);
+    Some(HeldAddress { device, cidr: IpNetwork::new(ip, message.header.prefix_len).ok()?, is_automatic, is_deprecated })
 }
 
 fn route(message: &RouteMessage, name_of: impl Fn(u32) -> Option<String>) -> Option<Route> {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, CacheInfo};
 use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteScope, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
@@ -56,10 +56,13 @@ impl Kernel {
             KernelStep::DeleteInner { name } => delete(inside()?, name)?,
             KernelStep::DeleteOuter { name } => delete(&self.host, name)?,
             KernelStep::AddAddress { device, cidr } => {
-                inside()?.change(libc::RTM_NEWADDR, NEW, &address(index(device)?, *cidr))?;
+                inside()?.change(libc::RTM_NEWADDR, NEW, &address(index(device)?, *cidr, false))?;
+            }
+            KernelStep::SetDeprecated { device, cidr, is_deprecated } => {
+                inside()?.change(libc::RTM_NEWADDR, NLM_F_REPLACE, &address(index(device)?, *cidr, *is_deprecated))?;
             }
             KernelStep::RemoveAddress { device, cidr } => {
-                let removed = inside()?.change(libc::RTM_DELADDR, 0, &address(index(device)?, *cidr));
+                let removed = inside()?.change(libc::RTM_DELADDR, 0, &address(index(device)?, *cidr, false));
                 tolerate(&[Errno::EADDRNOTAVAIL], removed)?;
             }
             KernelStep::AddRoute { route, source, gateway_is_off_subnet } => {
@@ -123,7 +126,7 @@ fn family(is_ipv6: bool) -> AddressFamily {
     if is_ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet }
 }
 
-fn address(index: u32, cidr: IpNetwork) -> Vec<u8> {
+fn address(index: u32, cidr: IpNetwork, is_deprecated: bool) -> Vec<u8> {
     let mut message = AddressMessage::default();
     message.header.family = family(cidr.is_ipv6());
     message.header.prefix_len = cidr.prefix();
@@ -132,6 +135,9 @@ fn address(index: u32, cidr: IpNetwork) -> Vec<u8> {
     message.header.flags.set(AddressHeaderFlags::Nodad, cidr.is_ipv6());
     message.attributes = vec![AddressAttribute::Local(cidr.ip()), AddressAttribute::Address(cidr.ip())];
     message.attributes.extend(broadcast(cidr).map(AddressAttribute::Broadcast));
+    let mut lifetimes = CacheInfo::default();
+    lifetimes.ifa_valid = u32::MAX;
+    message.attributes.extend(is_deprecated.then_some(AddressAttribute::CacheInfo(lifetimes)));
     encode(&message)
 }
 

@@ -247,11 +247,16 @@ impl<'a> Planner<'a> {
         let removal = |held: &HeldAddress| KernelStep::RemoveAddress { device: held.device.clone(), cidr: held.cidr };
         for device in &self.layout.devices {
             for &cidr in &device.addresses {
-                if !held.iter().any(|held| held.device == device.inner && held.cidr == cidr) {
+                let present = held.iter().find(|held| held.device == device.inner && held.cidr == cidr);
+                if present.is_none() {
                     // A device cannot have one IPv6 address with two prefix lengths.
                     let in_the_way = surplus.extract_if(.., |held| cidr.is_ipv6() && held.cidr.ip() == cidr.ip());
                     in_the_way.for_each(|held| self.push(removal(held)));
                     self.push(KernelStep::AddAddress { device: device.inner.clone(), cidr });
+                }
+                let is_deprecated = self.layout.deprecated.contains(&cidr);
+                if is_deprecated != present.is_some_and(|held| held.is_deprecated) {
+                    self.push(KernelStep::SetDeprecated { device: device.inner.clone(), cidr, is_deprecated });
                 }
             }
         }

@@ -90,7 +90,10 @@ fn pretend(host: &mut Observed, step: Step) {
         Step::Kernel(AddAddress { device, cidr }) => {
             assert!(host.inner(&device).is_some() && host.addresses.iter().all(|held| held.cidr != cidr));
             host.routes.insert(connected(&device, cidr));
-            host.addresses.push(HeldAddress { device, cidr, is_automatic: false });
+            host.addresses.push(HeldAddress { device, cidr, is_automatic: false, is_deprecated: false });
+        }
+        Step::Kernel(SetDeprecated { cidr, is_deprecated, .. }) => {
+            host.addresses.iter_mut().find(|held| held.cidr == cidr).unwrap().is_deprecated = is_deprecated;
         }
         Step::Kernel(RemoveAddress { device, cidr }) => {
             host.addresses.retain(|held| held.cidr != cidr);

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::signal::Signal;
 
-use super::{Agent, Machine, PATIENCE, SCRATCH, eventually, haproxy_pids, signal};
+use super::{Agent, Machine, PATIENCE, SCRATCH, eventually, haproxy_pids, signal, wait_for};
 
 /// The setting that selects a version that `scripts/fetch-haproxies` has extracted.
 pub fn haproxy_version(version: &str) -> String {
@@ -55,12 +56,29 @@ impl Agent {
 }
 
 /// Steady requests from `wrk`, paced so that they leave the machine to the agent.
-pub struct Load(Child);
+pub struct Load {
+    wrk: Child,
+    /// Of its script, and with other extensions of the files through which the script is stopped.
+    path: PathBuf,
+}
+
+/// wrk forgets the requests that are under way when it stops, so each connection first has to come to rest.
+const SCRIPT: &str = "
+local resting = 0
+function delay()
+    local stop = io.open('PATH.stop')
+    if not stop then return math.random(0, 20) end
+    stop:close()
+    resting = resting + 1
+    if resting == 16 then io.open('PATH.rested', 'w'):close() end
+    return 3600000
+end";
 
 impl Load {
     pub fn start(client: &Machine, url: &str, keeps_alive: bool) -> Self {
-        let script = format!("{SCRATCH}/pace-{keeps_alive}.lua");
-        fs::write(&script, "function delay() return math.random(0, 20) end\n").unwrap();
+        static LOADS: AtomicUsize = AtomicUsize::new(0);
+        let script = format!("{SCRATCH}/load{}", LOADS.fetch_add(1, Ordering::Relaxed));
+        fs::write(&script, SCRIPT.replace("PATH", &script)).unwrap();
         let mut command = client.command("wrk");
         command.args([
             "--threads",
@@ -77,14 +95,16 @@ impl Load {
         if !keeps_alive {
             command.args(["--header", "Connection: close"]);
         }
-        Self(command.arg(url).stdout(Stdio::piped()).spawn().unwrap())
+        Self { wrk: command.arg(url).stdout(Stdio::piped()).spawn().unwrap(), path: script.into() }
     }
 
-    /// Ends the load, of which no request may have failed.
+    /// Ends the load, of which no request may have failed or stalled.
     #[track_caller]
     pub fn assert_no_failure(self) {
-        signal(self.0.id().cast_signed(), Signal::SIGINT);
-        let report = String::from_utf8(self.0.wait_with_output().unwrap().stdout).unwrap();
+        fs::write(self.path.with_extension("stop"), "").unwrap();
+        wait_for("every request to be answered", || self.path.with_extension("rested").exists());
+        signal(self.wrk.id().cast_signed(), Signal::SIGINT);
+        let report = String::from_utf8(self.wrk.wait_with_output().unwrap().stdout).unwrap();
         println!("{report}");
         let requests =
             report.split_once(" requests in ").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
