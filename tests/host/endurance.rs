@@ -83,10 +83,15 @@ fn observed(agent: &Agent) -> Vec<String> {
              for family in -4 -6; do
                ip -n qlbaas-{id} $family route show table all | grep -v -e fe80: -e ff00: | sort
                ip -n qlbaas-{id} $family rule | sort
-             done
-             ip netns exec qlbaas-{id} nft --stateless list ruleset | grep -v comment"
+             done"
         );
         text += &try_sh(&script).stdout;
+        // nft lists chains in the order of their making, which means nothing. That of the rules in each does.
+        let rules = try_sh(&format!("ip netns exec qlbaas-{id} nft --stateless list ruleset | grep -v comment")).stdout;
+        let rules = rules.replace("\n\t\t", "; ");
+        let mut chains: Vec<_> = rules.split_inclusive('\n').collect();
+        chains.sort_unstable();
+        text.extend(chains);
         text += &fs::read_to_string(agent.directory(id).join("haproxy.conf")).unwrap_or_default();
         text += &format!("{id} has {} haproxy\n{}\n", haproxy_pids(id).len(), running_servers(agent, id).join("\n"));
     }
@@ -138,14 +143,8 @@ fn random_changes_and_kills_end_in_the_state_of_a_fresh_build() {
             IDS.iter().for_each(|id| drop(agent.wait_until_applied(id)));
             eventually("the state of a fresh build", || {
                 let now = observed(&agent);
-                let only_in = |one: &[String], other: &[String]| -> Vec<String> {
-                    one.iter().filter(|line| !other.contains(line)).cloned().collect()
-                };
-                if now == fresh {
-                    Ok(())
-                } else {
-                    Err(("extra", only_in(&now, &fresh), "missing", only_in(&fresh, &now)))
-                }
+                let same = now.iter().zip(&fresh).take_while(|(now, fresh)| now == fresh).count();
+                if now == fresh { Ok(()) } else { Err((Vec::from(&now[same..]), "in place of", &fresh[same..])) }
             });
 
             IDS.iter().for_each(|id| release(&agent, id));
