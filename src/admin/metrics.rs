@@ -49,10 +49,8 @@ async fn scrape(registry: Arc<Registry>) -> Result<impl IntoResponse, StatusCode
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
     };
-    match tokio::task::spawn_blocking(encode).await {
-        Ok(Ok(text)) => Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text)),
-        _ => Err(StatusCode::INTERNAL_SERVER_ERROR),
-    }
+    let text = tokio::task::spawn_blocking(encode).await.ok().and_then(Result::ok);
+    text.map(|text| ([(header::CONTENT_TYPE, OPEN_METRICS)], text)).ok_or(StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 /// The agent's own health. A tenant's broken load balancer is no part of it.

@@ -162,11 +162,8 @@ fn find(views: &[Arc<View>], target: &str) -> Result<Id> {
             several => {
                 let ids: Vec<&str> = several.iter().take(SHOWN).map(|view| &*view.id).collect();
                 let more = if several.len() > SHOWN { ", ..." } else { "" };
-                bail!(
-                    "\"{shown}\" fits {} load balancers: {}{more}; give more of the id",
-                    several.len(),
-                    ids.join(", ")
-                )
+                let (count, ids) = (several.len(), ids.join(", "));
+                bail!("\"{shown}\" fits {count} load balancers: {ids}{more}; give more of the id")
             }
         }
     }

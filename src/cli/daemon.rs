@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
@@ -22,7 +22,9 @@ const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
 /// `source` feeds the engine in this mode, and returns only if it fails.
 pub fn run(settings: &Settings, mode: Mode, source: impl AsyncFnOnce(&Settings, &Engine) -> Result<()>) -> Result<()> {
     logging::start(settings)?;
-    raise_descriptor_limit().unwrap_or_else(|cause| warn!("cannot raise the descriptor limit: {cause}"));
+    // Each load balancer needs a few descriptors, and systemd's soft limit is 1,024.
+    let raised = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
+    raised.unwrap_or_else(|cause| warn!("cannot raise the descriptor limit: {cause}"));
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(WORKER_THREADS)
         .max_blocking_threads(BLOCKING_THREADS)
@@ -79,10 +81,4 @@ async fn resync_on(mut hangup: Signal, engine: &Engine) -> Infallible {
         }
     }
     std::future::pending().await
-}
-
-/// Each load balancer needs a few descriptors, and systemd's soft limit is 1,024.
-fn raise_descriptor_limit() -> nix::Result<()> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
 }

@@ -12,9 +12,7 @@ pub struct Version {
     pub minor: u32,
 }
 
-impl Version {
-    pub const OLDEST: Version = Version { major: 2, minor: 2 };
-}
+pub const OLDEST: Version = Version { major: 2, minor: 2 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
@@ -31,8 +29,7 @@ impl Capabilities {
         ensure!(output.status.success(), "{} ended with {}", command(), output.status);
         let found = Capabilities::from_build_report(&String::from_utf8_lossy(&output.stdout))
             .with_context(|| format!("{} printed no haproxy version", command()))?;
-        let (version, oldest) = (found.version, Version::OLDEST);
-        ensure!(version >= oldest, "haproxy {version} is too old; install {oldest} or later");
+        ensure!(found.version >= OLDEST, "haproxy {} is too old; install {OLDEST} or later", found.version);
         Ok(found)
     }
 

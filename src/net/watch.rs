@@ -74,15 +74,9 @@ pub struct NamespaceWatch(Socket);
 
 impl NamespaceWatch {
     pub fn open() -> io::Result<Self> {
-        let socket = subscribe(&[
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV4_RULE,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV6_ROUTE,
-            libc::RTNLGRP_IPV6_RULE,
-        ])?;
+        let ipv4 = [libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV4_RULE];
+        let ipv6 = [libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_IPV6_ROUTE, libc::RTNLGRP_IPV6_RULE];
+        let socket = subscribe(&[&[libc::RTNLGRP_LINK][..], &ipv4, &ipv6].concat())?;
         // That something happened is all we need to know, so the smallest queue will do.
         socket.set_rx_buf_sz(0)?;
         Ok(Self(socket))

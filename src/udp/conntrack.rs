@@ -64,14 +64,10 @@ impl End {
     }
 }
 
-pub fn for_each(netlink: &Netlink, mut each: impl FnMut(&Flow)) -> Result<()> {
-    dump(netlink, |flow, _| each(&flow))
-}
-
 /// Returns how many flows it ended.
 pub fn evict(netlink: &Netlink, is_stale: impl Fn(&Flow) -> bool) -> Result<usize> {
     let mut deletions = Vec::new();
-    dump(netlink, |flow, attributes| {
+    for_each(netlink, |flow, attributes| {
         if is_stale(&flow) {
             deletions.extend(deletion(&flow, attributes));
         }
@@ -91,7 +87,7 @@ fn deletion(flow: &Flow, attributes: &[u8]) -> Option<(u16, Vec<u8>)> {
     Some((kind, payload))
 }
 
-fn dump(netlink: &Netlink, mut each: impl FnMut(Flow, &[u8])) -> Result<()> {
+pub fn for_each(netlink: &Netlink, mut each: impl FnMut(Flow, &[u8])) -> Result<()> {
     let (kind, query) = request(libc::NFNL_SUBSYS_CTNETLINK, MSG_GET, libc::AF_UNSPEC as u8);
     let visit = |payload: &[u8]| {
         let attributes = payload.get(query.len()..).unwrap_or_default();

@@ -181,7 +181,7 @@ fn read(namespace: Identity, listeners: Vec<(Id, u16)>, idle_at: Option<u64>) ->
     }
     // Listing flows walks a table that the whole host shares, which an idle load balancer should not pay for.
     if idle_at != Some(flows_ever(by_port.values())) {
-        conntrack::for_each(&netlink, |flow| {
+        conntrack::for_each(&netlink, |flow, _| {
             if let Some(reading) = by_port.get_mut(&flow.destination.port()).filter(|_| flow.is_forwarded()) {
                 reading.counters.active_connections += 1;
             }

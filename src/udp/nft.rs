@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Seek, Write};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -16,12 +16,8 @@ pub fn run(commands: &[String]) -> Result<()> {
     let mut input = File::from(memfd_create("nft", MemfdFlags::CLOEXEC)?);
     write!(input, r#"{{"nftables":[{}]}}"#, commands.join(","))?;
     input.rewind()?;
-    let output = Command::new("nft")
-        .args(["--json", "--file", "-"])
-        .stdin(input)
-        .stdout(Stdio::null())
-        .output()
-        .context("cannot run nft, which UDP listeners need; install the nftables package")?;
+    let output = Command::new("nft").args(["--json", "--file", "-"]).stdin(input).output();
+    let output = output.context("cannot run nft, which UDP listeners need; install the nftables package")?;
     let complaints = String::from_utf8_lossy(&output.stderr);
     let first = complaints.lines().find(|line| !line.is_empty()).unwrap_or_default();
     ensure!(output.status.success(), "nft refused the UDP rules ({}): {first}", output.status);

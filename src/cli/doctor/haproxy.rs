@@ -4,7 +4,7 @@ use anyhow::Context;
 use nix::unistd::Group;
 
 use super::{Diagnosis, Report};
-use crate::haproxy::capabilities::{Capabilities, Version};
+use crate::haproxy::capabilities::{Capabilities, OLDEST};
 use crate::haproxy::config::Renderer;
 use crate::settings::Haproxy;
 use crate::supervise::find_program;
@@ -16,7 +16,7 @@ pub fn check(report: &mut Report, settings: &Haproxy) {
     let (capabilities, binary) = match found {
         Ok(found) => found,
         Err(cause) => {
-            let remedy = format!("install haproxy {} or later, or set [haproxy] binary", Version::OLDEST);
+            let remedy = format!("install haproxy {OLDEST} or later, or set [haproxy] binary");
             return report.add("haproxy", Diagnosis::failure(cause, remedy));
         }
     };

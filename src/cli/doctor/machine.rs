@@ -15,19 +15,12 @@ const LEAST_FREE_BYTES: u64 = 16 << 20;
 const DESCRIPTORS_PER_BALANCER: u64 = 8;
 const DESCRIPTORS_SPARE: u64 = 256;
 
-const NEEDED: CapabilitySet = CapabilitySet::KILL
-    .union(CapabilitySet::NET_ADMIN)
-    .union(CapabilitySet::NET_BIND_SERVICE)
-    .union(CapabilitySet::NET_RAW)
-    .union(CapabilitySet::SETGID)
-    .union(CapabilitySet::SETUID)
-    .union(CapabilitySet::SYS_ADMIN)
-    .union(CapabilitySet::SYS_CHROOT)
-    .union(CapabilitySet::SYS_PTRACE);
-
 pub fn privileges() -> Diagnosis {
+    use CapabilitySet as Set;
+    let for_networks = Set::NET_ADMIN | Set::NET_BIND_SERVICE | Set::NET_RAW | Set::SYS_ADMIN;
+    let needed = for_networks | Set::KILL | Set::SETGID | Set::SETUID | Set::SYS_CHROOT | Set::SYS_PTRACE;
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let missing: Vec<_> = NEEDED.difference(held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+    let missing: Vec<_> = needed.difference(held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     if missing.is_empty() {
         Diagnosis::ok("every capability that the agent needs")
     } else {

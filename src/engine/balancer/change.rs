@@ -204,15 +204,14 @@ impl Balancer {
         }
     }
 
-    fn keep_while_in_use(&mut self, replaced: Vec<Port>, added: &[Port]) {
-        let (users, mut leftovers) = (self.proxy.finishing(), self.record.leftovers.clone());
-        let tried = leftovers.extract_if(.., |it| it.users.is_empty()).map(|it| it.port);
-        let ports: Vec<_> = replaced.into_iter().chain(tried.filter(|port| !added.contains(port))).collect();
-        if !users.is_empty() {
-            leftovers.splice(..0, ports.into_iter().map(|port| Leftover { port, users: users.clone() }));
+    /// Gives the processes that are finishing the `ports` that this change replaced, and those of failed changes.
+    fn keep_while_in_use(&mut self, mut ports: Vec<Port>, added: &[Port]) {
+        if !self.record.leftovers.is_empty() {
+            ports.extend(self.edit_record().leftovers.extract_if(.., |it| it.users.is_empty()).map(|it| it.port));
         }
-        if leftovers != self.record.leftovers {
-            self.edit_record().leftovers = leftovers;
+        let users = self.proxy.finishing();
+        for port in ports.into_iter().filter(|port| !added.contains(port) && !users.is_empty()) {
+            self.edit_record().leftovers.insert(0, Leftover { port, users: users.clone() });
         }
     }
 

@@ -14,17 +14,6 @@ use crate::model::Id;
 /// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
 
-const MASK: WatchMask = WatchMask::CREATE
-    .union(WatchMask::MODIFY)
-    .union(WatchMask::CLOSE_WRITE)
-    .union(WatchMask::ATTRIB)
-    .union(WatchMask::MOVE)
-    .union(WatchMask::DELETE)
-    .union(WatchMask::MOVE_SELF)
-    .union(WatchMask::DELETE_SELF)
-    .union(WatchMask::EXCL_UNLINK)
-    .union(WatchMask::ONLYDIR);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
     Created,
@@ -173,7 +162,9 @@ impl Watcher {
     }
 
     fn add(&self, directory: &Path) -> io::Result<WatchDescriptor> {
-        self.inotify.watches().add(directory, MASK).map_err(|error| match error.kind() {
+        let reading = WatchMask::OPEN | WatchMask::ACCESS | WatchMask::CLOSE_NOWRITE;
+        let mask = (WatchMask::ALL_EVENTS - reading) | WatchMask::EXCL_UNLINK | WatchMask::ONLYDIR;
+        self.inotify.watches().add(directory, mask).map_err(|error| match error.kind() {
             io::ErrorKind::StorageFull => io::Error::other("the sysctl fs.inotify.max_user_watches is used up"),
             _ => error,
         })

@@ -97,9 +97,7 @@ impl Octavia {
                 self.take(&id, version, Order::Apply(snapshot, secrets.unwrap_or_default()), request);
             }
             // It needs no lease: any later placement here has a higher version.
-            Message::Remove { id, version } => {
-                self.take(&id, version, Order::Remove { version }, request);
-            }
+            Message::Remove { id, version } => self.take(&id, version, Order::Remove { version }, request),
             Message::Keep { clock, ids } => {
                 ensure!(self.holdings.lock().renew(clock), LATE);
                 self.uplink.awaits_keep.store(false, Relaxed);
