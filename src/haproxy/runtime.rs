@@ -13,8 +13,8 @@ use crate::store::socket_path;
 const PROMPT: &[u8] = b"\n> ";
 /// haproxy handles tenants' traffic and could be taken over, so it must not be able to exhaust the agent's memory.
 const LONGEST_REPLY: usize = 64 << 20;
-/// haproxy's default `stats maxconn`.
-const SESSIONS_OF_ONE_PROCESS: usize = 10;
+/// haproxy's default `stats maxconn` is 10, and each change that was cut short can leave one more process accepting.
+const MOST_WRONG_SESSIONS: usize = 100;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RuntimeError {
@@ -64,7 +64,7 @@ impl Socket<'_> {
     /// wrong one are held open until it is at its limit of sessions, after which only the right one accepts.
     pub async fn open_with(self, pid: u32) -> Result<Session> {
         let mut wrong = Vec::new();
-        while wrong.len() <= SESSIONS_OF_ONE_PROCESS {
+        while wrong.len() <= MOST_WRONG_SESSIONS {
             let mut session = self.open().await?;
             if session.info().await?.pid == pid {
                 return Ok(session);

@@ -97,11 +97,8 @@ impl Announcer {
     }
 
     fn gap_after(&self, rounds_sent: u32, awaits_wiring: bool) -> Option<Duration> {
-        match rounds_sent.checked_sub(self.rounds) {
-            None => Some(1),
-            Some(further) => GAPS_UNTIL_WIRED.get(further as usize).copied().filter(|_| awaits_wiring),
-        }
-        .map(Duration::from_secs)
+        let Some(further) = rounds_sent.checked_sub(self.rounds) else { return Some(Duration::from_secs(1)) };
+        GAPS_UNTIL_WIRED.get(further as usize).copied().filter(|_| awaits_wiring).map(Duration::from_secs)
     }
 }
 

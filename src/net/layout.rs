@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 
 use super::routing::{MAIN_TABLE, Route, Rule, Selector, Table, everywhere, route_to, subnet};
 use crate::digest::sha256;
-use crate::model::{Address, Id, LoadBalancer, Mac, Member, Model, Plug, Port};
+use crate::model::{self, Address, Id, LoadBalancer, Mac, Member, Model, Plug, Port};
 
 pub const OUTER_PREFIX: &str = "tap";
 pub const VETH_PREFIX: &str = "ns-";
@@ -160,7 +160,8 @@ fn add_earlier_ports<'a>(devices: &mut Vec<Device>, ports: &'a [Port]) -> Vec<Ea
     for port in ports {
         let bare = Device { addresses: Vec::new(), is_leftover: true, ..Device::of(port) };
         let same = devices.iter().position(|device| device.outer == bare.outer);
-        if same.map_or(devices.iter().any(|device| device.mac == bare.mac), |same| devices[same].plug != bare.plug) {
+        let has_its_mac = |device: &Device| device.mac == bare.mac && device.plug == bare.plug;
+        if same.map_or(devices.iter().any(has_its_mac), |same| devices[same].plug != bare.plug) {
             continue;
         }
         let place = same.unwrap_or(devices.len());
@@ -193,6 +194,20 @@ pub fn reroutes_a_member(old: &Model, new: &Model) -> bool {
     let staying: BTreeSet<_> = new.load_balancer.members().map(Member::endpoint).collect();
     let mut in_both = old.load_balancer.members().filter(|member| staying.contains(&member.endpoint()));
     in_both.any(|member| route_to(main(), member.address).is_some_and(|route| dropped.contains(&route.device)))
+}
+
+/// Gives `ports` of the old model a host route to each member that only it has, since the new one's routes come first.
+pub fn pin_routes_of_leaving_members(ports: &mut [Port], old: &Model, new: &Model) {
+    let staying: BTreeSet<_> = new.load_balancer.members().map(|member| member.address).collect();
+    let routes = Layout::of(old).routes;
+    for member in old.load_balancer.members().map(|member| member.address).filter(|ip| !staying.contains(ip)) {
+        let route = route_to(routes.iter().filter(|route| route.table == MAIN_TABLE), member);
+        let Some(Route { gateway: Some(nexthop), device, .. }) = route else { continue };
+        let on_device = ports.iter_mut().filter(|port| Device::of(port).inner == *device);
+        let own = on_device.flat_map(|port| &mut port.addresses).find(|own| own.cidr.is_ipv6() == member.is_ipv6());
+        own.into_iter()
+            .for_each(|own| own.host_routes.push(model::Route { destination: member.into(), nexthop: *nexthop }));
+    }
 }
 
 impl Device {

@@ -20,7 +20,7 @@ mod twin;
 mod watch;
 
 pub use host::{Converged, Host};
-pub use layout::{Layout, reroutes_a_member, vip_marks};
+pub use layout::{Layout, pin_routes_of_leaving_members, reroutes_a_member, vip_marks};
 pub use namespace::{Identity, Namespace};
 pub use ovs::Switch;
 pub use twin::announced_elsewhere;

@@ -9,7 +9,9 @@ use crate::model::Address;
 
 pub const MAIN_TABLE: u32 = 254;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{destination}{} dev {device}{}", gateway.map_or(String::new(), |gateway| format!(" via {gateway}")),
+    if *table == MAIN_TABLE { String::new() } else { format!(" table {table}") })]
 pub struct Route {
     pub table: u32,
     pub destination: IpNetwork,
@@ -18,15 +20,18 @@ pub struct Route {
     pub metric: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{selector} lookup {table}")]
 pub struct Rule {
     pub selector: Selector,
     pub table: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Selector {
+    #[display("from {_0}")]
     From(IpAddr),
+    #[display("fwmark {mark}")]
     Mark { mark: u32, is_ipv6: bool },
 }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use super::routing::{MAIN_TABLE, Route, Rule, Selector};
+use super::routing::{Route, Rule};
 use crate::model::Mac;
 
 #[derive(Clone, Debug, PartialEq, Eq, derive_more::Display, derive_more::From)]
@@ -33,31 +33,14 @@ pub enum KernelStep {
     RemoveRule(Rule),
 }
 
+/// `veth` is the name of a pair's inner end. Without it, the port is an internal one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SwitchStep {
-    /// Without `veth`, the name of a pair's inner end, the port is an internal one.
-    Add {
-        name: String,
-        bridge: String,
-        veth: Option<String>,
-        tag: Option<u16>,
-        ids: BTreeMap<String, String>,
-    },
-    AwaitAttached {
-        name: String,
-    },
-    Tag {
-        name: String,
-        tag: Option<u16>,
-    },
-    Label {
-        name: String,
-        ids: BTreeMap<String, String>,
-    },
-    Remove {
-        name: String,
-        uuid: String,
-    },
+    Add { name: String, bridge: String, veth: Option<String>, tag: Option<u16>, ids: BTreeMap<String, String> },
+    AwaitAttached { name: String },
+    Tag { name: String, tag: Option<u16> },
+    Label { name: String, ids: BTreeMap<String, String> },
+    Remove { name: String, uuid: String },
 }
 
 impl Step {
@@ -106,29 +89,6 @@ impl fmt::Display for SwitchStep {
             Self::Tag { name, tag: None } => write!(f, "take switch port {name} off its VLAN"),
             Self::Label { name, .. } => write!(f, "set the external ids of switch port {name}"),
             Self::Remove { name, .. } => write!(f, "remove switch port {name}"),
-        }
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.destination)?;
-        if let Some(gateway) = self.gateway {
-            write!(f, " via {gateway}")?;
-        }
-        write!(f, " dev {}", self.device)?;
-        if self.table != MAIN_TABLE {
-            write!(f, " table {}", self.table)?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for Rule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.selector {
-            Selector::From(address) => write!(f, "from {address} lookup {}", self.table),
-            Selector::Mark { mark, .. } => write!(f, "fwmark {mark} lookup {}", self.table),
         }
     }
 }

@@ -29,13 +29,8 @@ pub struct Program {
 impl Program {
     pub fn new(name: &'static str, directory_of: DirectoryOf, on_death: OnDeath) -> Result<Self> {
         close_inherited_descriptors_on_exec().context("cannot list the agent's descriptors")?;
-        Ok(Self {
-            name,
-            on_death,
-            systemd: Systemd::detect(),
-            directory_of,
-            found: census(directory_of).context("cannot list processes")?.into(),
-        })
+        let found = census(directory_of).context("cannot list processes")?.into();
+        Ok(Self { name, on_death, systemd: Systemd::detect(), directory_of, found })
     }
 
     /// The processes that ran from this directory when the agent started, oldest first.
@@ -45,9 +40,7 @@ impl Program {
 
     /// The processes that run from this directory now, oldest first. It looks at every process on the host.
     pub(super) fn find_again(&self, directory: &Path) -> Result<Vec<Sighting>> {
-        Ok(census(self.directory_of)
-            .context("cannot list processes")?
-            .remove(&canonical(directory))
-            .unwrap_or_default())
+        let mut found = census(self.directory_of).context("cannot list processes")?;
+        Ok(found.remove(&canonical(directory)).unwrap_or_default())
     }
 }

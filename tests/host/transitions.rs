@@ -381,6 +381,91 @@ fn a_change_that_haproxy_rejects_does_not_touch_the_network() {
 }
 
 #[test]
+fn old_members_keep_their_port_and_gateway_while_a_change_that_takes_both_fails() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        add_bridge("br-new");
+        // `app` answers for an address that only a route through it leads to.
+        let app = Machine::existing("app");
+        app.sh("ip address add 203.0.113.21/32 dev lo");
+        let _beyond = [Member::http(&app, "old", "203.0.113.21:8000"), Member::tcp(&app, "old", "203.0.113.21:8001")];
+        let file = |member, bridge, net: &str, generation| {
+            let mut file: Value = serde_json::from_str(&with_member_at(member, None, generation)).unwrap();
+            file["member_networks"] = json!([{
+                "bridge": bridge, "cidr": format!("{net}.0/24"), "address": format!("{net}.2"),
+                "mac_address": "fa:16:3e:00:00:07",
+                "host_routes": [{"destination": "203.0.113.0/24", "nexthop": format!("{net}.21")}],
+            }]);
+            file.to_string()
+        };
+        let agent = agent_with_hook("");
+        agent.apply("web", &file("203.0.113.21", "br-app", "198.51.100", 0));
+        let loads = start_load(host, &agent, VIP);
+
+        before_haproxy_starts(&format!(
+            "touch {SCRATCH}/waiting; until [ -e {SCRATCH}/go ]; do sleep 0.01; done; exit 1"
+        ));
+        let moved = file("203.0.113.22", "br-new", "10.0.0", 1);
+        agent.write("web", &moved);
+        wait_for("haproxy's turn", || fs::exists(format!("{SCRATCH}/waiting")).unwrap());
+        assert_eq!(host.client.connect(&format!("{VIP}:81")).unwrap().read_line().unwrap(), "old");
+        fs::write(format!("{SCRATCH}/go"), "").unwrap();
+        agent.expect_error("web", &moved, "cannot start haproxy");
+        await_traffic(&agent);
+        loads.into_iter().for_each(Load::assert_no_failure);
+    });
+}
+
+#[test]
+fn a_process_that_a_crash_left_keeps_its_member_network_until_it_can_be_replaced() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        let agent = agent_with_hook("");
+        let old = with_member_at(NEAR, None, 0);
+        agent.apply("web", &old);
+        before_haproxy_starts(&format!("kill -KILL {}", agent.pid()));
+        agent.write("web", &with_member_at(FAR, Some("198.51.100.2"), 1));
+        wait_for("the agent to be killed", || agent.exit_status().is_some());
+        wait_for_eq("the processes", || haproxy_pids("web").len(), 2);
+
+        before_haproxy_starts("exit 1");
+        agent.write("web", &old);
+        launch_with_hook(&agent);
+        agent.expect_error("web", &old, "cannot start haproxy");
+        assert_eq!(ports_on_the_member_network(), 1);
+        host.client.wait_for_member(&format!("{VIP}:80"), "far");
+
+        before_haproxy_starts(":");
+        agent.wait_until_applied("web");
+        wait_for_eq("the ports", ports_on_the_member_network, 0);
+        assert_eq!(host.client.members_answering(&format!("{VIP}:80"), 20), ["near"]);
+    });
+}
+
+#[test]
+fn clients_of_a_vip_that_stays_outlast_the_one_that_their_members_see() {
+    isolated(|host| {
+        let _members = start_near_and_far(host);
+        let agent = Agent::start("");
+        let at = |vip: &str| {
+            let mut file: Value = serde_json::from_str(&with_member_at(NEAR, None, 0)).unwrap();
+            file["vip_address"] = vip.into();
+            file["vip_network"]["mac_address"] = "fa:16:3e:00:00:07".into();
+            file.to_string()
+        };
+        agent.apply("web", &at(VIP));
+        let loads = start_load(host, &agent, "[2001:db8::10]");
+        let mut connection = host.client.connect("[2001:db8::10]:81").unwrap();
+        assert_eq!(connection.read_line().unwrap(), "near");
+        agent.apply("web", &at("192.0.2.12"));
+        assert_eq!(connection.echo("hello").unwrap(), "hello");
+        drop(connection);
+        wait_for_eq("the addresses", addresses, ["192.0.2.12/24", "2001:db8::10/64"]);
+        loads.into_iter().for_each(Load::assert_no_failure);
+    });
+}
+
+#[test]
 fn a_network_whose_bridge_is_gone_can_still_be_left() {
     isolated(|host| {
         let _members = start_near_and_far(host);

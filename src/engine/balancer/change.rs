@@ -5,13 +5,13 @@
 //! converging on the record rolls back. After it, the model is recorded and what only the old one needed is taken away.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracing::{info, warn};
 
+use super::leftovers::{replaced_ports, without_addresses};
 use super::{Balancer, NetworkState, Phase};
 use crate::engine::Shared;
 use crate::engine::source::ApplyError;
@@ -160,8 +160,9 @@ impl Balancer {
         let added = self.added_ports(&model);
         self.record_model(model, refusals);
         self.observe().await;
-        // VIPs are not kept: whoever removed one may be about to use it elsewhere.
-        let replaced = without_addresses(replaced, |ip| leaving.iter().any(|vip| vip.cidr.ip() == ip));
+        // A VIP may be wanted elsewhere, so it is kept only as a source for the clients of another that stays.
+        let all_leave = old.iter().all(|old| old.load_balancer.vips.len() == leaving.len());
+        let replaced = without_addresses(replaced, |ip| all_leave && leaving.iter().any(|vip| vip.cidr.ip() == ip));
         self.keep_while_in_use(replaced, &added);
         self.forget_unused_leftovers(&namespace).await;
         let narrowed = self.converge_network_on_record(shared).await;
@@ -204,31 +205,6 @@ impl Balancer {
         }
     }
 
-    /// Gives the processes that are finishing the `ports` that this change replaced, and those of failed changes.
-    fn keep_while_in_use(&mut self, mut ports: Vec<Port>, added: &[Port]) {
-        if !self.record.leftovers.is_empty() {
-            ports.extend(self.edit_record().leftovers.extract_if(.., |it| it.users.is_empty()).map(|it| it.port));
-        }
-        let users = self.proxy.finishing();
-        for port in ports.into_iter().filter(|port| !added.contains(port) && !users.is_empty()) {
-            self.edit_record().leftovers.insert(0, Leftover { port, users: users.clone() });
-        }
-    }
-
-    /// The ports of `new`, with only the addresses that the recorded model lacks.
-    fn added_ports(&self, new: &Model) -> Vec<Port> {
-        let Some(old) = &self.record.model else { return Vec::new() };
-        let held: Vec<_> = old.ports_with_vips().into_iter().flat_map(|port| port.addresses).collect();
-        without_addresses(replaced_ports(new, old), |ip| held.iter().any(|own| own.cidr.ip() == ip))
-    }
-
-    /// A process reuses its connections to members for as long as it runs, so only a new one can let go of a port.
-    fn reason_to_reload(&self, new: &Model) -> Option<&'static str> {
-        let is_abandoned = |it: &Leftover| it.users.is_empty() && !self.added_ports(new).contains(&it.port);
-        (net::reroutes_a_member(self.record.model.as_ref()?, new) || self.record.leftovers.iter().any(is_abandoned))
-            .then_some("members were reached through a port that is being removed")
-    }
-
     pub async fn plan(&self, shared: &Shared, model: &Model) -> Result<Plan> {
         let (old, lb) = (self.record.model.as_deref(), &model.load_balancer);
         if let Some(fault) = shared.haproxy.unsupported(lb).first() {
@@ -247,17 +223,6 @@ impl Balancer {
     }
 }
 
-/// The ports of `old` that `new` lacks, or has with other addresses or routes.
-fn replaced_ports(old: &Model, new: &Model) -> Vec<Port> {
-    let (mut ports, staying) = (old.ports_with_vips(), new.ports_with_vips());
-    if !old.instance.peers.is_empty() {
-        // The VIPs may be with a peer, and keeping them would take them from it.
-        ports[0] = old.instance.vip_port.clone();
-    }
-    ports.retain(|port| !staying.iter().any(|same| same.id == port.id && same.addresses == port.addresses));
-    ports
-}
-
 /// A port has one MAC, and a new one cuts off the old model's traffic until neighbours have heard of it.
 fn with_old_macs<'a>(new: &'a Model, old: Option<&Model>) -> Cow<'a, Model> {
     let mut interim = Cow::Borrowed(new);
@@ -268,11 +233,6 @@ fn with_old_macs<'a>(new: &'a Model, old: Option<&Model>) -> Cow<'a, Model> {
         }
     }
     interim
-}
-
-fn without_addresses(mut ports: Vec<Port>, is_dropped: impl Fn(IpAddr) -> bool) -> Vec<Port> {
-    ports.iter_mut().for_each(|port| port.addresses.retain(|own| !is_dropped(own.cidr.ip())));
-    ports.into_iter().filter(|port| !port.addresses.is_empty()).collect()
 }
 
 /// One line, however large the change.

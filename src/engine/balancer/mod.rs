@@ -3,6 +3,7 @@
 //! `change` takes the parts from one model to the next, and `upkeep` holds them to the recorded one.
 
 mod change;
+mod leftovers;
 mod upkeep;
 
 use std::collections::BTreeMap;

@@ -10,7 +10,7 @@ use crate::engine::Shared;
 use crate::haproxy::Goal;
 use crate::model::{Id, LoadBalancer, MemberHealth};
 use crate::net::{Layout, Namespace};
-use crate::store::{self, Leftover};
+use crate::store;
 
 impl Balancer {
     /// Puts back whatever differs from the recorded model, then polls.
@@ -77,26 +77,6 @@ impl Balancer {
         let network = shared.net.converge(&self.id, Layout::keeping(model, &self.leftover_ports())).await?;
         (self.namespace, self.network) = (Some(network.namespace), NetworkState::AsRecorded);
         Ok(network.steps)
-    }
-
-    /// Drops from the record those whose last user has finished, and says whether there were any.
-    pub(super) async fn forget_unused_leftovers(&mut self, namespace: &Namespace) -> bool {
-        if self.record.leftovers.is_empty() {
-            return false;
-        }
-        let has_tried = self.record.leftovers.iter().any(|leftover| leftover.users.is_empty());
-        let sources = if has_tried { namespace.tcp_addresses().await.unwrap_or_default() } else { BTreeSet::new() };
-        let finishing = self.proxy.finishing();
-        let is_used = |Leftover { port, users }: &Leftover| match &users[..] {
-            [] => port.addresses.iter().any(|own| sources.contains(&own.cidr.ip())),
-            _ => users.iter().any(|user| finishing.contains(user)),
-        };
-        let has_unused = !self.record.leftovers.iter().all(is_used);
-        if has_unused {
-            self.edit_record().leftovers.retain(is_used);
-            self.network = NetworkState::Changed;
-        }
-        has_unused
     }
 
     /// Runs the probes that the model asks for, and gives the members that they have found dead.
