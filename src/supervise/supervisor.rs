@@ -23,8 +23,8 @@ pub struct Supervisor<S> {
     /// Called when the process exits, and when a pause before the next start ends.
     wake: Wake,
     pub current: Option<Supervised<S>>,
-    /// What was found at adoption may be incomplete.
-    must_search: bool,
+    /// What was found at adoption, for as long as that may be incomplete.
+    unsettled: Option<Vec<Sighting>>,
     /// The process died, and has not been replaced yet.
     has_died: bool,
     crashes: Crashes,
@@ -55,16 +55,16 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
         was_interrupted: bool,
     ) -> (Self, Vec<Predecessor>) {
         let found = program.take_found(&directory);
-        let crashes = Crashes::default();
+        let (crashes, unsettled) = (Crashes::default(), Some(found.clone()));
         let mut supervisor =
-            Self { program, directory, wake, current: None, must_search: true, has_died: false, crashes, _pause: None };
+            Self { program, directory, wake, current: None, unsettled, has_died: false, crashes, _pause: None };
         let predecessors = if was_interrupted { Vec::new() } else { supervisor.take_charge(found).unwrap_or_default() };
         (supervisor, predecessors)
     }
 
     /// Finishes an adoption that could not be finished at once. `witness` is the file that launchers were given.
     pub async fn search(&mut self, witness: impl FnOnce() -> Option<File>) -> Result<Vec<Predecessor>> {
-        if !self.must_search {
+        if self.unsettled.is_none() {
             return Ok(Vec::new());
         }
         if let Some(witness) = witness() {
@@ -82,7 +82,7 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
                 None => drop(self.replace(process, |_| {})),
             }
         }
-        self.must_search = false;
+        self.unsettled = None;
         Ok(predecessors)
     }
 
@@ -137,6 +137,7 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
 
     pub fn is_running(&self) -> bool {
         self.current.as_ref().is_some_and(|current| !current.process.has_exited())
+            || self.unsettled.iter().flatten().any(|found| matches!(found.open(), Ok(Some(it)) if !it.has_exited()))
     }
 
     /// Takes note of a death, or of a process that has outlived a run of them.

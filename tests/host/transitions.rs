@@ -196,6 +196,27 @@ fn the_old_vip_serves_through_a_crash_before_the_handover_even_if_haproxy_then_c
 }
 
 #[test]
+fn status_is_true_while_the_haproxy_that_a_crash_left_is_still_starting() {
+    isolated(|host| {
+        let _members = start_members(host);
+        let agent = agent_with_hook("");
+        agent.apply("web", &version(1, "ROUND_ROBIN"));
+        before_haproxy_starts(&format!("kill -KILL {}; until [ -e {SCRATCH}/go ]; do sleep 0.05; done", agent.pid()));
+        agent.write("web", &version(1, "SOURCE_IP"));
+        wait_for("the agent to be killed", || agent.exit_status().is_some());
+
+        before_haproxy_starts(":");
+        launch_with_hook(&agent);
+        assert_serves(host, &agent, 1);
+        assert_eq!(agent.status("web")["listeners"][0]["operating_status"], "ONLINE");
+
+        fs::write(format!("{SCRATCH}/go"), "").unwrap();
+        agent.wait_until_applied("web");
+        assert_serves(host, &agent, 1);
+    });
+}
+
+#[test]
 fn the_address_of_a_failed_change_stays_for_the_connections_that_began_from_it_and_no_longer() {
     isolated(|host| {
         let agent = agent_with_hook("");
