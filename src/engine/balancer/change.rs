@@ -110,7 +110,8 @@ impl Balancer {
         let replaced = old.as_deref().map(|old| replaced_ports(old, &model)).unwrap_or_default();
         let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
         let rewires = old.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips());
-        let must_reload = self.reason_to_reload(&model);
+        let added = self.added_ports(&model);
+        let must_reload = self.reason_to_reload(&model, &added);
         shared.state.claim(&self.id)?;
         // Rolling back ends the UDP flows that began on the new network or rules, so a rejection must come first.
         if (rewires || forwards_udp)
@@ -119,7 +120,7 @@ impl Balancer {
         {
             return Err(ApplyError::Refused(reason));
         }
-        self.note_intent(&model, rewires).await?;
+        self.note_intent(&model, &added, rewires).await?;
 
         self.network = NetworkState::Changed;
         let (interim, earlier) =
@@ -153,11 +154,8 @@ impl Balancer {
             let at = jiff::Timestamp::now().as_second();
             self.edit_record().last_change = Some(Change { at, summary, method, reason: effect.reason, milliseconds });
         }
-        let mut tidied = self.forwarder.tidy(&namespace).await;
-        if !leaving.is_empty() {
-            tidied = tidied.and(self.forwarder.converge(&namespace, lb, &down).await);
-        }
-        let added = self.added_ports(&model);
+        let tidied = self.forwarder.tidy(&namespace).await;
+        let left = if leaving.is_empty() { Ok(vec![]) } else { self.forwarder.converge(&namespace, lb, &down).await };
         self.record_model(model, refusals);
         self.observe().await;
         // A VIP may be wanted elsewhere, so it is kept only as a source for the clients of another that stays.
@@ -166,12 +164,12 @@ impl Balancer {
         self.keep_while_in_use(replaced, &added);
         self.forget_unused_leftovers(&namespace).await;
         let narrowed = self.converge_network_on_record(shared).await;
-        tidied?.iter().chain(&narrowed?).for_each(|step| info!("{step}"));
+        tidied?.iter().chain(&left?).chain(&narrowed?).for_each(|step| info!("{step}"));
         Ok(())
     }
 
     /// Records what a crash in the middle of this change would otherwise hide from the next agent.
-    async fn note_intent(&mut self, model: &Model, rewires: bool) -> Result<()> {
+    async fn note_intent(&mut self, model: &Model, added: &[Port], rewires: bool) -> Result<()> {
         // A veth pair goes with its namespace, but a switch keeps its ports.
         for port in model.instance.ports().filter(|port| matches!(port.plug, Plug::OpenVswitch { .. })) {
             if !self.known_ports().any(|known| known == port) {
@@ -182,7 +180,7 @@ impl Balancer {
             self.edit_record().is_changing = true;
         }
         // The serving process may connect through these, so a rollback must not just take them away.
-        for tried in self.added_ports(model).into_iter().map(|port| Leftover { port, users: Vec::new() }) {
+        for tried in added.iter().map(|port| Leftover { port: port.clone(), users: Vec::new() }) {
             if !self.record.leftovers.contains(&tried) {
                 self.edit_record().leftovers.insert(0, tried);
             }
@@ -217,7 +215,7 @@ impl Balancer {
         let (first, last): (Vec<_>, _) =
             preview(self.leftover_ports()).await?.into_iter().partition(|it| at_once.contains(it));
         steps.extend(first.into_iter().chain(last.iter().map(|step| format!("afterwards, {step}"))));
-        let effect = self.proxy.preview(lb, self.reason_to_reload(model))?;
+        let effect = self.proxy.preview(lb, self.reason_to_reload(model, &self.added_ports(model)))?;
         let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
         Ok(Plan { steps, method, reason: effect.reason })
     }

@@ -27,8 +27,8 @@ impl Balancer {
     }
 
     /// A process reuses its connections to members for as long as it runs, so only a new one can let go of a port.
-    pub(super) fn reason_to_reload(&self, new: &Model) -> Option<&'static str> {
-        let is_abandoned = |it: &Leftover| it.users.is_empty() && !self.added_ports(new).contains(&it.port);
+    pub(super) fn reason_to_reload(&self, new: &Model, added: &[Port]) -> Option<&'static str> {
+        let is_abandoned = |it: &Leftover| it.users.is_empty() && !added.contains(&it.port);
         (net::reroutes_a_member(self.record.model.as_ref()?, new) || self.record.leftovers.iter().any(is_abandoned))
             .then_some("members were reached through a port that is being removed")
     }
