@@ -205,8 +205,9 @@ pub fn pin_routes_of_leaving_members(ports: &mut [Port], old: &Model, new: &Mode
         let Some(Route { gateway: Some(nexthop), device, .. }) = route else { continue };
         let on_device = ports.iter_mut().filter(|port| Device::of(port).inner == *device);
         let own = on_device.flat_map(|port| &mut port.addresses).find(|own| own.cidr.is_ipv6() == member.is_ipv6());
-        own.into_iter()
-            .for_each(|own| own.host_routes.push(model::Route { destination: member.into(), nexthop: *nexthop }));
+        if let Some(own) = own {
+            own.host_routes.push(model::Route { destination: member.into(), nexthop: *nexthop });
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Routes, routing rules, and the filling of one routing table. Pure.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnetwork::IpNetwork;
@@ -9,15 +10,21 @@ use crate::model::Address;
 
 pub const MAIN_TABLE: u32 = 254;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
-#[display("{destination}{} dev {device}{}", gateway.map_or(String::new(), |gateway| format!(" via {gateway}")),
-    if *table == MAIN_TABLE { String::new() } else { format!(" table {table}") })]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
     pub table: u32,
     pub destination: IpNetwork,
     pub gateway: Option<IpAddr>,
     pub device: String,
     pub metric: u32,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let via = self.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
+        let table = if self.table == MAIN_TABLE { String::new() } else { format!(" table {}", self.table) };
+        write!(f, "{}{via} dev {}{table}", self.destination, self.device)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]

@@ -26,9 +26,13 @@ pub fn write_atomically(path: &Path, content: &[u8], mode: u32, durability: Dura
     name.push(".new");
     let temporary = path.with_file_name(name);
     let write = || -> io::Result<()> {
-        // One that a crash left may have another mode. If it cannot be removed, making it fails.
-        let _ = fs::remove_file(&temporary);
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(&temporary)?;
+        let create = || File::options().write(true).create_new(true).mode(mode).open(&temporary);
+        let mut file = match create() {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                fs::remove_file(&temporary).and_then(|()| create())
+            }
+            other => other,
+        }?;
         file.write_all(content)?;
         if durability == Durability::PowerLoss {
             file.sync_data()?;

@@ -148,7 +148,9 @@ impl Proxy {
     /// Tells the replaced processes to accept no more; a second signal does no harm. After a change that was cut short,
     /// one of them may be alone in serving the recorded model, so they wait until that doubt is settled.
     fn close_replaced(&self) {
-        self.draining.iter().filter(|_| self.doubt.is_none()).for_each(|old| old.process.signal(Signal::USR1));
+        if self.doubt.is_none() {
+            self.draining.iter().for_each(|old| old.process.signal(Signal::USR1));
+        }
     }
 
     async fn finish_adoption(&mut self) -> Result<()> {
