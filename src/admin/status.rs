@@ -110,7 +110,13 @@ impl LoadBalancerStatus {
             },
             operating_status: describer.status(Kind::LoadBalancer, &view.id),
             error: view.error().map(str::to_owned),
-            warning: view.remarks.warning.clone(),
+            warning: view
+                .remarks
+                .warning
+                .iter()
+                .chain(&view.host_warnings)
+                .cloned()
+                .reduce(|all, one| all + "; " + &one),
             file_sha256: view.remarks.revision.clone(),
             refusals: view.refusals.iter().cloned().map(refusal).collect(),
             last_change: view.last_change.clone().map(|change| ChangeStatus {

@@ -20,6 +20,8 @@ pub struct View {
     pub haproxy_serves: bool,
     /// Why the last change failed, or why haproxy does not run.
     pub host_error: Option<String>,
+    /// Where this host falls short of the model, although it serves.
+    pub host_warnings: Vec<String>,
     pub remarks: Remarks,
     /// Ports as earlier models had them, which stay until the connections that may use them have ended.
     pub leftover_ports: Vec<Port>,

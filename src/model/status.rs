@@ -50,10 +50,13 @@ impl std::ops::AddAssign for Counters {
     }
 }
 
-/// What haproxy or a probe knows of a member. One that has not failed a check yet is not down.
+/// What haproxy or a probe knows of a member.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MemberHealth {
+    /// It gets no traffic.
     pub down: bool,
+    /// It is down only because it has joined its pool and its first check has not ended.
+    pub is_untried: bool,
     /// The last check's result, in words.
     pub last_check: Option<String>,
     /// Since the current haproxy started.
@@ -102,7 +105,7 @@ pub fn roll_up(lb: &LoadBalancer, health: &BTreeMap<Id, MemberHealth>, haproxy_s
 }
 
 fn member_status(member: &Member, monitored: bool, in_use: bool, health: Option<&MemberHealth>) -> OperatingStatus {
-    if !member.admin_state_up || (monitored && !in_use) {
+    if !member.admin_state_up || (monitored && (!in_use || health.is_some_and(|health| health.is_untried))) {
         OperatingStatus::Offline
     } else if monitored && health.is_some_and(|health| health.down) {
         OperatingStatus::Error

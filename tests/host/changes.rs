@@ -261,11 +261,6 @@ pub fn dead_members_stay_out(host: &Host, ini: &str) {
     assert_eq!(agent.server_column("web", "status")[&server_name(2)], "no check");
 }
 
-#[test]
-fn a_dead_member_stays_out_across_reloads_and_crashes() {
-    isolated(|host| dead_members_stay_out(host, ""));
-}
-
 pub fn sticky_clients_keep_their_members(host: &Host, ini: &str) {
     let clients = ["192.0.2.101", "192.0.2.102", "192.0.2.103"];
     clients.iter().for_each(|client| host.client.add_address(&format!("{client}/24")));
@@ -303,11 +298,6 @@ pub fn sticky_clients_keep_their_members(host: &Host, ini: &str) {
         let cookie = format!("Cookie: {}", login.head.header("set-cookie").unwrap());
         assert_eq!(host.client.try_get(VIP, "/", &[&cookie]).unwrap().body, login.body);
     }
-}
-
-#[test]
-fn sticky_clients_keep_their_members_across_reloads_in_a_row() {
-    isolated(|host| sticky_clients_keep_their_members(host, ""));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The oldest supported haproxy and a newer one, where they differ from Debian 12's.
+//! The oldest supported haproxy and newer ones, where they differ from Debian 12's.
 
 use crate::changes::{
     VIP, Web, dead_members_stay_out, mixed_changes_fail_no_request, server_name, start_members,
@@ -42,25 +42,7 @@ fn haproxy_3_0_adds_members_with_cookies_as_it_runs() {
     isolated(|host| assert_eq!(ways_of_changing_members(host, &haproxy_version("3.0")), ["live"; 4]));
 }
 
-#[test]
-fn haproxy_2_2_keeps_dead_members_out() {
-    isolated(|host| dead_members_stay_out(host, &haproxy_version("2.2")));
-}
-
-#[test]
-fn haproxy_3_0_keeps_dead_members_out() {
-    isolated(|host| dead_members_stay_out(host, &haproxy_version("3.0")));
-}
-
-#[test]
-fn haproxy_2_2_keeps_sticky_clients() {
-    isolated(|host| sticky_clients_keep_their_members(host, &haproxy_version("2.2")));
-}
-
-#[test]
-fn haproxy_3_0_keeps_sticky_clients() {
-    isolated(|host| sticky_clients_keep_their_members(host, &haproxy_version("3.0")));
-}
+on_each_haproxy!(dead_members_stay_out, sticky_clients_keep_their_members);
 
 /// It closes idle connections when it is replaced, so keep-alive is left out.
 #[test]
@@ -71,4 +53,9 @@ fn haproxy_2_2_fails_no_request_on_a_new_connection() {
 #[test]
 fn haproxy_3_0_fails_no_request() {
     isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("3.0"), 24, &[true, false]));
+}
+
+#[test]
+fn the_newest_haproxy_fails_no_request() {
+    isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("newest"), 24, &[true, false]));
 }

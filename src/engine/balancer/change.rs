@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tracing::{info, warn};
 
+use super::admission::Strictness;
 use super::leftovers::{replaced_ports, without_addresses};
 use super::{Balancer, NetworkState, Phase};
 use crate::engine::Shared;
@@ -23,13 +24,6 @@ use crate::store::{Change, Leftover};
 
 /// A build that takes longer is waiting for something, not using a core, and lets the next one begin.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Strictness {
-    /// Any fault refuses the draft, and its refusals are taken as already settled.
-    Whole,
-    EachObject,
-}
 
 impl Balancer {
     pub(super) async fn apply(
@@ -77,35 +71,11 @@ impl Balancer {
         Ok(())
     }
 
-    /// If haproxy rejects what validation let through, the objects at fault are found and refused like any other.
-    async fn serve(&mut self, shared: &Shared, mut draft: Draft, strictness: Strictness) -> Result<(), ApplyError> {
-        let unsupported = |lb: &LoadBalancer| shared.haproxy.unsupported(lb);
-        if strictness == Strictness::Whole {
-            let Draft { model, refusals } = draft;
-            if let Some(fault) = [model.faults(), unsupported(&model.load_balancer)].concat().first() {
-                return Err(ApplyError::Refused(format!("{}: {fault}", fault.object)));
-            }
-            return self.converge(shared, Effective { model, refusals }).await;
-        }
-        // Each round stands an object in or leaves it out, so the loop ends.
-        loop {
-            let wanted = model::effective(draft.clone(), self.record.model.as_deref(), unsupported);
-            let wanted = wanted.map_err(|refusal| ApplyError::Refused(refusal.reason))?;
-            let lb = wanted.model.load_balancer.clone();
-            let reason = match self.converge(shared, wanted).await {
-                Err(ApplyError::Refused(reason)) => reason,
-                other => return other,
-            };
-            let mut culprits = shared.haproxy.culprits(lb, self.directory.clone()).await?;
-            culprits.retain(|new| draft.refusals.iter().filter(|old| old.object == new.object).count() < 2);
-            if culprits.is_empty() {
-                return Err(ApplyError::Refused(reason));
-            }
-            draft.refusals.extend(culprits);
-        }
-    }
-
-    async fn converge(&mut self, shared: &Shared, Effective { model, refusals }: Effective) -> Result<(), ApplyError> {
+    pub(super) async fn converge(
+        &mut self,
+        shared: &Shared,
+        Effective { model, refusals }: Effective,
+    ) -> Result<(), ApplyError> {
         let (began, old, lb) = (Instant::now(), self.record.model.clone(), &model.load_balancer);
         let replaced = old.as_deref().map(|old| replaced_ports(old, &model)).unwrap_or_default();
         let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
@@ -128,7 +98,7 @@ impl Balancer {
         let layout = |in_force| Layout { forwards_udp, ..Layout::adding_to(&interim, &earlier, in_force) };
         let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout(&replaced)).await?;
         self.namespace = Some(namespace.clone());
-        let down = self.probe(&namespace, lb);
+        let down = self.probe_for_change(&namespace, lb).await;
         let old_vips = old.iter().flat_map(|old| &old.load_balancer.vips);
         let leaving: Vec<_> =
             old_vips.filter(|old| lb.vip_addresses().all(|vip| vip != old.cidr.ip())).cloned().collect();

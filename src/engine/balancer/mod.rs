@@ -2,8 +2,10 @@
 //!
 //! `change` takes the parts from one model to the next, and `upkeep` holds them to the recorded one.
 
+mod admission;
 mod change;
 mod leftovers;
+mod probing;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -12,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tracing::{info, warn};
 
-use self::change::Strictness;
+use self::admission::Strictness;
 use super::Shared;
 use super::source::{ApplyError, Report, Want};
 use super::view::{Remarks, View};
@@ -175,6 +177,7 @@ impl Balancer {
             is_built: self.namespace.is_some(),
             haproxy_serves: self.proxy.is_serving(),
             host_error: self.change_error.clone().or_else(|| self.proxy.trouble()).or(self.upkeep_error.clone()),
+            host_warnings: self.proxy.warnings(),
             remarks: self.remarks.clone(),
             leftover_ports: self.leftover_ports(),
             total: self.ledger.grand_total(),

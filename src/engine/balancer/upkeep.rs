@@ -8,8 +8,8 @@ use tracing::{debug, error, info, warn};
 use super::{Balancer, LEDGER, NetworkState, Phase};
 use crate::engine::Shared;
 use crate::haproxy::Goal;
-use crate::model::{Id, LoadBalancer, MemberHealth};
-use crate::net::{Layout, Namespace};
+use crate::model::{Id, MemberHealth};
+use crate::net::Layout;
 use crate::store;
 
 impl Balancer {
@@ -77,17 +77,6 @@ impl Balancer {
         let network = shared.net.converge(&self.id, Layout::keeping(model, &self.leftover_ports())).await?;
         (self.namespace, self.network) = (Some(network.namespace), NetworkState::AsRecorded);
         Ok(network.steps)
-    }
-
-    /// Runs the probes that the model asks for, and gives the members that they have found dead.
-    pub(super) fn probe(&mut self, namespace: &Namespace, lb: &LoadBalancer) -> BTreeSet<Id> {
-        self.probes.converge(namespace, lb, &self.members);
-        let dead = self.probes.health().into_iter().filter(|(_, health)| health.down);
-        let down: BTreeSet<Id> = dead.map(|(member, _)| member).collect();
-        if !down.iter().eq(&self.record.probed_down) {
-            self.edit_record().probed_down = down.iter().cloned().collect();
-        }
-        down
     }
 
     /// Reads health and counters. What cannot be read keeps its last value.

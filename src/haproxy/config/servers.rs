@@ -70,6 +70,8 @@ fn shared_arguments(backend: &Backend, files: &mut TlsFiles) -> String {
     });
     if let Some(reencryption) = &pool.tls {
         words += &tls::server_options(reencryption, files);
+        // As in Octavia, members are asked for the name that the client asked for, and verified against it.
+        words += " sni ssl_fc_sni";
     }
     if let Some(monitor) = own_monitor(pool) {
         words += &format!(" check inter {}s rise {} fall {}", monitor.delay, monitor.rise, monitor.fall);

@@ -44,8 +44,7 @@ pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
 }
 
 pub fn server_options(reencryption: &Reencryption, files: &mut TlsFiles) -> String {
-    // As in Octavia, members are asked for the name that the client asked for, and verified against it.
-    let mut words = format!(" ssl sni ssl_fc_sni{}", negotiation(&reencryption.options));
+    let mut words = format!(" ssl{}", negotiation(&reencryption.options));
     match &reencryption.trust {
         Some(trust) => words += &format!(" verify required{}", trust_options(trust, files)),
         None => words += " verify none",

@@ -180,6 +180,11 @@ impl Proxy {
         self.supervisor.trouble().or_else(|| (self.silences() > 0).then(|| RuntimeError::Silent.to_string()))
     }
 
+    /// Where haproxy falls short of the model.
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.clone()
+    }
+
     /// The names of the processes that may still carry connections of an earlier model: those that drain, and the
     /// serving one while a removed member is in use, as of the last observation.
     pub fn finishing(&self) -> Vec<String> {

@@ -19,6 +19,26 @@ pub fn haproxy_version(version: &str) -> String {
     format!("[haproxy]\nbinary = {path}\n")
 }
 
+/// Makes an isolated test of `fn(host: &Host, haproxy: &str)` for each tested haproxy. `haproxy` is the setting that
+/// selects it, for `Agent::start`.
+macro_rules! on_each_haproxy {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::support::on_each_haproxy!(@ $test, haproxy_2_2, &$crate::support::haproxy_version("2.2"));
+            $crate::support::on_each_haproxy!(@ $test, installed_haproxy, "[haproxy]\n");
+            $crate::support::on_each_haproxy!(@ $test, haproxy_3_0, &$crate::support::haproxy_version("3.0"));
+            $crate::support::on_each_haproxy!(@ $test, newest_haproxy, &$crate::support::haproxy_version("newest"));
+        }
+    )+};
+    (@ $test:ident, $name:ident, $setting:expr) => {
+        #[test]
+        fn $name() {
+            $crate::support::isolated(|host| super::$test(host, $setting));
+        }
+    };
+}
+pub(crate) use on_each_haproxy;
+
 impl Agent {
     /// Waits until the load balancer has one process, which the pid file names, and returns it.
     #[track_caller]

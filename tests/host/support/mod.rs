@@ -26,6 +26,7 @@ mod member;
 mod mirror;
 mod ovs;
 mod pki;
+mod servers;
 mod shell;
 mod wait;
 
@@ -41,5 +42,6 @@ pub use member::*;
 pub use mirror::*;
 pub use ovs::*;
 pub use pki::*;
+pub use servers::*;
 pub use shell::*;
 pub use wait::*;

@@ -1,0 +1,1 @@
+//! A rule guards what it appears to guard.

@@ -1,0 +1,1 @@
+//! UDP under load, and members that only the agent checks.
