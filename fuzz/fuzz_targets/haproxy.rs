@@ -83,6 +83,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let (stats, layout) = (stats::Stats::parse(text), Layout::parse(text));
     assert!(layout.resembles(&layout));
     layout.global("maxconn");
-    let states = carry::server_states(&layout, &layout, &stats.servers, &Default::default());
-    assert!(states.lines().count() <= 1 + layout.servers.len());
+    let states = carry::server_states(&layout, Some(&stats.servers), |_| false, &Default::default());
+    assert!(states.file.lines().count() <= 1 + layout.servers.len());
 });

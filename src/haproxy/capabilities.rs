@@ -73,6 +73,11 @@ impl Capabilities {
         self.since(2, 6)
     }
 
+    /// A check over TLS asks for the name in its `Host` header unless told not to.
+    pub fn takes_sni_from_host(&self) -> bool {
+        self.since(3, 3)
+    }
+
     /// The built-in HTTP client loads the system's CAs unless told not to.
     pub fn http_client_verifies(&self) -> bool {
         self.tls && self.since(2, 6)

@@ -7,32 +7,48 @@ use std::net::IpAddr;
 use super::config::names::pool_of;
 use super::layout::{Layout, Target};
 use super::runtime::{RuntimeError, Session};
-use super::stats::{ServerStats, State};
+use super::stats::{self, ServerStats, State};
 use crate::model::{Id, Persistence, Pool, PoolProtocol};
 
-/// The server state file for `new`.
-///
+/// The server state file for a new process, and the servers that join with it.
+pub struct ServerStates {
+    pub file: String,
+    pub joining: BTreeSet<Target>,
+}
+
 /// haproxy's own dump would override a changed port and keep a lifted maintenance. So every value here comes from the
 /// new configuration, except the check results of members whose address and port are the same.
-pub fn server_states(old: &Layout, new: &Layout, seen: &[ServerStats], withheld: &BTreeSet<Id>) -> String {
+///
+/// A checked member that was not `seen` is down until it passes one check, and so is a dead one that `is_new`.
+/// With `seen` unknown, every member is given the benefit of the doubt.
+pub fn server_states(
+    new: &Layout,
+    seen: Option<&[ServerStats]>,
+    is_new: impl Fn(&ServerStats) -> bool,
+    withheld: &BTreeSet<Id>,
+) -> ServerStates {
     const STOPPED: u8 = 0;
     const RUNNING: u8 = 2;
     const CHECK_CONFIGURED_AND_ENABLED: u8 = 6;
-    let seen: BTreeMap<_, _> = seen.iter().map(|stats| ((&*stats.backend, &*stats.name), stats)).collect();
+    let seen = seen.map(stats::by_member);
     let withheld: BTreeSet<&str> = withheld.iter().map(|id| &**id).collect();
-    let mut file = String::from("1\n");
+    let (mut file, mut joining) = (String::from("1\n"), BTreeSet::new());
 
     for (target @ Target { backend, name }, server) in new.servers.iter().filter(|(_, server)| !server.disabled) {
         let Some(endpoint) = server.endpoint() else { continue };
         let checked = server.has("check");
-        let unmoved = old.servers.get(target).is_some_and(|old| old.endpoint() == Some(endpoint));
-        let last_result = seen.get(&(&**backend, &**name)).filter(|_| checked && unmoved).map(|s| (s.state, s.health));
         let (rise, fall) = (server.number("rise").unwrap_or(2).max(1), server.number("fall").unwrap_or(3).max(1));
-        let (state, maintenance, health) = match last_result {
+        let (state, maintenance, health) = match seen.as_ref().filter(|_| checked).map(|it| it.find(name, endpoint)) {
             _ if withheld.contains(&**name) => (STOPPED, 1, 0),
-            Some((State::Down, Some(health))) => (STOPPED, 0, health.min(rise - 1)),
-            Some((State::Up, Some(health))) => (RUNNING, 0, health.clamp(rise, rise.saturating_add(fall - 1))),
-            _ => continue,
+            Some(Some(&ServerStats { state: State::Up, health: Some(health), .. })) => {
+                (RUNNING, 0, health.clamp(rise, rise.saturating_add(fall - 1)))
+            }
+            None | Some(Some(ServerStats { state: State::Up, .. })) => continue,
+            Some(Some(dead)) if !is_new(dead) => (STOPPED, 0, dead.health.unwrap_or(0).min(rise - 1)),
+            Some(_) => {
+                joining.insert(target.clone());
+                (STOPPED, 0, rise - 1)
+            }
         };
         let check = if checked { CHECK_CONFIGURED_AND_ENABLED } else { 0 };
         let (weight, port) = (server.weight, endpoint.port());
@@ -42,7 +58,7 @@ pub fn server_states(old: &Layout, new: &Layout, seen: &[ServerStats], withheld:
             "0 {backend} 0 {name} - {state} {maintenance} {weight} {weight} 0 1 0 {health} {check} 0 0 0 - {port} -"
         );
     }
-    file
+    ServerStates { file, joining }
 }
 
 /// Whether the pool remembers its clients in a stick table.
@@ -157,43 +173,39 @@ mod tests {
     use crate::model::example::{self, id};
 
     #[test]
-    fn check_results_are_carried_only_for_checked_members_that_have_not_moved() {
-        let names = ["dead", "well", "moved", "unchecked", "enabled", "pinged"];
-        let old = names.map(|name| format!("server {name} 192.0.2.1:80 check\n")).concat();
-        let old = format!("backend web\n{old}");
+    fn check_results_are_carried_and_a_member_without_one_needs_one_pass() {
         let new = "backend web
             server dead 192.0.2.1:80 weight 5 check
             server well 192.0.2.1:80 check rise 1 fall 2
             server moved 192.0.2.1:81 check
             server unchecked 192.0.2.1:80
             server enabled 192.0.2.1:80 check
+            server newly-checked 192.0.2.1:80 check
             server pinged 192.0.2.1:80";
-        let seen = names.map(|name| ServerStats {
-            backend: "web".into(),
-            name: name.into(),
-            state: match name {
-                "well" => State::Up,
-                "enabled" => State::Maintenance,
-                _ => State::Down,
-            },
-            health: Some(if name == "well" { 4 } else { 0 }),
-            last_check: None,
-            traffic: Default::default(),
-        });
+        let seen = Stats::parse(
+            "# pxname,svname,type,status,check_health,addr\n\
+             web,dead,2,DOWN,0,192.0.2.1:80\nother,well,2,UP,4,192.0.2.1:80\nweb,moved,2,UP,4,192.0.2.1:80\n\
+             web,unchecked,2,DOWN,0,192.0.2.1:80\nweb,enabled,2,MAINT,,192.0.2.1:80\n\
+             web,newly-checked,2,no check,,192.0.2.1:80\nweb,pinged,2,DOWN,0,192.0.2.1:80",
+        );
+        let states = server_states(&Layout::parse(new), Some(&seen.servers), |_| false, &[id("pinged")].into());
         assert_eq!(
-            server_states(&Layout::parse(&old), &Layout::parse(new), &seen, &[id("pinged")].into()),
+            states.file,
             "1\n\
              0 web 0 dead - 0 0 5 5 0 1 0 0 6 0 0 0 - 80 -\n\
+             0 web 0 enabled - 0 0 1 1 0 1 0 1 6 0 0 0 - 80 -\n\
+             0 web 0 moved - 0 0 1 1 0 1 0 1 6 0 0 0 - 81 -\n\
              0 web 0 pinged - 0 1 1 1 0 1 0 0 0 0 0 0 - 80 -\n\
              0 web 0 well - 2 0 1 1 0 1 0 2 6 0 0 0 - 80 -\n"
         );
+        assert_eq!(states.joining.iter().map(|target| &*target.name).collect::<Vec<_>>(), ["enabled", "moved"]);
     }
 
     #[test]
     fn the_largest_rise_and_fall_do_not_overflow() {
         let layout = Layout::parse("backend web\nserver m 192.0.2.1:80 check rise 4294967295 fall 4294967295");
         let seen = Stats::parse("# pxname,svname,type,status,check_health\nweb,m,2,UP,1").servers;
-        assert!(server_states(&layout, &layout, &seen, &BTreeSet::new()).contains(" 4294967295 "));
+        assert!(server_states(&layout, Some(&seen), |_| false, &BTreeSet::new()).file.contains(" 4294967295 "));
     }
 
     #[test]

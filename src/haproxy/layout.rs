@@ -76,7 +76,17 @@ impl<'a> Layout<'a> {
     }
 
     pub fn frontends(&self) -> BTreeSet<&'a str> {
-        self.sections.iter().filter_map(|section| section.header.strip_prefix("frontend ")).collect()
+        self.listeners().map(|(name, _)| name).collect()
+    }
+
+    pub fn listeners(&self) -> impl Iterator<Item = (&'a str, &Section<'a>)> {
+        self.sections.iter().filter_map(|section| Some((section.header.strip_prefix("frontend ")?, section)))
+    }
+
+    pub fn http_ports(&self) -> BTreeMap<String, u16> {
+        let port = |line: &&str| line.strip_prefix("bind ")?.split(' ').next()?.rsplit(':').next()?.parse().ok();
+        let http = self.listeners().filter(|(_, section)| section.lines.contains(&"mode http"));
+        http.filter_map(|(name, section)| Some((name.to_owned(), section.lines.iter().find_map(port)?))).collect()
     }
 
     /// Whether this file, which the Python agent wrote, has the same listeners and enabled members as `ours`.
@@ -87,6 +97,14 @@ impl<'a> Layout<'a> {
             enabled.map(|(at, s)| (at.name.clone(), s.endpoint(), s.weight, s.has("check"), s.has("cookie"))).collect()
         };
         self.frontends() == ours.frontends() && members(self) == members(ours)
+    }
+}
+
+impl<'a> Section<'a> {
+    /// Those that a frontend sends traffic to.
+    pub fn backends(&self) -> impl Iterator<Item = &'a str> {
+        let named = |line: &&'a str| line.strip_prefix("use_backend ").or(line.strip_prefix("default_backend "));
+        self.lines.iter().filter_map(named).filter_map(|rest| rest.split(' ').next())
     }
 }
 
@@ -115,6 +133,15 @@ impl Server {
 
     pub fn has(&self, option: &str) -> bool {
         self.options.iter().any(|word| word == option)
+    }
+
+    /// Whether traffic goes to the same place in the same way. A check's options come last.
+    pub fn is_reached_like(&self, other: &Self) -> bool {
+        fn transport(server: &Server) -> impl Iterator<Item = &String> {
+            let is_first = |word: &&String| *word == "ssl" || word.starts_with("send-proxy");
+            server.options.iter().skip_while(move |word| !is_first(word)).take_while(|word| *word != "check")
+        }
+        self.endpoint() == other.endpoint() && transport(self).eq(transport(other))
     }
 
     pub fn number(&self, option: &str) -> Option<u32> {

@@ -16,6 +16,9 @@ pub enum Command {
     /// The server is born in maintenance, with its check off.
     Add(Target, Server),
     StartChecking(Target),
+    /// As if it had failed its checks, or passed them.
+    HoldBack(Target),
+    Admit(Target),
     Weigh(Target, u16),
     Enable(Target),
     Disable(Target),
@@ -26,12 +29,16 @@ impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Add(target, server) => {
-                write!(f, "add server {target} {} weight {}", server.address, server.weight)?;
+                // A server in a file has these by default. Without them, 2.6 reuses no connection.
+                const REUSE: &str = "pool-max-conn -1 pool-purge-delay 5s max-reuse -1";
+                write!(f, "add server {target} {} weight {} {REUSE}", server.address, server.weight)?;
                 let escape = |word: &str| word.replace('\\', "\\\\").replace(' ', "\\ ").replace(';', "\\;");
                 let mut words = server.options.iter().map(String::as_str).chain(implied_check_options(server));
                 words.try_for_each(|word| write!(f, " {}", escape(word)))
             }
             Self::StartChecking(target) => write!(f, "enable health {target}"),
+            Self::HoldBack(target) => write!(f, "set server {target} health down"),
+            Self::Admit(target) => write!(f, "set server {target} health up"),
             Self::Weigh(target, weight) => write!(f, "set server {target} weight {weight}"),
             Self::Enable(target) => write!(f, "set server {target} state ready"),
             Self::Disable(target) => write!(f, "set server {target} state maint"),
@@ -60,11 +67,32 @@ impl Command {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+/// Capacity is added before any is taken away, so that the pool is never empty on the way.
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct LiveUpdate {
-    pub commands: Vec<Command>,
-    /// What is retired once they have run.
+    pub gains: Vec<Command>,
+    /// The checked servers that are to take traffic, each through `join`.
+    pub joining: BTreeMap<Target, Server>,
+    pub losses: Vec<Command>,
+    /// What is retired afterwards.
     pub retired: Retired,
+}
+
+impl LiveUpdate {
+    pub fn is_empty(&self) -> bool {
+        self.gains.is_empty() && self.joining.is_empty() && self.losses.is_empty()
+    }
+}
+
+/// Adds a server that is checked at once, and gets no traffic meanwhile: haproxy takes an enabled one for healthy.
+pub fn join(target: &Target, server: &Server) -> [Command; 5] {
+    [
+        Command::Add(target.clone(), Server { weight: 0, ..server.clone() }),
+        Command::StartChecking(target.clone()),
+        Command::Enable(target.clone()),
+        Command::HoldBack(target.clone()),
+        Command::Weigh(target.clone(), server.weight),
+    ]
 }
 
 /// The commands that turn a process running `old` into one running `new`, or the reason why it takes a reload.
@@ -72,24 +100,31 @@ pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabi
     if old.sections != new.sections {
         return Err(difference(&old.sections, &new.sections));
     }
-    // Capacity is added before any is taken away, so that the pool is never empty on the way.
-    let (mut gains, mut losses) = (Vec::new(), Vec::new());
-    let mut retired = retired.clone();
+    let mut update = LiveUpdate { retired: retired.clone(), ..LiveUpdate::default() };
+    let LiveUpdate { gains, joining, losses, retired } = &mut update;
+    let has_defaults = new.sections.iter().flat_map(|it| &it.lines).any(|line| line.starts_with("default-server"));
 
     for (target, wanted) in &new.servers {
         let revived = retired.remove(target);
-        let Some(present) = old.servers.get(target).or(revived.as_ref()) else {
-            can_add(wanted, capabilities)?;
-            gains.push(Command::Add(target.clone(), wanted.clone()));
-            gains.extend(wanted.has("check").then(|| Command::StartChecking(target.clone())));
-            gains.extend((!wanted.disabled).then(|| Command::Enable(target.clone())));
-            continue;
-        };
-        if (&present.address, &present.options) != (&wanted.address, &wanted.options) {
+        let present = old.servers.get(target).or(revived.as_ref());
+        if present.is_some_and(|present| (&present.address, &present.options) != (&wanted.address, &wanted.options)) {
             return Err(format!("member {} changed in more than its weight and state", target.name));
         }
+        let joins = wanted.has("check") && !wanted.disabled && present.is_none_or(|present| present.disabled);
+        let Some(present) = present.filter(|_| !joins) else {
+            can_add(wanted, has_defaults, capabilities)?;
+            if joins {
+                // One that is only enabled would wait for its next turn to be checked.
+                gains.extend(present.map(|_| Command::Delete(target.clone())));
+                joining.insert(target.clone(), wanted.clone());
+            } else {
+                gains.push(Command::Add(target.clone(), wanted.clone()));
+                gains.extend((!wanted.disabled).then(|| Command::Enable(target.clone())));
+            }
+            continue;
+        };
         if present.weight != wanted.weight {
-            let group = if wanted.weight == 0 && !present.disabled { &mut losses } else { &mut gains };
+            let group = if wanted.weight == 0 && !present.disabled { &mut *losses } else { &mut *gains };
             group.push(Command::Weigh(target.clone(), wanted.weight));
         }
         match (present.disabled, wanted.disabled) {
@@ -103,16 +138,17 @@ pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabi
         losses.extend((!server.disabled).then(|| Command::Disable(target.clone())));
         retired.insert(target.clone(), Server { disabled: true, ..server.clone() });
     }
-    gains.append(&mut losses);
-    Ok(LiveUpdate { commands: gains, retired })
+    Ok(update)
 }
 
-fn can_add(server: &Server, capabilities: &Capabilities) -> Result<(), String> {
+fn can_add(server: &Server, has_defaults: bool, capabilities: &Capabilities) -> Result<(), String> {
     let version = capabilities.version;
     if !capabilities.dynamic_servers() {
         Err(format!("haproxy {version} cannot add a member while it runs"))
     } else if server.has("cookie") && !capabilities.dynamic_cookies() {
         Err(format!("haproxy {version} cannot add a member with a persistence cookie while it runs"))
+    } else if has_defaults {
+        Err("a member that is added while haproxy runs would miss the templates' `default-server`".to_owned())
     } else {
         Ok(())
     }

@@ -8,5 +8,6 @@ mod live;
 mod proxy;
 mod runtime;
 mod stats;
+mod succession;
 
 pub use proxy::{Goal, Installation, Proxy, Rejected};

@@ -89,6 +89,8 @@ pub struct Session {
 pub struct Info {
     pub pid: u32,
     pub stopping: bool,
+    /// Of clients.
+    pub connections: u32,
 }
 
 impl Info {
@@ -98,7 +100,7 @@ impl Info {
             let value = reply.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok());
             value.ok_or_else(|| io::Error::other(format!("`show info` lacks {name}")))
         };
-        Ok(Self { pid: number("Pid")?, stopping: number("Stopping")? != 0 })
+        Ok(Self { pid: number("Pid")?, stopping: number("Stopping")? != 0, connections: number("CurrConns")? })
     }
 }
 
@@ -106,6 +108,21 @@ impl Session {
     /// The reply, without the blank space around it. After an error the session is of no more use.
     pub async fn ask(&mut self, command: &str) -> Result<String> {
         self.exchange(command, Some(PROMPT)).await
+    }
+
+    /// Commands whose replies do not matter, without waiting for each.
+    pub async fn tell(&mut self, commands: &[String]) -> Result<()> {
+        // So few that neither direction of the socket fills up.
+        for batch in commands.chunks(100) {
+            within(self.patience, self.stream.write_all((batch.join("\n") + "\n").as_bytes())).await?;
+            let mut replies = Vec::new();
+            while replies.windows(PROMPT.len()).filter(|window| *window == PROMPT).count() < batch.len() {
+                if within(self.patience, self.stream.read_buf(&mut replies)).await? == 0 || replies.len() > 1 << 20 {
+                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+                }
+            }
+        }
+        Ok(())
     }
 
     pub async fn info(&mut self) -> Result<Info> {

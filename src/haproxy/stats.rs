@@ -1,7 +1,11 @@
 //! The reply to `show stat`.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
 use parking_lot::Mutex;
 
+use super::layout::Target;
 use crate::model::{Counters, Id};
 
 pub const OF_LISTENERS: &str = "show stat -1 1 -1";
@@ -17,12 +21,50 @@ pub struct Stats {
 pub struct ServerStats {
     pub backend: String,
     pub name: String,
+    /// The Python agent's socket does not show it.
+    pub endpoint: Option<SocketAddr>,
     pub state: State,
     /// haproxy's count towards `rise` and `fall`, for a server that it checks.
     pub health: Option<u32>,
     /// `None` until this process has finished a check.
     pub last_check: Option<String>,
+    /// Whether that one succeeded.
+    pub has_passed: bool,
+    pub first_check: FirstCheck,
     pub traffic: Counters,
+}
+
+/// Of this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FirstCheck {
+    NotBegun,
+    UnderWay,
+    Done,
+}
+
+impl ServerStats {
+    pub fn target(&self) -> Target {
+        Target { backend: self.backend.clone(), name: self.name.clone() }
+    }
+}
+
+/// The servers that are not in maintenance, by their members' ids. A member may be in several backends.
+pub struct ByMember<'a>(BTreeMap<&'a str, Vec<&'a ServerStats>>);
+
+pub fn by_member(servers: &[ServerStats]) -> ByMember<'_> {
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for server in servers.iter().filter(|server| server.state != State::Maintenance) {
+        found.entry(&*server.name).or_default().push(server);
+    }
+    ByMember(found)
+}
+
+impl<'a> ByMember<'a> {
+    /// The least healthy. What was found at another address says nothing of this one.
+    pub fn find(&self, member: &str, endpoint: SocketAddr) -> Option<&'a ServerStats> {
+        let same = self.0.get(member)?.iter().filter(|server| server.endpoint.is_none_or(|seen| seen == endpoint));
+        same.min_by_key(|server| (server.state == State::Up, server.health.unwrap_or(u32::MAX))).copied()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +74,7 @@ pub enum State {
     Maintenance,
 }
 
-const COLUMNS: [&str; 13] = [
+const COLUMNS: [&str; 14] = [
     "# pxname",
     "svname",
     "type",
@@ -46,6 +88,7 @@ const COLUMNS: [&str; 13] = [
     "check_desc",
     "check_code",
     "check_health",
+    "addr",
 ];
 
 impl Stats {
@@ -59,8 +102,22 @@ impl Stats {
         for line in lines {
             row.clear();
             row.extend(fields(line).take(needed));
-            let [proxy, name, kind, status, active, total, bytes_in, bytes_out, errors, check, words, code, health] =
-                positions.map(|position| position.and_then(|position| row.get(position).copied()).unwrap_or_default());
+            let [
+                proxy,
+                name,
+                kind,
+                status,
+                active,
+                total,
+                bytes_in,
+                bytes_out,
+                errors,
+                check,
+                words,
+                code,
+                health,
+                addr,
+            ] = positions.map(|position| position.and_then(|position| row.get(position).copied()).unwrap_or_default());
             let count = |field: &str| field.parse().unwrap_or(0);
             let traffic = Counters {
                 active_connections: count(active),
@@ -69,6 +126,8 @@ impl Stats {
                 bytes_out: count(bytes_out),
                 request_errors: count(errors),
             };
+            let result = check.trim_start_matches("* ");
+            let is_checked = !matches!(result, "" | "INI" | "UNK");
             match kind {
                 "0" => stats.listeners.extend(proxy.parse().ok().map(|id| (id, traffic))),
                 "2" => stats.servers.push(ServerStats {
@@ -81,10 +140,14 @@ impl Stats {
                         _ => State::Up,
                     },
                     health: health.parse().ok(),
-                    last_check: match (check.trim_start_matches("* "), code) {
-                        ("" | "INI" | "UNK", _) => None,
-                        (_, "" | "0") => Some(words.to_owned()),
-                        _ => Some(format!("{words} ({code})")),
+                    endpoint: addr.parse().ok(),
+                    last_check: is_checked
+                        .then(|| if matches!(code, "" | "0") { words.to_owned() } else { format!("{words} ({code})") }),
+                    has_passed: result.contains("OK"),
+                    first_check: match (is_checked, result == check) {
+                        (true, _) => FirstCheck::Done,
+                        (false, true) => FirstCheck::NotBegun,
+                        (false, false) => FirstCheck::UnderWay,
                     },
                     traffic,
                 }),

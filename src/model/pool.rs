@@ -171,6 +171,11 @@ impl Pool {
         self.enabled_monitor().is_some_and(|monitor| self.protocol == PoolProtocol::Udp || monitor.check == Check::Ping)
     }
 
+    /// The monitor, if it is one that haproxy runs.
+    pub fn monitor_of_haproxy(&self) -> Option<&Monitor> {
+        self.enabled_monitor().filter(|_| !self.is_probed_by_agent())
+    }
+
     pub(super) fn check(&self, judge: &mut Judge) {
         let is_udp = self.protocol == PoolProtocol::Udp;
         let reason = "LEAST_CONNECTIONS cannot balance UDP: nftables cannot compare members' flows; use ROUND_ROBIN";
@@ -233,6 +238,13 @@ impl Member {
 }
 
 impl Monitor {
+    pub fn http(&self) -> Option<&HttpCheck> {
+        match &self.check {
+            Check::Http(http) | Check::Https(http) => Some(http),
+            _ => None,
+        }
+    }
+
     pub(super) fn check(&self, judge: &mut Judge, pool: &Pool) {
         let longest = LONGEST_MILLISECONDS / 1000;
         for (field, seconds) in [("delay", self.delay), ("timeout", self.timeout)] {
@@ -247,7 +259,7 @@ impl Monitor {
         } else {
             judge.require(self.check != Check::UdpConnect, "type", "UDP-CONNECT checks only a UDP pool");
         }
-        if let Check::Http(check) | Check::Https(check) = &self.check {
+        if let Some(check) = self.http() {
             let can_be_sent = check.domain_name.is_none() || check.version == HttpVersion::Http11;
             judge.require(can_be_sent, "domain_name", "needs http_version 1.1");
         }

@@ -10,16 +10,21 @@ use rustix::fs::{Mode, OFlags, openat};
 /// What a namespace needs before its devices arrive. A new one inherits the host's IPv4 settings, whatever they are.
 pub(super) fn prepare_namespace() -> Result<()> {
     set(
-        "ipv4/conf",
+        "ipv4",
         &[
             // A client on a member network arrives by the VIP's port.
-            ("all/rp_filter", "0"),
-            ("default/rp_filter", "0"),
+            ("conf/all/rp_filter", "0"),
+            ("conf/default/rp_filter", "0"),
             // Each port speaks for its own addresses only.
-            ("all/arp_ignore", "1"),
-            ("all/arp_announce", "2"),
+            ("conf/all/arp_ignore", "1"),
+            ("conf/all/arp_announce", "2"),
             // Removing one VIP keeps the others of its subnet.
-            ("all/promote_secondaries", "1"),
+            ("conf/all/promote_secondaries", "1"),
+            // Each connection to a member needs a port, also over IPv6, and finding one is slow once half are taken.
+            ("ip_local_port_range", "1024\t65535"),
+            // Closed connections give theirs up after a second, or if the member sends no timestamps, beyond this many.
+            ("tcp_tw_reuse", "1"),
+            ("tcp_max_tw_buckets", "16384"),
         ],
     )?;
     set(

@@ -137,12 +137,14 @@ options! {
         [haproxy] template_dir: Option<PathBuf> = "", optional(absolute_path);
         /// Threads of a load balancer that does not ask for a number.
         [haproxy] threads: u16 = "1", number(1..=64);
-        /// Connections that a listener with no limit adds to its load balancer's. Each 1,000 take about 0.1 MiB idle.
-        [haproxy] max_connections: u32 = "2000", number(1..=10_000_000);
-        /// How many replaced processes of one load balancer may be finishing their connections.
-        [haproxy] max_draining_processes: usize = "8", number(1..=1000);
-        /// Seconds that a replaced process has to finish its connections.
-        [haproxy] max_draining_time: Duration = "3600", interval;
+        /// Connections of a listener with no limit, as far as descriptors allow.
+        [haproxy] max_connections: u32 = "50000", number(1..=10_000_000);
+        /// Memory that one load balancer's replaced processes may hold, beyond what their connections need.
+        [haproxy] max_draining_memory: u64 = "1G", bytes;
+        /// How many replaced processes of one load balancer may be finishing their connections. If empty, any number.
+        [haproxy] max_draining_processes: Option<usize> = "", optional(number(1..=1000));
+        /// Seconds that a replaced process has to finish its connections. If empty, as long as they last.
+        [haproxy] max_draining_time: Option<Duration> = "", optional(interval);
         /// Seconds that haproxy has to answer the agent. One that fails to twice in a row is replaced.
         [haproxy] answer_timeout: Duration = "5", interval;
         /// Under systemd, the memory limit of each load balancer, such as 512M.

@@ -2,12 +2,15 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::time::Duration;
 
+use procfs::{FromRead, process::StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions, pidfd_getfd, pidfd_open, pidfd_send_signal, waitid,
+};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -64,6 +67,28 @@ impl Process {
         // This fails only while the runtime shuts down, which says nothing of the process.
         if self.pidfd.readable().await.is_err() {
             std::future::pending::<()>().await;
+        }
+    }
+
+    /// The memory that is its alone, or 0 once it has gone.
+    pub fn private_bytes(&self) -> u64 {
+        let memory = StatM::from_file(format!("/proc/{}/statm", self.pid));
+        memory.map_or(0, |pages| pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+    }
+
+    /// The numbers of its open files. None once it has gone.
+    pub fn descriptors(&self) -> io::Result<Vec<RawFd>> {
+        match fs::read_dir(format!("/proc/{}/fd", self.pid)) {
+            Err(_) if self.has_exited() => Ok(Vec::new()),
+            listed => Ok(listed?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()),
+        }
+    }
+
+    /// One of its open files, unless it has been closed.
+    pub fn copy_of(&self, descriptor: RawFd) -> io::Result<Option<OwnedFd>> {
+        match pidfd_getfd(&self.pidfd, descriptor, PidfdGetfdFlags::empty()) {
+            Err(Errno::BADF | Errno::SRCH) => Ok(None),
+            copied => Ok(Some(copied?)),
         }
     }
 

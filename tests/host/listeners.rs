@@ -119,7 +119,7 @@ fn each_timeout_belongs_to_its_listener_even_with_a_shared_pool() {
             ("TCP", 10, "echo", "timeout_client_data"),
             ("HTTP", 20, "silent", "timeout_member_data"),
             ("HTTP", 30, "unreachable", "timeout_member_connect"),
-            ("TCP", 40, "echo", "timeout_tcp_inspect"),
+            ("HTTPS", 40, "echo", "timeout_tcp_inspect"),
         ]
         .into_iter()
         .flat_map(|(protocol, port, pool, name)| {

@@ -9,7 +9,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Diagnosis;
 
-const OLDEST_KERNEL: (u32, u32) = (5, 3);
+const OLDEST_KERNEL: (u32, u32) = (5, 6);
 const LEAST_FREE_BYTES: u64 = 16 << 20;
 /// Its namespace, netlink sockets and process handles, with room for a change.
 const DESCRIPTORS_PER_BALANCER: u64 = 8;

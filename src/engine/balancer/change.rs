@@ -57,6 +57,9 @@ impl Balancer {
             return result;
         }
         self.upkeep_error = None;
+        if self.proxy.await_first_checks().await {
+            self.observe().await;
+        }
         Ok(self.save_record().await?)
     }
 
@@ -108,7 +111,7 @@ impl Balancer {
             // The connections that haproxy makes from here on must not depend on an address that is about to go.
             steps.extend(shared.net.converge(&self.id, layout(&[])).await?.steps);
         }
-        let goal = Goal { lb, namespace: &namespace, down: &down };
+        let goal = Goal { lb, earlier: old.as_ref().map(|old| &old.load_balancer), namespace: &namespace, down: &down };
         let effect = self.proxy.converge(goal, must_reload).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
         })?;

@@ -24,7 +24,7 @@ impl Balancer {
         let mut network = self.repair_network(shared).await;
         let (lb, namespace) = (&model.load_balancer, self.namespace.clone().unwrap_or(namespace));
         let down = self.probe(&namespace, lb);
-        let proxy = self.tend_proxy(shared, Goal { lb, namespace: &namespace, down: &down }).await;
+        let proxy = self.tend_proxy(shared, Goal { lb, earlier: None, namespace: &namespace, down: &down }).await;
         let forwarding = self.forwarder.converge(&namespace, lb, &down).await.map(|steps| {
             steps.iter().for_each(|step| info!("{step}"));
         });

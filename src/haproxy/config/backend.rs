@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use super::names::{self, Backend, Mode};
 use super::tls::TlsFiles;
-use super::{Site, quote, servers};
-use crate::model::{Algorithm, Check, HttpCheck, HttpVersion, LoadBalancer, Persistence, Timeouts};
+use super::{Site, hello, quote, servers};
+use crate::haproxy::capabilities::Capabilities;
+use crate::model::{Algorithm, Alpn, Check, HttpCheck, HttpVersion, LoadBalancer, Persistence, Pool, Timeouts};
 
 /// With all that is not ASCII, what a request line cannot carry as it is.
 const BREAKS_REQUEST_LINE: &AsciiSet = &CONTROLS.add(b' ');
@@ -22,6 +23,10 @@ pub struct BackendView<'a> {
     timeouts: Timeouts,
     persistence: Option<&'static str>,
     cookie: Option<String>,
+    /// The name that an inserted cookie had before another pool came or went.
+    former_cookie: Option<String>,
+    /// What to ask members for over TLS when the client has named nothing.
+    server_name: Option<&'a str>,
     /// The backend that declares the pool's stick table.
     table: &'a str,
     /// The file of the clients that the previous process knew.
@@ -35,22 +40,26 @@ struct MonitorView {
     timeout: u32,
     request: Option<String>,
     expected_codes: Option<String>,
-    hello: bool,
+    hello: Option<String>,
 }
 
 impl<'a> BackendView<'a> {
     pub fn new(
         lb: &LoadBalancer,
         backend: &'a Backend,
+        shares_cookies: bool,
         site: &Site,
+        capabilities: &Capabilities,
         files: &mut TlsFiles,
         warnings: &mut Vec<String>,
     ) -> Self {
         let pool = backend.pool;
+        let (lone, own) = (names::LONE_COOKIE.to_owned(), names::own_cookie(&pool.id));
+        let (inserted, former) = if shares_cookies { (own, lone) } else { (lone, own) };
         let (persistence, cookie) = match backend.persistence() {
             None => (None, None),
             Some(Persistence::SourceIp { .. }) => (Some("SOURCE_IP"), None),
-            Some(Persistence::HttpCookie) => (Some("HTTP_COOKIE"), None),
+            Some(Persistence::HttpCookie) => (Some("HTTP_COOKIE"), Some(inserted)),
             Some(Persistence::AppCookie(name)) => (Some("APP_COOKIE"), Some(quote::fetch_argument(name))),
         };
         if persistence.is_none() && pool.persistence.is_some() && backend.name == backend.primary {
@@ -67,34 +76,34 @@ impl<'a> BackendView<'a> {
             timeouts: backend.variant.timeouts,
             persistence,
             cookie,
+            former_cookie: (persistence == Some("HTTP_COOKIE")).then_some(former),
+            server_name: servers::domain_name(pool).filter(|_| pool.tls.is_some()),
             table: &backend.primary,
             carried_clients: site.carries_clients.then(|| names::sticky_map(&pool.id)),
-            monitor: servers::own_monitor(pool).map(|monitor| {
-                let http = match &monitor.check {
-                    Check::Http(http) | Check::Https(http) => Some(http),
-                    _ => None,
-                };
-                MonitorView {
-                    timeout: monitor.timeout,
-                    request: http.map(|http| request(http, lb)),
-                    expected_codes: http.map(expected_codes),
-                    // A pool that uses TLS checks with a whole handshake instead.
-                    hello: monitor.check == Check::TlsHello && pool.tls.is_none(),
-                }
+            monitor: pool.monitor_of_haproxy().map(|monitor| MonitorView {
+                timeout: monitor.timeout,
+                request: monitor.http().map(|http| request(http, pool, lb)),
+                expected_codes: monitor.http().map(expected_codes),
+                // A pool that uses TLS checks with a whole handshake instead.
+                hello: (monitor.check == Check::TlsHello && pool.tls.is_none()).then(hello::client_hello),
             }),
-            servers: servers::lines(backend, files),
+            servers: servers::lines(backend, capabilities, files),
         }
     }
 }
 
-fn request(check: &HttpCheck, lb: &LoadBalancer) -> String {
+fn request(check: &HttpCheck, pool: &Pool, lb: &LoadBalancer) -> String {
     let uri = quote::word(&utf8_percent_encode(&check.path, BREAKS_REQUEST_LINE).to_string());
     let request = format!("meth {} uri {uri} ver HTTP/{}", check.method, check.version);
-    // HTTP/1.1 demands a host, and the VIP is one that members already see from clients.
-    let vip = lb.vip_addresses().next().filter(|_| check.version == HttpVersion::Http11).map(|vip| match vip {
-        IpAddr::V4(vip) => vip.to_string(),
-        IpAddr::V6(vip) => format!("[{vip}]"),
-    });
+    // HTTP/1.1 and HTTP/2 demand a host, and the VIP is one that members already see from clients.
+    let offers_http2 = pool.tls.as_ref().is_some_and(|tls| tls.options.alpn.contains(&Alpn::Http2));
+    let vip =
+        lb.vip_addresses().next().filter(|_| check.version == HttpVersion::Http11 || offers_http2).map(
+            |vip| match vip {
+                IpAddr::V4(vip) => vip.to_string(),
+                IpAddr::V6(vip) => format!("[{vip}]"),
+            },
+        );
     match check.domain_name.as_deref().or(vip.as_deref()) {
         Some(host) => format!("{request} hdr Host {}", quote::literal_format(host)),
         None => request,

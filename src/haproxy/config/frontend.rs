@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 
+use super::capacity::{Capacity, Room};
 use super::layer7::{self, PolicyView};
-use super::names::{Mode, Routes};
+use super::names::{self, Mode, Routes};
 use super::tls::{self, TlsFiles};
 use crate::model::{Hsts, InsertHeader, Listener, ListenerProtocol, LoadBalancer, Timeouts};
 
@@ -18,7 +19,8 @@ pub struct FrontendView<'a> {
     mode: Mode,
     addresses: Vec<String>,
     tls: String,
-    max_connections: Option<u32>,
+    room: Option<Room>,
+    retired_list: u32,
     timeouts: Timeouts,
     allowed_cidrs: Vec<String>,
     policies: Vec<PolicyView<'a>>,
@@ -28,7 +30,13 @@ pub struct FrontendView<'a> {
 }
 
 impl<'a> FrontendView<'a> {
-    pub fn new(lb: &LoadBalancer, listener: &'a Listener, routes: &Routes<'a>, files: &mut TlsFiles) -> Self {
+    pub fn new(
+        lb: &LoadBalancer,
+        listener: &'a Listener,
+        routes: &Routes<'a>,
+        capacity: &Capacity,
+        files: &mut TlsFiles,
+    ) -> Self {
         let port = listener.port.get();
         let termination = listener.tls.as_deref();
         FrontendView {
@@ -38,8 +46,9 @@ impl<'a> FrontendView<'a> {
             mode: Mode::of(listener),
             addresses: lb.vip_addresses().map(|vip| SocketAddr::new(vip, port).to_string()).collect(),
             tls: termination.map(|termination| tls::bind_options(termination, files)).unwrap_or_default(),
-            max_connections: connection_limit(listener),
-            timeouts: listener.timeouts,
+            room: capacity.rooms.get(&listener.id).cloned(),
+            retired_list: names::retired_list(port),
+            timeouts: names::timeouts(listener),
             allowed_cidrs: listener
                 .allowed_cidrs
                 .iter()
@@ -51,9 +60,4 @@ impl<'a> FrontendView<'a> {
             default_backend: listener.default_pool.as_ref().and_then(|pool| routes.get(&(&listener.id, pool)).copied()),
         }
     }
-}
-
-/// Both of OpenStack's haproxy drivers take a limit of 0 for none.
-pub fn connection_limit(listener: &Listener) -> Option<u32> {
-    listener.connection_limit.filter(|&limit| limit > 0).map(|limit| limit.min(i32::MAX as u32))
 }

@@ -2,16 +2,13 @@
 
 use serde::Serialize;
 
+use super::capacity::Capacity;
 use super::names::{self, Backend};
-use super::{Renderer, Site, frontend, quote};
+use super::{Renderer, Site, quote};
 use crate::model::LoadBalancer;
 
-/// Pollers, pipes and the runtime socket's clients, for the largest number of threads.
-const SPARE_DESCRIPTORS: u64 = 256;
 /// As with the Python agent. An entry takes memory only while it is in use.
 const LEAST_STICK_ENTRIES: u64 = 10_240;
-/// haproxy counts descriptors in an `int`, and each connection's slot takes memory from the start.
-const MOST_CONNECTIONS: u64 = 1_000_000;
 
 #[derive(Serialize)]
 pub struct GlobalView {
@@ -20,6 +17,8 @@ pub struct GlobalView {
     jail: String,
     threads: u16,
     max_connections: u64,
+    extra_descriptors: u64,
+    check_spread: u128,
     stats_socket: &'static str,
     state_file: String,
     has_http_client: bool,
@@ -37,24 +36,10 @@ impl GlobalView {
         renderer: &Renderer,
         site: &Site,
         directory: &str,
-        warnings: &mut Vec<String>,
+        capacity: &Capacity,
     ) -> GlobalView {
         let path = |name| quote::word(&format!("{directory}/{name}"));
-        let wanted = wanted_connections(lb, renderer.settings.max_connections);
-        let possible = possible_connections(lb, backends, site);
-        if wanted > possible {
-            warnings.push(if possible == MOST_CONNECTIONS {
-                format!("connections are capped at {possible}, not {wanted}: that is the most for one load balancer")
-            } else {
-                let limit = site.max_descriptors;
-                format!(
-                    "connections are capped at {possible}, not {wanted}, to fit the limit of {limit} open files; \
-                     raise LimitNOFILE for more"
-                )
-            });
-        }
-        let max_connections = wanted.min(possible);
-
+        let max_connections = capacity.connections;
         let terminates = names::frontends(lb).any(|listener| listener.tls.is_some());
         let uses_tls = terminates || backends.iter().any(|backend| backend.pool.tls.is_some());
         GlobalView {
@@ -63,6 +48,8 @@ impl GlobalView {
             jail: path(names::JAIL),
             threads: lb.tuning.threads.unwrap_or(renderer.settings.threads),
             max_connections,
+            extra_descriptors: capacity.extra_descriptors,
+            check_spread: super::CHECK_SPREAD.as_millis(),
             stats_socket: names::STATS_SOCKET,
             state_file: path(names::STATE_FILE),
             has_http_client: renderer.capabilities.http_client_verifies(),
@@ -74,20 +61,4 @@ impl GlobalView {
             access_log: lb.access_log.then(|| format!("/{}", names::ACCESS_LOG_SOCKET)),
         }
     }
-}
-
-fn wanted_connections(lb: &LoadBalancer, of_unlimited_listener: u32) -> u64 {
-    let of_listener = |listener| u64::from(frontend::connection_limit(listener).unwrap_or(of_unlimited_listener));
-    lb.tuning.max_connections.map_or_else(|| names::frontends(lb).map(of_listener).sum(), u64::from).max(1)
-}
-
-/// haproxy does not start unless it can have two descriptors for each connection and one for each socket and check.
-fn possible_connections(lb: &LoadBalancer, backends: &[Backend], site: &Site) -> u64 {
-    let sockets = names::frontends(lb).count() * lb.vip_addresses().count();
-    let monitored = backends.iter().filter(|backend| backend.pool.enabled_monitor().is_some());
-    let checks: usize = monitored.map(|backend| backend.pool.members.len()).sum();
-    // In large steps, because moving the limit takes a reload and adding a member should not.
-    let usual = (site.max_descriptors / 8).min(4096);
-    let reserved = SPARE_DESCRIPTORS + ((sockets + checks) as u64).next_power_of_two().max(usual);
-    (site.max_descriptors.saturating_sub(reserved) / 2).clamp(1, MOST_CONNECTIONS)
 }

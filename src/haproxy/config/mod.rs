@@ -4,9 +4,11 @@
 //! words: tenant text has been through `quote` before a template, ours or an operator's, can see it.
 
 mod backend;
+mod capacity;
 mod ciphers;
 mod frontend;
 mod global;
+mod hello;
 mod layer7;
 pub mod names;
 mod quote;
@@ -19,14 +21,16 @@ mod tls;
 mod trial;
 mod unsupported;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use minijinja::value::{Serde, Value};
 use minijinja::{Environment, context};
 
 use self::backend::BackendView;
+use self::capacity::Capacity;
 use self::frontend::FrontendView;
 use self::global::GlobalView;
 use self::tls::TlsFiles;
@@ -34,8 +38,13 @@ use super::capabilities::Capabilities;
 use crate::model::LoadBalancer;
 use crate::settings;
 
+pub use self::capacity::growth;
 pub use self::trial::alerts;
 pub use self::unsupported::unsupported;
+
+/// A new process or server begins its first check within this time. It is also how long the agent has to switch on the
+/// check of a server that it has added.
+pub const CHECK_SPREAD: Duration = Duration::from_millis(20);
 
 /// Where and as whom one load balancer's haproxy runs.
 #[derive(Clone, Debug)]
@@ -47,6 +56,16 @@ pub struct Site {
     pub max_descriptors: u64,
     /// Whether each pool with a stick table has a map in `names::STICKY_DIR`, for haproxy to load.
     pub carries_clients: bool,
+    /// The listeners with no limit that have their full size.
+    pub busy_listeners: BTreeSet<String>,
+}
+
+impl Site {
+    /// For a configuration that is only checked or shown.
+    pub fn imaginary(directory: PathBuf) -> Site {
+        let (uid, gid, max_descriptors) = (65534, 65534, 1 << 20);
+        Site { directory, uid, gid, max_descriptors, carries_clients: true, busy_listeners: BTreeSet::new() }
+    }
 }
 
 pub struct Rendered {
@@ -77,11 +96,15 @@ impl Renderer {
 
         let backends = names::backends(lb);
         let routes = names::routes(&backends);
-        let listeners: Vec<_> =
-            names::frontends(lb).map(|listener| FrontendView::new(lb, listener, &routes, &mut files)).collect();
-        let pools: Vec<_> =
-            backends.iter().map(|backend| BackendView::new(lb, backend, site, &mut files, &mut warnings)).collect();
-        let global = GlobalView::new(lb, &backends, self, site, directory, &mut warnings);
+        let capacity = Capacity::new(lb, &backends, site, self.settings.max_connections.into(), &mut warnings);
+        let frontend = |listener| FrontendView::new(lb, listener, &routes, &capacity, &mut files);
+        let listeners: Vec<_> = names::frontends(lb).map(frontend).collect();
+        let shares_cookies = names::shares_cookies(&backends);
+        let backend = |backend| {
+            BackendView::new(lb, backend, shares_cookies, site, &self.capabilities, &mut files, &mut warnings)
+        };
+        let pools: Vec<_> = backends.iter().map(backend).collect();
+        let global = GlobalView::new(lb, &backends, self, site, directory, &capacity);
 
         let global = Value::from(Serde(global));
         let load_balancer = context! { id => &*lb.id };

@@ -24,6 +24,11 @@ pub fn sticky_map(pool: &Id) -> String {
     format!("{STICKY_DIR}/{pool}.map")
 }
 
+/// The number of the list that retires a listener, far from those that haproxy hands out.
+pub fn retired_list(port: u16) -> u32 {
+    2_000_000_000 + u32::from(port)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Mode {
@@ -38,6 +43,18 @@ impl Mode {
     }
 }
 
+/// haproxy would take 0 for never, and so keep a dead peer's connection for good.
+pub(super) fn timeouts(listener: &Listener) -> Timeouts {
+    let (own, usual) = (listener.timeouts, Timeouts::default());
+    let or = |own, usual| if own == 0 { usual } else { own };
+    Timeouts {
+        client_data: or(own.client_data, usual.client_data),
+        member_connect: or(own.member_connect, usual.member_connect),
+        member_data: or(own.member_data, usual.member_data),
+        ..own
+    }
+}
+
 /// What a listener decides about a backend, since haproxy cannot take it from the frontend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Variant {
@@ -49,7 +66,7 @@ pub(super) struct Variant {
 
 impl Variant {
     fn new(pool: &Pool, listener: Option<&Listener>) -> Variant {
-        let Timeouts { member_connect, member_data, .. } = listener.map(|each| each.timeouts).unwrap_or_default();
+        let Timeouts { member_connect, member_data, .. } = listener.map(timeouts).unwrap_or_default();
         Variant {
             mode: match pool.protocol {
                 PoolProtocol::Http => Mode::Http,
@@ -126,6 +143,24 @@ pub(super) fn backends(lb: &LoadBalancer) -> Vec<Backend<'_>> {
         }
     }
     backends
+}
+
+/// The persistence cookie of a pool that has the name to itself, as with the Python agent and the amphora.
+pub(super) const LONE_COOKIE: &str = "SRV";
+
+/// Whether two pools would use that cookie. A browser keeps one of each name for a host, whatever the port.
+pub(super) fn shares_cookies(backends: &[Backend]) -> bool {
+    let uses_it = |backend: &&Backend| match backend.persistence() {
+        Some(Persistence::AppCookie(name)) => &**name == LONE_COOKIE,
+        other => other == Some(&Persistence::HttpCookie),
+    };
+    let users = backends.iter().filter(|backend| !backend.listeners.is_empty()).filter(uses_it);
+    users.map(|backend| &backend.pool.id).collect::<BTreeSet<_>>().len() > 1
+}
+
+/// The cookie of a pool that is not alone.
+pub(super) fn own_cookie(pool: &Id) -> String {
+    format!("{LONE_COOKIE}_{}", hex::encode(&crate::digest::sha256(pool.as_bytes())[..6]))
 }
 
 /// The id of a backend's pool. No id starts with a dot, so a name that does has a prefix that ends at the next.

@@ -1,18 +1,20 @@
 //! Members as servers, in words that suit both the configuration and `add server`.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use super::names::Backend;
 use super::tls::{self, TlsFiles};
-use crate::model::{Check, Id, Member, Monitor, Persistence, Pool, PoolProtocol};
+use crate::haproxy::capabilities::Capabilities;
+use crate::model::{Check, Id, Member, Persistence, Pool, PoolProtocol};
 
 /// A consistent hash multiplies a server's number by 4,096 in 32 bits, so larger ones would land on one another.
 const NUMBERS: u32 = (1 << 20) - 1;
 
 /// What follows `server` on each line, in the order of the members' ids. It holds no quotes, which the runtime API
 /// would not understand.
-pub fn lines(backend: &Backend, files: &mut TlsFiles) -> Vec<String> {
-    let shared = shared_arguments(backend, files);
+pub fn lines(backend: &Backend, capabilities: &Capabilities, files: &mut TlsFiles) -> Vec<String> {
+    let shared = shared_arguments(backend, capabilities, files);
     let mut members: Vec<&Member> = backend.pool.members.iter().collect();
     members.sort_by_key(|member| &member.id);
     let mut taken = BTreeSet::new();
@@ -26,9 +28,11 @@ pub fn lines(backend: &Backend, files: &mut TlsFiles) -> Vec<String> {
     members.into_iter().map(server).collect()
 }
 
-/// The monitor, if it is one that haproxy runs.
-pub fn own_monitor(pool: &Pool) -> Option<&Monitor> {
-    pool.enabled_monitor().filter(|_| !pool.is_probed_by_agent())
+/// The name by which the monitor knows the members. A `HostName` needs no quotes.
+pub fn domain_name(pool: &Pool) -> Option<&str> {
+    let name = pool.monitor_of_haproxy()?.http()?.domain_name.as_deref()?.trim_end_matches('.');
+    // TLS has no way to ask for an address.
+    Some(name).filter(|name| !name.is_empty() && name.parse::<IpAddr>().is_err())
 }
 
 /// Hashes and stick tables go by haproxy's numeric `id`. Taken from the member's own, it is the same whether the server
@@ -49,7 +53,12 @@ fn own_arguments(backend: &Backend, member: &Member, number: u32) -> String {
     if !member.admin_state_up {
         words += " disabled";
     }
-    if own_monitor(backend.pool).is_some() && member.monitor_endpoint() != member.endpoint() {
+    // With a source, haproxy shares its ports, so that none of them keeps a new listener from binding. A check has the
+    // same source, which must be of its family.
+    if member.monitor_endpoint().is_ipv4() == member.address.is_ipv4() {
+        words += if member.address.is_ipv4() { " source 0.0.0.0" } else { " source :::0" };
+    }
+    if backend.pool.monitor_of_haproxy().is_some() && member.monitor_endpoint() != member.endpoint() {
         let target = member.monitor_endpoint();
         if target.ip() != member.address {
             // Without the port, haproxy would take the last group of an IPv6 address for one.
@@ -60,7 +69,7 @@ fn own_arguments(backend: &Backend, member: &Member, number: u32) -> String {
     words
 }
 
-fn shared_arguments(backend: &Backend, files: &mut TlsFiles) -> String {
+fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut TlsFiles) -> String {
     let pool = backend.pool;
     let mut words = String::from(match pool.protocol {
         PoolProtocol::Proxy => " send-proxy",
@@ -71,15 +80,23 @@ fn shared_arguments(backend: &Backend, files: &mut TlsFiles) -> String {
     if let Some(reencryption) = &pool.tls {
         words += &tls::server_options(reencryption, files);
         // As in Octavia, members are asked for the name that the client asked for, and verified against it.
-        words += " sni ssl_fc_sni";
+        words += if domain_name(pool).is_some() { " sni var(txn.server_name)" } else { " sni ssl_fc_sni" };
     }
-    if let Some(monitor) = own_monitor(pool) {
+    if let Some(monitor) = pool.monitor_of_haproxy() {
         words += &format!(" check inter {}s rise {} fall {}", monitor.delay, monitor.rise, monitor.fall);
         match (&monitor.check, &pool.tls) {
             (Check::Https(_), None) => words += " check-ssl verify none",
             // haproxy itself uses the pool's TLS for checks, except on a monitor address or port.
             (Check::Https(_) | Check::TlsHello, Some(_)) => words += " check-ssl",
             _ => {}
+        }
+        if pool.tls.is_some() || matches!(monitor.check, Check::Https(_)) {
+            match domain_name(pool) {
+                Some(name) => words += &format!(" check-sni {name}"),
+                // It would ask for the VIP, and verify members against that.
+                None if capabilities.takes_sni_from_host() => words += " no-check-sni-auto",
+                None => {}
+            }
         }
         if let Some(alpn) = pool.tls.as_ref().and_then(|reencryption| tls::alpn(&reencryption.options)) {
             words += &format!(" check-alpn {alpn}");

@@ -31,7 +31,7 @@ impl Renderer {
     /// files are made in `directory`, which is removed before and after.
     pub fn check(&self, haproxy: &Path, lb: &LoadBalancer, directory: PathBuf) -> Result<Result<String, String>> {
         remove_tree(&directory)?;
-        let site = Site { directory, uid: 65534, gid: 65534, max_descriptors: 1 << 20, carries_clients: true };
+        let site = Site::imaginary(directory);
         let rendered = self.render(lb, &site)?;
         let created = DirBuilder::new().mode(0o700).create(&site.directory);
         created.with_context(|| format!("cannot create {}", site.directory.display()))?;

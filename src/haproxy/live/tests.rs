@@ -6,11 +6,11 @@ use crate::model::{Algorithm, Label, Listener, ListenerProtocol, LoadBalancer, P
 type Edit = fn(&mut LoadBalancer);
 type CommandsOrReason = Result<Vec<String>, String>;
 
-/// The verdict on the last of a series of edits to the example. Servers' numeric ids are left out.
+/// The verdict on the last of a series of edits to the example. Servers' numeric ids, and the options that all have, are left out.
 fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> CommandsOrReason {
     let capabilities = Capabilities::for_version(major, minor);
     let renderer = Renderer::new(&crate::settings::Settings::parse("").unwrap().haproxy, capabilities).unwrap();
-    let site = Site { directory: "/state".into(), uid: 1, gid: 1, max_descriptors: 1 << 20, carries_clients: true };
+    let site = Site::imaginary("/state".into());
     let mut lb = example::web();
     let (mut retired, mut last) = (Retired::new(), Ok(Vec::new()));
     for edit in edits {
@@ -19,13 +19,17 @@ fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> CommandsOrReason {
         let new = renderer.render(&lb, &site).unwrap().config;
         let planned = plan(&Layout::parse(&old), &Layout::parse(&new), &retired, &capabilities);
         retired = planned.as_ref().map(|plan| plan.retired.clone()).unwrap_or_default();
-        last = planned.map(|plan| plan.commands.iter().map(without_number).collect());
+        last = planned.map(|plan| {
+            let joins = plan.joining.iter().flat_map(|(target, server)| join(target, server));
+            plan.gains.into_iter().chain(joins).chain(plan.losses).map(|command| in_short(&command)).collect()
+        });
     }
     last
 }
 
-fn without_number(command: &Command) -> String {
-    let text = command.to_string();
+fn in_short(command: &Command) -> String {
+    let text = command.to_string().replace(" pool-max-conn -1 pool-purge-delay 5s max-reuse -1", "");
+    let text = text.replace(" source 0.0.0.0", "");
     let Some((before, after)) = text.split_once(" id ") else { return text };
     format!("{before}{}", after.trim_start_matches(|digit: char| digit.is_ascii_digit()))
 }
@@ -60,10 +64,18 @@ fn each_change_has_its_commands_or_its_reason_to_reload() {
             USUAL,
             &[monitor, add],
             live(&[
-                "add server web/m3 192.0.2.23:8000 weight 1 check inter 2s rise 2 fall 3",
+                "add server web/m3 192.0.2.23:8000 weight 0 check inter 2s rise 2 fall 3",
                 "enable health web/m3",
                 ready,
+                "set server web/m3 health down",
+                "set server web/m3 weight 1",
             ]),
+        ),
+        (
+            "an enabled member with a monitor, too old",
+            OLD,
+            &[monitor, disable, |lb| lb.pools[0].members[1].admin_state_up = true],
+            reload("haproxy 2.2 cannot add a member while it runs"),
         ),
         (
             "a new member with a cookie",

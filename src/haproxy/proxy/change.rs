@@ -1,21 +1,21 @@
 //! Bringing haproxy into line with a model, in the least disturbing way that works.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use futures_util::future::OptionFuture;
 use tracing::{debug, warn};
 
-use super::draining::{Draining, stop_accepting};
 use super::{Effect, Goal, Proxy, Serving};
 use crate::digest::sha256;
-use crate::haproxy::config::Rendered;
+use crate::haproxy::config::{Rendered, growth};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::live::{self, Command, LiveUpdate};
 use crate::haproxy::runtime::{RuntimeError, Session};
+use crate::haproxy::succession::{self, Succession};
 use crate::model::{Id, LoadBalancer, Method};
-use crate::supervise::{Process, Supervised};
+use crate::supervise::Supervised;
+
+const HALF_MADE: &str = "a change was left half made";
 
 enum Approach {
     Unchanged,
@@ -29,7 +29,7 @@ enum Approach {
 impl Approach {
     fn effect(&self) -> Effect {
         let (method, reason) = match self {
-            Self::Live(plan) if !plan.commands.is_empty() => (Method::Live, None),
+            Self::Live(plan) if !plan.is_empty() => (Method::Live, None),
             Self::Unchanged | Self::Inherit(_) | Self::Live(_) => (Method::Unchanged, None),
             Self::Reload(reason) => (Method::Reload, Some(reason.clone())),
             Self::Start => (Method::Start, None),
@@ -42,10 +42,10 @@ impl Proxy {
     /// Returns once new connections are served as `lb` says. After an error, what served before still does.
     /// `must_reload` is a reason to replace the process even if its configuration could stay.
     pub async fn converge(&mut self, goal: Goal<'_>, must_reload: Option<&str>) -> Result<Effect> {
-        let Goal { lb, namespace, down } = goal;
+        let Goal { lb, namespace, down, .. } = goal;
         self.catch_up(namespace).await?;
         if !lb.needs_haproxy() {
-            return self.stop().await;
+            return self.stop(lb).await;
         }
         let rendered = self.render(lb)?;
         self.relay_access_log(lb)?;
@@ -62,8 +62,12 @@ impl Proxy {
             Approach::Start if self.supervisor.is_pausing() && self.files.config() == Some(&rendered.config) => {
                 bail!(self.supervisor.trouble().unwrap_or_default());
             }
-            Approach::Start | Approach::Reload(_) => self.launch(goal, &rendered).await?,
+            Approach::Start => self.launch(goal, &rendered).await?,
+            Approach::Reload(_) => self.reload(goal, &rendered).await?,
         }
+        self.crowded.clear();
+        self.watch_for_crowds();
+        self.bound_draining(lb).await;
 
         // The change has taken effect, so what fails from here on is left for `tend` to repeat.
         let tidied = self.files.keep_only_keys(&rendered.files).and(self.enclose(lb, false).await);
@@ -97,7 +101,16 @@ impl Proxy {
     }
 
     pub(super) fn render(&self, lb: &LoadBalancer) -> Result<Rendered> {
-        self.host.render(lb, self.files.directory())
+        let grown = growth(self.files.config().unwrap_or_default()).grown.into_iter().map(str::to_owned);
+        self.host.render(lb, self.files.directory(), grown.chain(self.crowded.iter().cloned()).collect())
+    }
+
+    async fn reload(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
+        let Some(rehearsal) = self.rehearsal(goal)? else { return self.launch(goal, rendered).await };
+        let interim = self.render(&rehearsal)?;
+        self.launch(Goal { lb: &rehearsal, ..goal }, &interim).await?;
+        self.await_verdicts(Some(&Layout::parse(&interim.config))).await;
+        self.launch(goal, rendered).await.inspect_err(|_| self.doubt = Some(HALF_MADE))
     }
 
     fn decide(&self, config: &str, down: &BTreeSet<Id>, must_reload: Option<&str>) -> Approach {
@@ -150,8 +163,9 @@ impl Proxy {
         if rewrites {
             self.files.stage(config).inspect_err(|_| drop(self.files.unstage()))?;
         }
-        self.doubt = Some("a change was left half made");
-        let mut session = match self.command(&plan.commands).await {
+        self.doubt = Some(HALF_MADE);
+        let outdated = if self.draining.is_empty() { BTreeSet::new() } else { self.succession(config, down).outdated };
+        let mut session = match self.command(plan, config).await {
             Ok(session) => session,
             Err(refusal) => return Ok(Some(format!("{refusal:#}"))),
         };
@@ -165,17 +179,44 @@ impl Proxy {
             serving.retired = std::mem::take(&mut plan.retired);
         }
         self.delete_retired(&mut session).await.unwrap_or_else(|cause| debug!("{cause}"));
+        self.retire(Some(&outdated), None).await;
         Ok(None)
     }
 
-    async fn command(&self, commands: &[Command]) -> Result<Session> {
+    async fn command(&mut self, plan: &LiveUpdate, config: &str) -> Result<Session> {
         let mut session = self.session().await?;
-        for command in commands {
-            let reply = session.ask(&command.to_string()).await?;
-            ensure!(command.succeeded(&reply), "haproxy refused `{command}`: {}", reply.lines().next().unwrap_or(""));
-            debug!("{command}");
+        run(&mut session, &plan.gains).await?;
+        let mut unchecked: Vec<_> = plan.joining.iter().collect();
+        for attempt in 0.. {
+            if unchecked.is_empty() {
+                break;
+            }
+            ensure!(attempt < 3, "haproxy did not begin to check the new members");
+            for &(target, server) in &unchecked {
+                if attempt > 0 {
+                    run(&mut session, &[Command::Disable(target.clone()), Command::Delete(target.clone())]).await?;
+                }
+                run(&mut session, &live::join(target, server)).await?;
+            }
+            // A check that was still off when its turn came would wait for a whole delay.
+            let missed = self.checks_not_begun(&mut session).await?;
+            unchecked.retain(|(target, _)| missed.contains(target));
         }
+        self.welcome(plan.joining.keys().cloned().collect());
+        if !plan.joining.is_empty() && !plan.losses.is_empty() {
+            self.await_verdicts(Some(&Layout::parse(config))).await;
+            // It may have timed out meanwhile.
+            session = self.session().await?;
+        }
+        run(&mut session, &plan.losses).await?;
         Ok(session)
+    }
+
+    /// From what the serving process runs to `config`.
+    pub(super) fn succession(&self, config: &str, down: &BTreeSet<Id>) -> Succession {
+        let withheld = self.serving().map(|serving| serving.state.withheld.clone()).unwrap_or_default();
+        let old = Layout::parse(self.files.config().unwrap_or_default()).withholding(&withheld);
+        succession::plan(&old, &Layout::parse(config).withholding(down), &self.servers)
     }
 
     /// Those that still have connections stay for a later try.
@@ -192,26 +233,30 @@ impl Proxy {
     }
 
     /// Lets the connections finish, and takes no more.
-    async fn stop(&mut self) -> Result<Effect> {
+    async fn stop(&mut self, lb: &LoadBalancer) -> Result<Effect> {
         let method = if self.serving().is_some() { Method::Stop } else { Method::Unchanged };
         if method == Method::Stop || self.doubt.is_some() || self.files.config().is_some() {
             let session = self.session().await.ok();
             if let Some(process) = self.supervisor.release() {
-                self.drain(process, session).await;
+                self.drain(process, session, &Succession::default()).await;
             }
             self.doubt = None;
             self.close_replaced();
+            self.retire(None, None).await;
+            self.bound_draining(lb).await;
             self.files.clear()?;
         }
         self.supervisor.release();
-        (self.access_log, self.servers) = (None, Vec::new());
+        self.forget_serving();
         Ok(Effect { method, reason: None })
     }
+}
 
-    pub(super) async fn drain(&mut self, replaced: Arc<Process>, session: Option<Session>) {
-        let time = self.host.settings.max_draining_time;
-        let closing = OptionFuture::from(session.map(|open| stop_accepting(&replaced, open))).await.unwrap_or_default();
-        self.draining.push(Draining::follow(&self.id, replaced, closing, time, self.wake.clone()));
-        self.reap();
+async fn run(session: &mut Session, commands: &[Command]) -> Result<()> {
+    for command in commands {
+        let reply = session.ask(&command.to_string()).await?;
+        ensure!(command.succeeded(&reply), "haproxy refused `{command}`: {}", reply.lines().next().unwrap_or(""));
+        debug!("{command}");
     }
+    Ok(())
 }

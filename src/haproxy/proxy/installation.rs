@@ -1,5 +1,6 @@
 //! What every load balancer's haproxy shares: the program, the templates, the users and systemd.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -57,7 +58,12 @@ impl Installation {
         config::unsupported(lb, &self.capabilities)
     }
 
-    pub(super) fn render(&self, lb: &LoadBalancer, directory: &Path) -> Result<Rendered> {
+    pub(super) fn render(
+        &self,
+        lb: &LoadBalancer,
+        directory: &Path,
+        busy_listeners: BTreeSet<String>,
+    ) -> Result<Rendered> {
         let user = self.users.of(&lb.id)?;
         let max_descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(MOST_DESCRIPTORS);
         let site = Site {
@@ -66,6 +72,7 @@ impl Installation {
             gid: user.gid,
             max_descriptors,
             carries_clients: true,
+            busy_listeners,
         };
         self.renderer.render(lb, &site)
     }

@@ -19,8 +19,7 @@ use crate::haproxy::config::names::{STATE_FILE, STATS_SOCKET, STICKY_DIR, sticky
 use crate::haproxy::config::{Rendered, alerts};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::{RuntimeError, Session, Socket};
-use crate::haproxy::stats::{self, Stats};
-use crate::model::Pool;
+use crate::model::{LoadBalancer, Pool};
 use crate::store::{create_directory, remove_if_present};
 use crate::supervise::{Launcher, Process};
 
@@ -38,11 +37,17 @@ struct Handover {
 impl Proxy {
     pub(super) async fn launch(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
         let config = &rendered.config;
-        let mut handover = self.read_handover().await;
+        let mut handover = self.read_handover(goal.lb).await;
         let mut added_keys = Vec::new();
         let rewrites = !self.files.holds(config);
 
-        let maps = match self.prepare(goal, rendered, &handover, rewrites, &mut added_keys) {
+        // A process that has never answered may have members in service, and nothing says which.
+        let seen = (self.serving().is_none() || handover.session.is_some() || !self.servers.is_empty())
+            .then_some(&self.servers[..]);
+        let states = carry::server_states(&Layout::parse(config), seen, |it| self.newcomers.contains(it), goal.down);
+        let (succession, is_in_doubt) = (self.succession(config, goal.down), self.doubt.is_some());
+
+        let maps = match self.prepare(goal, rendered, &states.file, &handover, rewrites, &mut added_keys) {
             Ok(maps) => maps,
             Err(cause) => return Err(self.abandon(cause, false, &added_keys)),
         };
@@ -53,6 +58,8 @@ impl Proxy {
         };
 
         let replaced = self.supervisor.replace(process, |new| (new.is_known, new.withheld) = (true, goal.down.clone()));
+        self.welcome(states.joining);
+        let mut is_corrected = false;
         if let Some(replaced) = replaced {
             if let Some(old) = &mut handover.session
                 && amend_maps(old, &mut session, &maps, &self.files).await.is_err()
@@ -65,7 +72,7 @@ impl Proxy {
                 // It would keep its share of new connections without ever accepting them.
                 replaced.kill().await.unwrap_or_else(|cause| warn!("{cause:#}"));
             } else {
-                self.drain(replaced, handover.session).await;
+                is_corrected = self.drain(replaced, handover.session, &succession).await;
             }
         }
 
@@ -76,20 +83,22 @@ impl Proxy {
             ended.unwrap_or_else(|cause| warn!("{cause:#}"));
         }
         self.files.commit(config.clone())?;
+        let of_newest = (is_corrected && !is_in_doubt).then_some(&succession.outdated_if_corrected);
+        self.retire((!is_in_doubt).then_some(&succession.outdated), of_newest).await;
         self.files.keep_only(STICKY_DIR, |name| maps.iter().any(|map| map.file.rsplit('/').next() == Some(name)))
     }
 
-    async fn read_handover(&mut self) -> Handover {
+    async fn read_handover(&mut self, lb: &LoadBalancer) -> Handover {
         let asked = async {
             let mut session = self.session().await?;
             // It must outlast the start of the new process.
             session.ask("set timeout cli 600").await?;
-            let stats = Stats::parse(&session.ask(stats::OF_LISTENERS_AND_SERVERS).await?);
-            Ok((carry::read_stick_tables(&mut session).await?, stats, session))
+            let servers = self.last_verdicts(&mut session, lb).await?;
+            Ok((carry::read_stick_tables(&mut session).await?, servers, session))
         };
         match asked.await {
-            Ok((tables, stats, session)) => {
-                self.note_servers(stats.servers);
+            Ok((tables, servers, session)) => {
+                self.note_servers(servers);
                 Handover { session: Some(session), tables, is_hung: false }
             }
             Err(RuntimeError::Silent) => {
@@ -104,6 +113,7 @@ impl Proxy {
         &self,
         goal: Goal<'a>,
         rendered: &Rendered,
+        states: &str,
         handover: &Handover,
         rewrites: bool,
         added_keys: &mut Vec<PathBuf>,
@@ -119,11 +129,9 @@ impl Proxy {
         }
         files.add_keys(&rendered.files, added_keys)?;
 
-        let old = Layout::parse(files.config().unwrap_or_default());
-        let states = carry::server_states(&old, &Layout::parse(config), &self.servers, goal.down);
         // A stale one would revive old ports.
         unless_respawning(
-            files.provide(STATE_FILE, &states).inspect_err(|_| drop(fs::remove_file(files.path(STATE_FILE)))),
+            files.provide(STATE_FILE, states).inspect_err(|_| drop(fs::remove_file(files.path(STATE_FILE)))),
         )?;
 
         let mut maps = Vec::new();
@@ -133,7 +141,7 @@ impl Proxy {
             let content = handover.tables.get(&*pool.id).unwrap_or(&StickTable::default()).map(&earlier, pool);
             let made = create_directory(&files.path(STICKY_DIR), 0o700);
             unless_respawning(made.and_then(|()| files.provide(&file, &content)))?;
-            maps.push(StickyMap { pool, file, content });
+            maps.push(StickyMap { pool, file, earlier, content });
         }
         if rewrites {
             files.exchange()?;
@@ -204,10 +212,12 @@ struct StickyMap<'a> {
     pool: &'a Pool,
     /// As the configuration names it.
     file: String,
+    /// What the old process has loaded, and what the new one has.
+    earlier: String,
     content: String,
 }
 
-/// Passes on the clients that the old process met while the new one was starting.
+/// Passes on the clients that the old process met while the new one was starting, and keeps its own for it.
 async fn amend_maps(
     old: &mut Session,
     new: &mut Session,
@@ -218,11 +228,14 @@ async fn amend_maps(
         return Ok(());
     }
     let tables = carry::read_stick_tables(old).await?;
-    for StickyMap { pool, file, content } in maps {
+    let has_clients = old.info().await?.connections > 0;
+    for StickyMap { pool, file, earlier, content } in maps {
         let Some(table) = tables.get(&*pool.id) else { continue };
         let commands = table.amendments(file, content, pool);
-        for command in &commands {
-            new.ask(command).await?;
+        new.tell(&commands).await?;
+        // It empties its table as it stops, and may have requests still to come.
+        if has_clients {
+            old.tell(&table.amendments(file, earlier, pool)).await?;
         }
         if !commands.is_empty() {
             files.provide(file, &table.map(content, pool)).unwrap_or_else(|cause| warn!("{cause:#}"));

@@ -6,10 +6,14 @@
 
 mod access_log;
 mod change;
+mod checks;
 mod draining;
 mod files;
+mod growth;
+mod idle;
 mod installation;
 mod launch;
+mod predecessors;
 mod upkeep;
 mod users;
 
@@ -18,12 +22,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rustix::process::Signal;
-use tracing::warn;
+use tokio::time::Instant;
 
-use self::draining::{Closing, Draining};
+use self::checks::Newcomers;
+use self::draining::Draining;
 use self::files::Files;
 pub use self::installation::Installation;
+use self::predecessors::Cut;
 use super::layout::Layout;
 use super::live::Retired;
 use super::runtime::{RuntimeError, Session, Socket};
@@ -31,7 +36,7 @@ use super::stats::ServerStats;
 use crate::model::{Id, LoadBalancer, MemberHealth, Method};
 use crate::net::{Identity, Namespace};
 use crate::store::Reading;
-use crate::supervise::{Predecessor, Process, Supervised, Supervisor};
+use crate::supervise::{Process, Supervised, Supervisor};
 use crate::task::{Task, Wake};
 
 /// Trying again will not help. What served before still does.
@@ -43,6 +48,8 @@ pub struct Rejected(String);
 #[derive(Clone, Copy)]
 pub struct Goal<'a> {
     pub lb: &'a LoadBalancer,
+    /// What it serves now, if this is a change.
+    pub earlier: Option<&'a LoadBalancer>,
     pub namespace: &'a Namespace,
     /// Members that the agent's own probes found dead.
     pub down: &'a BTreeSet<Id>,
@@ -82,6 +89,12 @@ pub struct Proxy {
     last_readings: Vec<Reading>,
     /// As last read. It outlasts a crash, so that dead members stay out.
     servers: Vec<ServerStats>,
+    newcomers: Newcomers,
+    /// Since when every reload has abandoned a check.
+    checks_postponed: Option<Instant>,
+    /// The listeners that have outgrown the configuration file.
+    crowded: BTreeSet<String>,
+    last_cut: Option<Cut>,
     access_log: Option<Task>,
     warnings: Vec<String>,
 }
@@ -97,6 +110,8 @@ struct Serving {
     retired: Retired,
     /// Questions in a row that it has not answered.
     silences: u8,
+    /// Watches for clients that have to wait.
+    doorbell: Option<Task>,
 }
 
 impl From<&Process> for Serving {
@@ -124,33 +139,15 @@ impl Proxy {
             draining: Vec::new(),
             last_readings: Vec::new(),
             servers: Vec::new(),
+            newcomers: Newcomers::default(),
+            checks_postponed: None,
+            crowded: BTreeSet::new(),
+            last_cut: None,
             access_log: None,
             warnings: Vec::new(),
         };
         proxy.adopt_draining(older);
         proxy
-    }
-
-    fn adopt_draining(&mut self, older: Vec<Predecessor>) {
-        for Predecessor { process, since_replaced } in older {
-            let time_left = self.host.settings.max_draining_time.saturating_sub(since_replaced);
-            self.draining.push(Draining::follow(
-                &self.id,
-                process.into(),
-                Closing::default(),
-                time_left,
-                self.wake.clone(),
-            ));
-        }
-        self.close_replaced();
-    }
-
-    /// Tells the replaced processes to accept no more; a second signal does no harm. After a change that was cut short,
-    /// one of them may be alone in serving the recorded model, so they wait until that doubt is settled.
-    fn close_replaced(&self) {
-        if self.doubt.is_none() {
-            self.draining.iter().for_each(|old| old.process.signal(Signal::USR1));
-        }
     }
 
     async fn finish_adoption(&mut self) -> Result<()> {
@@ -182,13 +179,13 @@ impl Proxy {
 
     /// Where haproxy falls short of the model.
     pub fn warnings(&self) -> Vec<String> {
-        self.warnings.clone()
+        self.warnings.iter().cloned().chain(self.last_cut.as_ref().and_then(Cut::warning)).collect()
     }
 
     /// The names of the processes that may still carry connections of an earlier model: those that drain, and the
     /// serving one while a removed member is in use, as of the last observation.
     pub fn finishing(&self) -> Vec<String> {
-        let draining = self.draining.iter().filter(|draining| draining.is_busy()).map(|draining| &draining.process);
+        let draining = self.draining.iter().filter(|draining| draining.is_busy()).map(Draining::process);
         let serving = self.serving().filter(|Supervised { state, .. }| {
             let idle = self.servers.iter().filter(|server| server.traffic.active_connections == 0);
             let idle: BTreeSet<_> = idle.map(|server| (&server.backend, &server.name)).collect();
@@ -201,13 +198,19 @@ impl Proxy {
     pub async fn destroy(&mut self) -> Result<()> {
         self.finish_adoption().await?;
         self.kill_all().await?;
-        (self.access_log, self.doubt, self.servers) = (None, None, Vec::new());
+        self.doubt = None;
+        self.forget_serving();
         self.host.users.release(&self.id);
         self.files.clear()
     }
 
+    fn forget_serving(&mut self) {
+        (self.access_log, self.servers, self.newcomers) = (None, Vec::new(), Newcomers::default());
+        (self.crowded, self.warnings) = (BTreeSet::new(), Vec::new());
+    }
+
     fn processes(&self) -> Vec<Arc<Process>> {
-        let draining = self.draining.iter().map(|draining| &draining.process);
+        let draining = self.draining.iter().map(Draining::process);
         self.serving().map(|serving| &serving.process).into_iter().chain(draining).cloned().collect()
     }
 
@@ -216,25 +219,18 @@ impl Proxy {
             process.kill().await?;
         }
         self.supervisor.release();
-        self.last_readings.extend(self.draining.drain(..).flat_map(Draining::finish));
+        self.reap_draining();
         Ok(())
     }
 
-    /// Notices the processes that have ended, and keeps the draining ones within their number.
+    /// Notices the processes that have ended.
     fn reap(&mut self) {
-        let ended = self.draining.extract_if(.., |draining| draining.process.has_exited());
-        self.last_readings.extend(ended.flat_map(Draining::finish));
-        let excess = self.draining.len().saturating_sub(self.host.settings.max_draining_processes);
-        for oldest in self.draining.drain(..excess) {
-            warn!("ending haproxy {}, the oldest of more than `max_draining_processes`", oldest.process.pid());
-            oldest.process.signal(Signal::KILL);
-            self.last_readings.extend(oldest.finish());
-        }
+        self.reap_draining();
         self.supervisor.reap();
     }
 
     async fn enclose(&mut self, lb: &LoadBalancer, renew: bool) -> Result<()> {
-        let draining: Vec<_> = self.draining.iter().map(|draining| draining.process.clone()).collect();
+        let draining: Vec<_> = self.draining.iter().map(|draining| draining.process().clone()).collect();
         self.supervisor.enclose(&self.id, &draining, self.host.limits(lb), renew).await
     }
 

@@ -8,10 +8,10 @@ use tracing::{debug, info, warn};
 
 use super::{Goal, Observation, Proxy, Tended, access_log, draining};
 use crate::haproxy::config::names::{ACCESS_LOG_SOCKET, JAIL};
-use crate::haproxy::layout::{Layout, Server, Target};
+use crate::haproxy::layout::{Layout, Server};
 use crate::haproxy::runtime::RuntimeError;
 use crate::haproxy::stats::{self, ServerStats, State, Stats};
-use crate::model::{Id, LoadBalancer, MemberHealth, Method};
+use crate::model::{Counters, Id, LoadBalancer, MemberHealth, Method};
 use crate::net::Namespace;
 use crate::store::remove_if_present;
 use crate::supervise::Supervised;
@@ -22,9 +22,12 @@ const SILENCES_OF_A_HUNG_PROCESS: u8 = 2;
 impl Proxy {
     /// Keeps the last good model served. With nothing wrong it makes a few system calls and asks haproxy nothing.
     pub async fn tend(&mut self, goal: Goal<'_>) -> Result<Tended> {
-        let Goal { lb, namespace, down } = goal;
+        let Goal { lb, namespace, down, .. } = goal;
         self.catch_up(namespace).await?;
         self.end_if_hung().await?;
+        if !self.draining.is_empty() {
+            Box::pin(self.bound_draining(lb)).await;
+        }
         if !lb.needs_haproxy() {
             return Ok(Tended::default());
         }
@@ -48,6 +51,7 @@ impl Proxy {
             let deleted = Box::pin(async { self.delete_retired(&mut self.session().await?).await }).await;
             deleted.unwrap_or_else(|cause| debug!("{cause}"));
         }
+        self.grow(goal).await?;
         self.relay_access_log(lb)?;
         self.enclose(lb, true).await?;
         Ok(Tended { respawned: false, repaired })
@@ -56,8 +60,7 @@ impl Proxy {
     /// What cannot be read keeps its last value.
     pub async fn observe(&mut self) -> Observation {
         let mut readings = Vec::new();
-        if let Ok(Stats { listeners, servers }) = self.read_stats().await {
-            self.note_servers(servers);
+        if let Ok(listeners) = self.read_servers().await {
             readings = self.serving().map_or(readings, |s| draining::readings(&s.process, listeners));
         }
         readings.append(&mut self.last_readings);
@@ -71,6 +74,7 @@ impl Proxy {
             if let Ok(id) = server.name.parse() {
                 let member = members.entry(id).or_default();
                 member.down |= server.state == State::Down;
+                member.is_untried |= self.newcomers.is_untried(server);
                 member.traffic += server.traffic;
                 member.last_check = member.last_check.take().or_else(|| server.last_check.clone());
             }
@@ -102,7 +106,7 @@ impl Proxy {
         let Some(Supervised { state: serving, .. }) = &mut self.supervisor.current else { return };
         let layout = Layout::parse(self.files.config().unwrap_or_default());
         for server in servers.iter().filter(|server| server.state == State::Maintenance) {
-            let target = Target { backend: server.backend.clone(), name: server.name.clone() };
+            let target = server.target();
             match layout.servers.get(&target) {
                 Some(Server { disabled: true, .. }) => {}
                 Some(_) => serving.withheld.extend(server.name.parse()),
@@ -133,6 +137,15 @@ impl Proxy {
             self.reap();
         }
         Ok(())
+    }
+
+    /// Acts on what the serving process shows, and gives its listeners' counters.
+    pub(super) async fn read_servers(&mut self) -> Result<Vec<(Id, Counters)>, RuntimeError> {
+        let stats = self.read_stats().await?;
+        self.note_crowds(&stats);
+        self.note_servers(stats.servers);
+        self.admit_newcomers().await;
+        Ok(stats.listeners)
     }
 
     async fn read_stats(&mut self) -> Result<Stats, RuntimeError> {
@@ -174,7 +187,8 @@ impl Proxy {
         if servers.iter().any(|server| server.health.is_some() && server.last_check.is_none()) {
             let earlier: BTreeMap<_, _> = self.servers.iter().map(|server| (&server.name, server)).collect();
             for server in servers.iter_mut().filter(|server| server.health.is_some() && server.last_check.is_none()) {
-                let same = earlier.get(&server.name).filter(|earlier| earlier.state == server.state);
+                let same =
+                    earlier.get(&server.name).filter(|it| (it.state, it.endpoint) == (server.state, server.endpoint));
                 server.last_check = same.and_then(|earlier| earlier.last_check.clone());
             }
         }

@@ -89,6 +89,7 @@ impl Member {
         let listening = match self.handler.clone() {
             Some(handler) => {
                 let listener = self.machine.run(|| TcpListener::bind(self.address)).unwrap();
+                rustix::net::listen(&listener, 4096).unwrap();
                 Listening::spawn(listener, move |listener| {
                     let (stream, _) = listener.accept()?;
                     let (handler, state) = (handler.clone(), state.clone());

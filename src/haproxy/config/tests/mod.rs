@@ -1,4 +1,4 @@
-//! Every configuration here is also given to haproxy 2.2, 2.6 and 3.0.
+//! Every configuration here is also given to each tested haproxy.
 
 mod hostile;
 mod refusals;
@@ -11,8 +11,8 @@ use crate::certs::{self, pki::Pki};
 use crate::model::example::{self, id, member, port_number};
 use crate::model::*;
 
-fn haproxies() -> [PathBuf; 3] {
-    [fetched("haproxy-2.2"), "haproxy".into(), fetched("haproxy-3.0")]
+fn haproxies() -> [PathBuf; 4] {
+    [fetched("haproxy-2.2"), "haproxy".into(), fetched("haproxy-3.0"), fetched("haproxy-newest")]
 }
 
 fn fetched(program: &str) -> PathBuf {
@@ -30,7 +30,7 @@ fn renderer_for(haproxy: &Path) -> Renderer {
 }
 
 fn site() -> Site {
-    Site { directory: "/var/lib/lb".into(), uid: 65534, gid: 65534, max_descriptors: 1 << 19, carries_clients: true }
+    Site { max_descriptors: 1 << 19, ..Site::imaginary("/var/lib/lb".into()) }
 }
 
 fn render_at(lb: &LoadBalancer, site: &Site) -> Rendered {

@@ -1,0 +1,108 @@
+//! Giving a listener with no limit its full size when it needs it. `config/capacity.rs` says why it starts small.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::net::{AddressFamily, sockopt};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::sleep;
+use tracing::{Instrument, info, warn};
+
+use super::{Goal, Proxy};
+use crate::haproxy::config::growth;
+use crate::haproxy::stats::Stats;
+use crate::supervise::{Process, Supervised};
+use crate::task::{Wake, spawn_owned};
+
+/// haproxy accepts a client sooner than this unless a listener is full.
+const WAITING: Duration = Duration::from_millis(50);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+
+impl Proxy {
+    pub(super) fn note_crowds(&mut self, stats: &Stats) {
+        let of_clients = stats.listeners.iter().map(|(_, it)| it.active_connections).fold(0, u64::saturating_add);
+        let to_members = stats.servers.iter().map(|it| it.traffic.active_connections).fold(0, u64::saturating_add);
+        if of_clients == 0 {
+            return;
+        }
+        // Which listener's HTTP/2 clients these are is not shown.
+        let multiplexed = to_members.saturating_sub(of_clients);
+        let thresholds = growth(self.files.config().unwrap_or_default()).thresholds;
+        for (listener, counters) in stats.listeners.iter().filter(|(_, it)| it.active_connections > 0) {
+            let load = counters.active_connections.saturating_add(multiplexed);
+            if thresholds.get(&**listener).is_some_and(|&at| load >= at) && self.crowded.insert(listener.to_string()) {
+                (self.wake)();
+            }
+        }
+    }
+
+    pub(super) async fn grow(&mut self, goal: Goal<'_>) -> Result<()> {
+        if !self.crowded.is_empty() {
+            let listeners = Vec::from_iter(self.crowded.iter().cloned()).join(", ");
+            Box::pin(self.converge(goal, None)).await?;
+            info!("made room for more connections on {listeners}");
+        }
+        self.watch_for_crowds();
+        Ok(())
+    }
+
+    /// Clients that find a listener full must not have to wait for the next poll.
+    pub(super) fn watch_for_crowds(&mut self) {
+        let Some(Supervised { process, state, .. }) = &mut self.supervisor.current else { return };
+        state.doorbell.get_or_insert_with(|| {
+            let (process, wake) = (process.clone(), self.wake.clone());
+            let can_grow = !growth(self.files.config().unwrap_or_default()).thresholds.is_empty();
+            let work = async move {
+                if can_grow && let Err(cause) = ring_while_clients_wait(process, wake).await {
+                    warn!("cannot watch haproxy's listeners, so they grow only at a poll: {cause}");
+                }
+            };
+            spawn_owned(work.instrument(tracing::info_span!(parent: None, "growth", lb_id = %self.id)))
+        });
+    }
+}
+
+async fn ring_while_clients_wait(process: Arc<Process>, wake: Wake) -> io::Result<()> {
+    let searched = process.clone();
+    let listeners = tokio::task::spawn_blocking(move || listening_sockets(&searched)).await??;
+    loop {
+        // SAFETY: an `OwnedFd` stays open, under one number, for as long as the `AsyncFd` owns it.
+        let watch = unsafe { AsyncFd::register_with_interest(watch(&process, &listeners)?, Interest::READABLE) }?;
+        drop(watch.readable().await?);
+        // A busy load balancer would otherwise wake the agent for each connection.
+        let watch = watch.into_inner();
+        sleep(WAITING).await;
+        if poll(&mut [PollFd::new(&watch, PollFlags::IN)], Some(&Timespec::default())) == Ok(1) {
+            wake();
+        }
+        drop(watch);
+        sleep(BETWEEN_LOOKS).await;
+    }
+}
+
+fn listening_sockets(process: &Process) -> io::Result<Vec<RawFd>> {
+    let listens = |socket: OwnedFd| {
+        sockopt::socket_acceptconn(&socket) == Ok(true) && sockopt::socket_domain(&socket) != Ok(AddressFamily::UNIX)
+    };
+    let mut found = Vec::new();
+    for number in process.descriptors()? {
+        found.extend(process.copy_of(number)?.is_some_and(listens).then_some(number));
+    }
+    Ok(found)
+}
+
+/// Readable while a client waits to be accepted. It keeps none of the sockets open, so they close with haproxy.
+fn watch(process: &Process, listeners: &[RawFd]) -> io::Result<OwnedFd> {
+    let watch = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for &number in listeners {
+        if let Some(socket) = process.copy_of(number)? {
+            epoll::add(&watch, socket, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
+    }
+    Ok(watch)
+}
