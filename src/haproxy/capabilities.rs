@@ -63,6 +63,11 @@ impl Capabilities {
         self.since(3, 0)
     }
 
+    /// `add server` gives a server that reuses its HTTP/2 connections.
+    pub fn dynamic_multiplexing(&self) -> bool {
+        self.since(3, 0)
+    }
+
     /// A process that is being replaced answers one more request on each idle connection.
     pub fn idle_close_on_response(&self) -> bool {
         self.since(2, 6)

@@ -144,6 +144,10 @@ impl Server {
         self.endpoint() == other.endpoint() && transport(self).eq(transport(other))
     }
 
+    pub fn offers_http2(&self) -> bool {
+        self.options.windows(2).any(|pair| pair[0] == "alpn" && pair[1].split(',').any(|protocol| protocol == "h2"))
+    }
+
     pub fn number(&self, option: &str) -> Option<u32> {
         self.options.windows(2).find_map(|pair| pair[1].parse().ok().filter(|_| pair[0] == option))
     }

@@ -30,7 +30,7 @@ impl fmt::Display for Command {
         match self {
             Self::Add(target, server) => {
                 // A server in a file has these by default. Without them, 2.6 reuses no connection.
-                const REUSE: &str = "pool-max-conn -1 pool-purge-delay 5s max-reuse -1";
+                const REUSE: &str = "pool-max-conn -1 pool-purge-delay 5s";
                 write!(f, "add server {target} {} weight {} {REUSE}", server.address, server.weight)?;
                 let escape = |word: &str| word.replace('\\', "\\\\").replace(' ', "\\ ").replace(';', "\\;");
                 let mut words = server.options.iter().map(String::as_str).chain(implied_check_options(server));
@@ -147,6 +147,8 @@ fn can_add(server: &Server, has_defaults: bool, capabilities: &Capabilities) -> 
         Err(format!("haproxy {version} cannot add a member while it runs"))
     } else if server.has("cookie") && !capabilities.dynamic_cookies() {
         Err(format!("haproxy {version} cannot add a member with a persistence cookie while it runs"))
+    } else if server.offers_http2() && !capabilities.dynamic_multiplexing() {
+        Err(format!("haproxy {version} would open a connection for each request to an HTTP/2 member that is added"))
     } else if has_defaults {
         Err("a member that is added while haproxy runs would miss the templates' `default-server`".to_owned())
     } else {

@@ -57,14 +57,17 @@ fn correction(target: &Target, before: &Server, after: Option<&Server>) -> Optio
     }
 }
 
-/// The words of a frontend that decide who gets what, which leaves out sizes, times, logs and its own certificates.
+/// What in a frontend decides who gets what, which leaves out sizes, times, logs, its addresses and its certificates.
 fn decisions<'a>(frontend: &'a Section) -> impl Iterator<Item = &'a str> {
-    const NEUTRAL: [&str; 5] = ["maxconn ", "timeout ", "log ", "option httplog", "http-request deny deny_status 503 "];
-    let lines = frontend.lines.iter().filter(|line| !NEUTRAL.iter().any(|start| line.starts_with(start)));
-    lines.flat_map(|line| {
-        let is_bind = line.starts_with("bind ");
-        line.split(' ').filter(move |word| !(is_bind && word.trim_end_matches('\'').ends_with(".list")))
-    })
+    const NEUTRAL: [&str; 6] =
+        ["bind ", "maxconn ", "timeout ", "log ", "option httplog", "http-request deny deny_status 503 if { sc2_"];
+    let port_and_options = frontend.lines.iter().find_map(|line| line.strip_prefix("bind ")).and_then(|bind| {
+        let address = bind.split(' ').next()?;
+        bind.get(address.rfind(':')?..)
+    });
+    let options = port_and_options.unwrap_or_default().split(' ');
+    let lines = frontend.lines.iter().copied().filter(|line| !NEUTRAL.iter().any(|start| line.starts_with(start)));
+    options.filter(|word| !word.trim_end_matches('\'').ends_with(".list")).chain(lines)
 }
 
 #[cfg(test)]
@@ -86,6 +89,8 @@ mod tests {
             ("client 5", "client 6", "||"),
             ("inter 1s", "inter 2s", "||"),
             ("weight 2", "weight 3", "||"),
+            ("bind :443", "bind [::1]:443", "||"),
+            ("bind :443", "bind :444", "shop||shop"),
             ("b.ca", "z.ca", "shop||shop"),
             ("if TRUE", "if FALSE", "other||other"),
             ("frontend other", "frontend third", "other||other"),

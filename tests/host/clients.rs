@@ -70,7 +70,10 @@ fn an_offer_to_change_transport_is_declined(host: &Host, haproxy: &str) {
         assert_eq!([ask(80, offer), ask(81, offer)], ["HTTP/2.0 ", "HTTP/1.1 "], "{offer}");
     }
     let websocket = "-H 'Connection: Upgrade' -H 'Upgrade: websocket' -H 'Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA=='";
-    assert_eq!([ask(80, websocket), ask(81, websocket)], ["HTTP/1.1 websocket"; 2]);
+    assert_eq!(ask(81, websocket), "HTTP/1.1 websocket");
+    // 2.2 cannot choose a member's protocol for one request.
+    let to_http2_member = if haproxy == haproxy_version("2.2") { "HTTP/2.0 " } else { "HTTP/1.1 websocket" };
+    assert_eq!(ask(80, websocket), to_http2_member);
 }
 
 fn a_client_that_closes_its_half_is_answered_and_a_server_may_speak_first(host: &Host, haproxy: &str) {

@@ -169,18 +169,26 @@ fn a_busy_process_that_memory_ends_is_named_in_the_status_and_the_log() {
 }
 
 fn a_member_that_is_added_live_is_like_one_from_the_file(host: &Host, haproxy: &str) {
-    let _nginx = Server::nginx(&host.servers, "192.0.2.21:8000", "server { listen 8000; return 200 $connection; }");
+    let pki = Pki::new();
+    pki.issue("member");
+    let site = format!(
+        "server {{ listen 8000; listen 8443 ssl http2; ssl_certificate {0}; ssl_certificate_key {0};
+                   return 200 $connection; }}",
+        pki.path("member.pem").display()
+    );
+    let _nginx = Server::nginx(&host.servers, "192.0.2.21:8443", &site);
+    let way_of_adding = if haproxy == haproxy_version("2.2") { "reload" } else { "live" };
     let addresses = (2..=200).map(|n| format!("address add 10.0.0.{n}/24 dev eth0\n")).collect::<String>();
     host.servers.sh(&format!("echo '{addresses}' | ip -batch -"));
     let agent = Agent::start(haproxy);
-    let file = |members: &[String], check_port, generation: u32| {
+    let file = |members: &[String], check_port: u16, generation: u32| {
         let members: Vec<_> = members.iter().map(|it| member(it, json!({"monitor_port": check_port}))).collect();
         let more = json!({"connection_limit": 2, "timeout_client_data": 600_000 + generation});
-        let monitor = monitor("HTTP", json!({"delay": 600, "timeout": 600}));
+        let monitor = monitor(if check_port == 8443 { "HTTPS" } else { "HTTP" }, json!({"delay": 600, "timeout": 600}));
         balancer(json!({
             "member_networks": [{"bridge": "br-lb", "address": "10.0.0.1", "cidr": "10.0.0.0/24"}],
-            "listeners": [listener("TCP", 80, "web", more)],
-            "pools": [pool("web", "HTTP", &[], json!({"members": members, "healthmonitor": monitor}))],
+            "listeners": [listener(if check_port == 8001 { "TCP" } else { "HTTP" }, 80, "web", more)],
+            "pools": [pool("web", "HTTP", &[], json!({"members": members, "healthmonitor": monitor, "tls_enabled": check_port == 8443}))],
         }))
     };
     let behaviour = || {
@@ -203,19 +211,22 @@ fn a_member_that_is_added_live_is_like_one_from_the_file(host: &Host, haproxy: &
         // haproxy may purge an idle connection at any time.
         (connections.len() < 10, columns.map(|column| agent.server_column("web", column)))
     };
-    let one = ["192.0.2.21:8000".to_owned()];
-    agent.apply("web", &file(&[], 8000, 0));
-    agent.apply("web", &file(&one, 8000, 0));
-    let added = behaviour();
-    agent.apply("web", &file(&one, 8000, 1));
-    assert!(added.0, "connections to the member are not reused");
-    assert_eq!(added, behaviour());
+    for port in [8000, 8443] {
+        let one = [format!("192.0.2.21:{port}")];
+        agent.apply("web", &file(&[], port, 0));
+        let change = &agent.apply("web", &file(&one, port, 0))["last_change"];
+        assert!(port == 8443 || change["method"] == way_of_adding, "{change}");
+        let added = behaviour();
+        agent.apply("web", &file(&one, port, 1));
+        assert_eq!(added, behaviour());
+        assert!(port == 8443 || added.0, "connections to the member are not reused");
+    }
 
     // Far more checks at once than the listener's two connections would give descriptors for.
     let (arrived, checks) = mpsc::channel();
     let _port = Member::custom(&host.servers, "0.0.0.0:8001", move |it| arrived.send(it).map_err(io::Error::other));
     agent.apply("web", &file(&[], 8001, 1));
     let many: Vec<_> = (2..=200).map(|n| format!("10.0.0.{n}:8000")).collect();
-    agent.apply("web", &file(&many, 8001, 1));
+    assert_eq!(agent.apply("web", &file(&many, 8001, 1))["last_change"]["method"], way_of_adding);
     let _under_way: Vec<_> = many.iter().map(|_| checks.recv_timeout(PATIENCE).unwrap()).collect();
 }

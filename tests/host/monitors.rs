@@ -64,7 +64,6 @@ fn each_type_of_monitor_tells_good_members_from_bad() {
         let agent = Agent::start("");
         agent.apply("lb", &balancer(json!({"listeners": listeners, "pools": pools})));
 
-        // A member starts out as up, so a good one counts only once its check has passed.
         wait_for_eq(
             "the passed checks",
             || agent.passed_checks("lb"),

@@ -65,7 +65,8 @@ impl<'a> Capacity<'a> {
             Mode::Http => MOST_EXTRA_REQUESTS.min(wish * REQUESTS_PER_CONNECTION),
             Mode::Tcp => 0,
         };
-        let extra_requests = separate(&Vec::from_iter(listeners.iter().zip(&wishes).map(extra)), site.max_descriptors / 4);
+        let extra_requests =
+            separate(&Vec::from_iter(listeners.iter().zip(&wishes).map(extra)), site.max_descriptors / 4);
         let checks = room_for_checks(backends, site);
         let extra_descriptors = checks + extra_requests.iter().sum::<u64>();
         // haproxy itself adds one for each socket, and for each check that it starts with.
@@ -84,7 +85,11 @@ impl<'a> Capacity<'a> {
             let note = if is_small(listener) { format!("{GROWS_AT}{}", size.div_ceil(2)) } else { HAS_GROWN.into() };
             (&listener.id, Room { connections: size, requests: size + extra, note: can_grow(listener).then_some(note) })
         };
-        Self { rooms: listeners.iter().copied().zip(sizes).zip(extra_requests).map(room).collect(), connections, extra_descriptors }
+        Self {
+            rooms: listeners.iter().copied().zip(sizes).zip(extra_requests).map(room).collect(),
+            connections,
+            extra_descriptors,
+        }
     }
 }
 

@@ -28,7 +28,7 @@ fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> CommandsOrReason {
 }
 
 fn in_short(command: &Command) -> String {
-    let text = command.to_string().replace(" pool-max-conn -1 pool-purge-delay 5s max-reuse -1", "");
+    let text = command.to_string().replace(" pool-max-conn -1 pool-purge-delay 5s", "");
     let text = text.replace(" source 0.0.0.0", "");
     let Some((before, after)) = text.split_once(" id ") else { return text };
     format!("{before}{}", after.trim_start_matches(|digit: char| digit.is_ascii_digit()))

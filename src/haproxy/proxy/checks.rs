@@ -129,13 +129,13 @@ impl Proxy {
     /// A new process would have no member for a pool until a first check had passed, although the listener serves now.
     /// Gives the earlier model with a copy of each such pool that no listener uses, to make those checks beforehand.
     pub(super) fn rehearsal(&self, goal: Goal<'_>) -> Result<Option<LoadBalancer>> {
-        let Some(earlier) = goal.earlier.filter(|it| it.needs_haproxy() && !self.servers.is_empty()) else {
-            return Ok(None);
-        };
+        let Some(earlier) = goal.earlier else { return Ok(None) };
         let seen = stats::by_member(&self.servers);
         let state = |member: &Member| seen.find(&member.id, member.endpoint()).map(|server| server.state);
-        let ports: BTreeSet<_> =
-            earlier.open_listeners().filter(|it| it.pool_ids().next().is_some()).map(|it| it.port).collect();
+        let up = self.servers.iter().filter(|server| server.state == State::Up);
+        let alive: BTreeSet<&str> = up.map(|server| pool_of(&server.backend)).collect();
+        let serving = earlier.open_listeners().filter(|it| it.pool_ids().any(|pool| alive.contains(&**pool)));
+        let ports: BTreeSet<_> = serving.map(|listener| listener.port).collect();
         let listeners = goal.lb.open_listeners().filter(|listener| ports.contains(&listener.port));
         let in_use: BTreeSet<&Id> = listeners.flat_map(|listener| listener.pool_ids()).collect();
         let would_be_empty = |pool: &&Pool| {

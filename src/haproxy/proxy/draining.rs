@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, warn};
 
 use super::idle::{self, Busy};
@@ -24,6 +24,9 @@ use crate::task::{Task, Wake, spawn_owned};
 pub const SHORT_PAUSE: Duration = Duration::from_secs(1);
 /// The same, while nothing speaks for haste.
 const LONG_PAUSE: Duration = Duration::from_secs(10);
+
+/// What a process with no connection left is given to exit.
+const LAST_MOMENT: Duration = Duration::from_millis(500);
 
 /// The port of each HTTP listener.
 pub type HttpPorts = BTreeMap<String, u16>;
@@ -115,14 +118,23 @@ impl Old {
         self.ports.values().copied().collect()
     }
 
+    /// Returns once the process has gone.
     async fn count_to_the_end(&self) {
         let mut pause = Duration::from_millis(10);
-        while self.read().await > Some(0) {
-            sleep(pause).await;
+        let left = loop {
+            match self.read().await {
+                Some(1..) => sleep(pause).await,
+                left => break left,
+            }
             pause = (pause * 2).min(Duration::from_secs(1));
-        }
+        };
         *self.session.lock().await = None;
         self.forget_connections();
+        // It would also wait for its checks, whose verdicts are of no use any more.
+        if left.is_some() && timeout(LAST_MOMENT, self.process.exited()).await.is_err() {
+            self.process.signal(Signal::KILL);
+        }
+        self.process.exited().await;
     }
 
     fn forget_connections(&self) {
@@ -136,10 +148,6 @@ impl Draining {
         let old = Arc::new(old);
         let followed = old.clone();
         let work = async move {
-            let drained = async {
-                followed.count_to_the_end().await;
-                followed.process.exited().await;
-            };
             let hastened = async {
                 loop {
                     let next = Instant::now() + LONG_PAUSE;
@@ -151,7 +159,7 @@ impl Draining {
                 }
             };
             // The second never ends, and has nothing to finish once the process has.
-            tokio::select! { () = drained => wake(), () = hastened => {} }
+            tokio::select! { () = followed.count_to_the_end() => wake(), () = hastened => {} }
         };
         let follower = spawn_owned(work.instrument(tracing::info_span!(parent: None, "drain", lb_id = %id)));
         Self { old, was_idle, deadline, retired: BTreeSet::new(), _follower: follower }

@@ -126,8 +126,8 @@ fn connections_follow_limits_then_tuning_and_are_capped_to_the_descriptors() {
     assert!(roomy.config.contains("    nbthread 4\n    maxconn 50000\n") && roomy.warnings.is_empty());
 
     let cramped = render_at(&lb, &Site { max_descriptors: 4096, ..site() });
-    assert!(cramped.config.contains("    maxconn 1664\n"));
-    assert!(cramped.warnings[0].starts_with("connections are capped at 1664, not 50000"), "{:?}", cramped.warnings);
+    assert!(cramped.config.contains("    maxconn 1407\n"));
+    assert!(cramped.warnings[0].starts_with("connections are capped at 1407, not 50000"), "{:?}", cramped.warnings);
 }
 
 #[test]
@@ -174,7 +174,7 @@ fn overrides_add_to_their_sections_and_are_checked_at_start() {
     let config = renderer.unwrap().render(&example::web(), &site()).unwrap().config;
     for added in [
         "32768\n\ndefaults\n",
-        "retries 5\n\nfrontend",
+        "retries 5\n\nbackend",
         "X-Lb lb\n    default_backend",
         "description web\n    server m1",
     ] {
