@@ -1,5 +1,6 @@
 //! One check of one member, from inside the load balancer's namespace.
 
+use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,35 +13,61 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto, socket_with};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, UdpSocket};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::tally::CheckResult::{self, Failed, Passed};
+use super::tally::Tally;
 use crate::model::{Check, HttpCheck, HttpVersion, Monitor};
 use crate::net::{Namespace, sysctl};
 
 const LONGEST_STATUS_LINE: usize = 512;
 
+/// When a silent check asks what clients' flows have seen. The second time is for a port that had only just closed.
+const ENQUIRIES: [Duration; 2] = [Duration::from_millis(500), Duration::from_millis(3500)];
+/// The silence that lets a member join once its host has answered an echo.
+const SILENCE_OF_A_LIVE_HOST: Duration = Duration::from_millis(600);
+/// The same without an echo. A router takes three seconds to find that a host is missing.
+const SILENCE_OF_ANY_HOST: Duration = Duration::from_secs(4);
+
+/// Says, inside the namespace, whether clients' flows show a port to be closed.
+pub type Witness = fn(SocketAddr) -> Result<bool>;
+
+/// The member that is checked.
+#[derive(Clone)]
+pub struct Subject {
+    pub namespace: Namespace,
+    /// Where checks go.
+    pub endpoint: SocketAddr,
+    /// Where clients' traffic goes.
+    pub service: SocketAddr,
+    pub witness: Witness,
+}
+
 /// An error means that the check could not be made, and says nothing of the member.
-pub async fn run(namespace: &Namespace, endpoint: SocketAddr, monitor: &Monitor) -> Result<CheckResult> {
+pub async fn run(subject: &Subject, monitor: &Monitor, so_far: &Tally) -> Result<CheckResult> {
+    let (namespace, endpoint) = (&subject.namespace, subject.endpoint);
     let patience = Duration::from_secs(monitor.timeout.into());
-    let family = if endpoint.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let datagrams = |socket: OwnedFd| UdpSocket::from_std(socket.into());
+    let family = family_of(endpoint);
     let stream = async || {
         let socket = namespace.run(move || Ok(open(family, SocketType::STREAM, None)?)).await?;
         anyhow::Ok(TcpSocket::from_std_stream(socket.into()))
     };
     let finished = match &monitor.check {
         Check::Ping => {
-            let socket = datagrams(namespace.run(move || open_for_ping(family)).await?)?;
+            let socket = subject.datagrams(open_for_ping).await?;
             timeout(patience, ping(&socket, endpoint)).await
         }
         Check::UdpConnect => {
-            let socket = datagrams(namespace.run(move || open_for_udp(family)).await?)?;
-            match timeout(patience, udp(&socket, endpoint)).await {
-                Err(_) if has_unsent_bytes(&socket)? => Ok(Ok(Failed("no answer to address resolution".into()))),
-                // A UDP service need not answer what it does not understand.
-                Err(_) => Ok(Ok(Passed("not refused".into()))),
-                finished => finished,
+            let socket = subject.datagrams(open_for_udp).await?;
+            // A member that is out has no clients to show that its own port is still closed.
+            let also = Some(subject.service).filter(|it| *it != endpoint && so_far.health.down && !so_far.is_joining);
+            tokio::select! {
+                biased;
+                finished = udp(&socket, endpoint, also) => Ok(finished),
+                refusal = subject.refusal_of_others() => Ok(Ok(refusal?)),
+                _ = timeout(patience, subject.long_enough_silence(so_far.is_joining)) => {
+                    Ok(Ok(judge_silence(&socket)?))
+                }
             }
         }
         Check::Tcp => {
@@ -55,6 +82,40 @@ pub async fn run(namespace: &Namespace, endpoint: SocketAddr, monitor: &Monitor)
         Ok(Err(error)) => Failed(error.kind().to_string()),
         Err(_) => Failed(format!("no answer in {} s", monitor.timeout)),
     })
+}
+
+impl Subject {
+    async fn datagrams(&self, open: fn(AddressFamily) -> Result<OwnedFd>) -> Result<UdpSocket> {
+        let family = family_of(self.endpoint);
+        Ok(UdpSocket::from_std(self.namespace.run(move || open(family)).await?.into())?)
+    }
+
+    /// Ends only if the member refuses other datagrams than this check's.
+    async fn refusal_of_others(&self) -> Result<CheckResult> {
+        let (began, Self { endpoint, service, witness, .. }) = (Instant::now(), self.clone());
+        for pause in ENQUIRIES {
+            sleep_until(began + pause).await;
+            if self.namespace.run(move || Ok(witness(endpoint)? || (service != endpoint && witness(service)?))).await? {
+                return Ok(Failed("refuses other datagrams".into()));
+            }
+        }
+        pending().await
+    }
+
+    /// Ends only for a member that is waiting to join, which need not sit out the whole timeout.
+    async fn long_enough_silence(&self, is_joining: bool) {
+        if !is_joining {
+            return pending().await;
+        }
+        let echo = async || anyhow::Ok(ping(&self.datagrams(open_for_ping).await?, self.endpoint).await?);
+        let of_a_live_host =
+            async { if echo().await.is_ok() { sleep(SILENCE_OF_A_LIVE_HOST).await } else { pending().await } };
+        let _ = timeout(SILENCE_OF_ANY_HOST, of_a_live_host).await;
+    }
+}
+
+fn family_of(endpoint: SocketAddr) -> AddressFamily {
+    if endpoint.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }
 
 fn open(family: AddressFamily, kind: SocketType, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
@@ -99,11 +160,20 @@ async fn ping(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<CheckResul
     Ok(Passed("echo reply".into()))
 }
 
-async fn udp(socket: &UdpSocket, endpoint: SocketAddr) -> io::Result<CheckResult> {
+async fn udp(socket: &UdpSocket, endpoint: SocketAddr, also: Option<SocketAddr>) -> io::Result<CheckResult> {
     socket.connect(endpoint).await?;
     socket.send(b"X").await?;
+    if let Some(other) = also.filter(|other| other.is_ipv4() == endpoint.is_ipv4()) {
+        socket.send_to(b"X", other).await?;
+    }
     socket.recv(&mut [0]).await?;
     Ok(Passed("answered".into()))
+}
+
+/// A UDP service need not answer what it does not understand.
+fn judge_silence(socket: &UdpSocket) -> nix::Result<CheckResult> {
+    let is_unsent = has_unsent_bytes(socket)?;
+    Ok(if is_unsent { Failed("no answer to address resolution".into()) } else { Passed("not refused".into()) })
 }
 
 /// A datagram to a dead neighbour waits for its MAC for longer than most checks last, and would pass as not refused.

@@ -1,123 +1,138 @@
 //! The probes that haproxy cannot make: PING, and every check of a UDP pool.
 
 mod check;
+mod probe;
 mod tally;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::time::MissedTickBehavior;
-use tracing::Instrument;
+use tokio::sync::Notify;
 
-use self::tally::Tally;
-use crate::model::{Id, LoadBalancer, MemberHealth, Monitor};
+use self::check::{Subject, Witness};
+use self::probe::Probe;
+pub use self::tally::Tally;
+use crate::model::{Id, LoadBalancer, Member, MemberHealth};
 use crate::net::{Identity, Namespace};
-use crate::task::{Task, Wake, spawn_owned};
+use crate::task::Wake;
 
 /// The probes of one load balancer, a task for each member. Dropping it stops them.
 pub struct Probes {
     on_change: Wake,
-    by_member: BTreeMap<Id, Probe>,
-    /// The members that an earlier agent found dead. They stand in for the probes until the first `converge`.
-    remembered_down: Vec<Id>,
-}
-
-struct Probe {
-    target: Target,
-    tally: Arc<Mutex<Tally>>,
-    _task: Task,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-struct Target {
-    load_balancer: Id,
-    member: Id,
-    namespace: Identity,
-    endpoint: SocketAddr,
-    monitor: Arc<Monitor>,
+    changed: Arc<Notify>,
+    witness: Witness,
+    /// Where the members have been served from. In any other namespace they all join afresh.
+    namespace: Option<Identity>,
+    by_member: BTreeMap<Id, Arc<Probe>>,
+    /// Those of the model before a change, which a rollback takes up again.
+    before_change: Option<BTreeMap<Id, Arc<Probe>>>,
+    /// The members that an earlier agent kept from traffic. They stand in for the probes until the first `converge`.
+    remembered: BTreeMap<Id, Tally>,
 }
 
 impl Probes {
-    /// `on_change` is called whenever a member goes down or comes back.
-    pub fn new(on_change: Wake, remembered_down: Vec<Id>) -> Self {
-        Self { on_change, by_member: BTreeMap::new(), remembered_down }
+    /// `on_change` is called whenever a member goes down, comes up or has its first verdict.
+    pub fn new(
+        on_change: Wake,
+        witness: Witness,
+        namespace: Option<Identity>,
+        remembered: BTreeMap<Id, Tally>,
+    ) -> Self {
+        let changed = Arc::<Notify>::default();
+        let notified = Arc::clone(&changed);
+        let on_change = Arc::new(move || {
+            notified.notify_waiters();
+            on_change();
+        });
+        Self { on_change, changed, witness, namespace, by_member: BTreeMap::new(), before_change: None, remembered }
     }
 
-    /// Starts and stops probes to match the model. A member that has no probe yet starts from what is `known` of it.
-    pub fn converge(&mut self, namespace: &Namespace, lb: &LoadBalancer, known: &BTreeMap<Id, MemberHealth>) {
-        self.remembered_down = Vec::new();
-        let mut running = std::mem::take(&mut self.by_member);
+    pub fn has_served_from(&self, namespace: &Namespace) -> bool {
+        self.namespace == Some(namespace.identity())
+    }
+
+    /// Starts and stops probes to match the model that is in service.
+    pub fn converge(&mut self, namespace: &Namespace, lb: &LoadBalancer) {
+        let (remembered, has_served) = (std::mem::take(&mut self.remembered), self.has_served_from(namespace));
+        let first_tally = |member: &Member| match remembered.get(&member.id) {
+            _ if !has_served => Tally::untried(),
+            Some(tally) => tally.clone(),
+            None => Tally::new(MemberHealth::default()),
+        };
+        let before_change = self.before_change.take();
+        self.by_member = self.probes_for(namespace, lb, before_change.as_ref().unwrap_or(&self.by_member), first_tally);
+        self.namespace = Some(namespace.identity());
+    }
+
+    /// Starts the probes of a model that is to replace the one in service. `serving` gives the health of a member that
+    /// stays. Any other joins, and is down until it has passed a check.
+    pub fn begin_change(
+        &mut self,
+        namespace: &Namespace,
+        lb: &LoadBalancer,
+        serving: impl Fn(&Member) -> Option<MemberHealth>,
+    ) {
+        let first_tally = |member: &Member| serving(member).map_or_else(Tally::untried, Tally::new);
+        let wanted = self.probes_for(namespace, lb, &self.by_member, first_tally);
+        self.before_change = Some(std::mem::replace(&mut self.by_member, wanted));
+        (self.namespace, self.remembered) = (Some(namespace.identity()), BTreeMap::new());
+    }
+
+    /// The change has taken effect. Without this, the next `converge` rolls it back.
+    pub fn end_change(&mut self) {
+        self.before_change = None;
+    }
+
+    fn probes_for(
+        &self,
+        namespace: &Namespace,
+        lb: &LoadBalancer,
+        running: &BTreeMap<Id, Arc<Probe>>,
+        first_tally: impl Fn(&Member) -> Tally,
+    ) -> BTreeMap<Id, Arc<Probe>> {
+        let mut probes = BTreeMap::new();
         for pool in lb.serving_pools().filter(|pool| pool.is_probed_by_agent()) {
             let Some(monitor) = pool.monitor.clone().map(Arc::new) else { continue };
             for member in pool.members.iter().filter(|member| member.admin_state_up) {
-                let (endpoint, monitor) = (member.monitor_endpoint(), Arc::clone(&monitor));
-                let target = Target {
-                    load_balancer: lb.id.clone(),
-                    member: member.id.clone(),
-                    namespace: namespace.identity(),
-                    endpoint,
-                    monitor,
+                let (endpoint, service) = (member.monitor_endpoint(), member.endpoint());
+                let subject = Subject { namespace: namespace.clone(), endpoint, service, witness: self.witness };
+                // What was found at another address says nothing of this one.
+                let earlier = running.get(&member.id).filter(|probe| {
+                    probe.subject.service == service && probe.subject.namespace.identity() == namespace.identity()
+                });
+                let probe = match earlier {
+                    Some(probe) if probe.continues_as(&subject, &monitor) => Arc::clone(probe),
+                    _ => {
+                        let tally = earlier.map_or_else(|| first_tally(member), |probe| probe.tally());
+                        let (monitor, on_change) = (Arc::clone(&monitor), Arc::clone(&self.on_change));
+                        Arc::new(Probe::start(&lb.id, &member.id, subject, monitor, tally, on_change))
+                    }
                 };
-                let probe = match running.remove(&member.id) {
-                    Some(probe) if probe.target == target => probe,
-                    Some(probe) if probe.target.endpoint == endpoint => self.start(namespace, target, probe.health()),
-                    // What was found at another address says nothing of this one.
-                    Some(_) => self.start(namespace, target, MemberHealth::default()),
-                    None => self.start(namespace, target, known.get(&member.id).cloned().unwrap_or_default()),
-                };
-                self.by_member.insert(member.id.clone(), probe);
+                probes.insert(member.id.clone(), probe);
             }
         }
+        probes
+    }
+
+    pub fn tallies(&self) -> BTreeMap<Id, Tally> {
+        let probed = self.by_member.iter().map(|(member, probe)| (member.clone(), probe.tally()));
+        self.remembered.clone().into_iter().chain(probed).collect()
     }
 
     pub fn health(&self) -> BTreeMap<Id, MemberHealth> {
-        let dead = MemberHealth { down: true, ..MemberHealth::default() };
-        let remembered = self.remembered_down.iter().map(|member| (member.clone(), dead.clone()));
-        remembered.chain(self.by_member.iter().map(|(member, probe)| (member.clone(), probe.health()))).collect()
+        self.tallies().into_iter().map(|(member, tally)| (member, tally.health)).collect()
     }
 
-    fn start(&self, namespace: &Namespace, target: Target, health: MemberHealth) -> Probe {
-        let tally = Arc::new(Mutex::new(Tally::new(health)));
-        let work = watch(namespace.clone(), target.clone(), Arc::clone(&tally), Arc::clone(&self.on_change));
-        let span = tracing::info_span!(parent: None, "probe", lb_id = %target.load_balancer);
-        Probe { target, tally, _task: spawn_owned(work.instrument(span)) }
-    }
-}
-
-impl Probe {
-    fn health(&self) -> MemberHealth {
-        self.tally.lock().health.clone()
-    }
-}
-
-async fn watch(namespace: Namespace, target: Target, tally: Arc<Mutex<Tally>>, on_change: Wake) {
-    let Target { member, endpoint, monitor, .. } = target;
-    let delay = Duration::from_secs(monitor.delay.max(1).into());
-    // The checks of a large pool should not all fall on the same instant.
-    tokio::time::sleep(delay.min(Duration::from_secs(5)).mul_f64(fastrand::f64())).await;
-    let mut ticks = tokio::time::interval(delay);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut could_check = true;
-    loop {
-        ticks.tick().await;
-        let outcome = check::run(&namespace, endpoint, &monitor).await;
-        let could_check_before = std::mem::replace(&mut could_check, outcome.is_ok());
-        match outcome {
-            Ok(outcome) => {
-                let has_changed = tally.lock().record(outcome, &monitor);
-                if has_changed {
-                    let MemberHealth { down, last_check, .. } = tally.lock().health.clone();
-                    let (state, why) = (if down { "down" } else { "up" }, last_check.unwrap_or_default());
-                    tracing::info!("member {member} is {state}: {why}");
-                    on_change();
-                }
+    /// Waits for verdicts for as long as `patience` gives, from now, on those that there are so far.
+    pub async fn wait(&self, patience: impl Fn(&BTreeMap<Id, MemberHealth>) -> Duration) {
+        let began = tokio::time::Instant::now();
+        loop {
+            let changed = self.changed.notified();
+            let left = patience(&self.health()).saturating_sub(began.elapsed());
+            if left.is_zero() || tokio::time::timeout(left, changed).await.is_err() {
+                return;
             }
-            // Our own trouble, such as a lack of descriptors, must not take members out.
-            Err(error) if could_check_before => tracing::warn!("cannot check {endpoint}: {error:#}"),
-            Err(_) => {}
         }
     }
 }
@@ -130,7 +145,8 @@ mod tests {
     /// `status` can ask before a restarted agent's first pass, and what it finds is what the probes start from.
     #[test]
     fn members_that_an_earlier_agent_found_dead_are_down_before_any_probe_runs() {
-        let health = Probes::new(Arc::new(|| {}), vec![id("a")]).health();
+        let remembered = [(id("a"), Tally::remembered(true, false))].into();
+        let health = Probes::new(Arc::new(|| {}), |_| Ok(false), None, remembered).health();
         assert_eq!(health, [(id("a"), MemberHealth { down: true, ..MemberHealth::default() })].into());
     }
 }

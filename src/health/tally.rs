@@ -9,18 +9,31 @@ pub enum CheckResult {
     Failed(String),
 }
 
+#[derive(Clone)]
 pub struct Tally {
     pub health: MemberHealth,
-    /// The checks in a row that have contradicted it.
+    /// It has passed no check since it joined its pool.
+    pub is_joining: bool,
+    /// The checks in a row that have contradicted its health.
     streak: u8,
 }
 
 impl Tally {
     pub fn new(health: MemberHealth) -> Self {
-        Self { health, streak: 0 }
+        Self { is_joining: health.is_untried, health, streak: 0 }
     }
 
-    /// Returns whether the member went down or came back.
+    pub fn untried() -> Self {
+        Self::new(MemberHealth { down: true, is_untried: true, ..MemberHealth::default() })
+    }
+
+    /// What an earlier agent recorded of a member that it kept from traffic.
+    pub fn remembered(has_failed: bool, is_joining: bool) -> Self {
+        let health = MemberHealth { down: true, is_untried: !has_failed, ..MemberHealth::default() };
+        Self { health, is_joining, streak: 0 }
+    }
+
+    /// Returns whether the member went down, came up or had its first verdict.
     pub fn record(&mut self, outcome: CheckResult, monitor: &Monitor) -> bool {
         let (failed, words) = match outcome {
             CheckResult::Passed(words) => (false, words),
@@ -28,12 +41,16 @@ impl Tally {
         };
         self.health.last_check = Some(words);
         self.streak = if failed == self.health.down { 0 } else { self.streak + 1 };
-        let changes =
-            failed != self.health.down && self.streak >= if self.health.down { monitor.rise } else { monitor.fall };
+        let needed = match (self.is_joining, self.health.down) {
+            (true, _) => 1,
+            (false, true) => monitor.rise,
+            (false, false) => monitor.fall,
+        };
+        let changes = failed != self.health.down && self.streak >= needed;
         if changes {
-            (self.health.down, self.streak) = (failed, 0);
+            (self.health.down, self.streak, self.is_joining) = (failed, 0, false);
         }
-        changes
+        std::mem::take(&mut self.health.is_untried) || changes
     }
 }
 
@@ -42,19 +59,30 @@ mod tests {
     use super::*;
     use crate::model::example;
 
-    #[test]
-    fn it_takes_unbroken_runs_of_separate_lengths_to_fall_and_to_rise() {
+    /// A capital letter is a change.
+    fn story(mut tally: Tally, checks: &str) -> String {
         let monitor = Monitor { rise: 2, fall: 3, ..example::tcp_monitor() };
-        let mut tally = Tally::new(MemberHealth::default());
-        let story = "--+---+-++-".chars().map(|check| {
+        let letter = |check| {
             let outcome = if check == '+' { CheckResult::Passed } else { CheckResult::Failed };
-            match (tally.record(outcome(String::new()), &monitor), tally.health.clone().down) {
+            match (tally.record(outcome(String::new()), &monitor), tally.health.down) {
                 (true, true) => 'D',
                 (false, true) => 'd',
                 (true, false) => 'U',
                 (false, false) => 'u',
             }
-        });
-        assert_eq!(story.collect::<String>(), "uuuuuDdddUu");
+        };
+        checks.chars().map(letter).collect()
+    }
+
+    #[test]
+    fn it_takes_unbroken_runs_of_separate_lengths_to_fall_and_to_rise() {
+        assert_eq!(story(Tally::new(MemberHealth::default()), "--+---+-++-"), "uuuuuDdddUu");
+    }
+
+    #[test]
+    fn one_pass_lets_in_a_member_that_has_never_passed() {
+        assert_eq!(story(Tally::untried(), "+"), "U");
+        assert_eq!(story(Tally::untried(), "--+---++"), "DdUuuDdU");
+        assert_eq!(story(Tally::remembered(true, true), "+"), "U");
     }
 }

@@ -21,6 +21,9 @@ pub struct Ledger {
     listeners: BTreeMap<Id, Account>,
     /// What deleted listeners had counted.
     deleted: Counters,
+    /// The last reading of the one meter that listeners share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shared_errors: Option<(String, u64)>,
 }
 
 impl Versioned for Ledger {
@@ -62,6 +65,17 @@ impl Ledger {
             }
         }
         has_grown
+    }
+
+    /// Gives a listener the errors that a meter of all listeners has counted since its last reading, and says
+    /// whether there were any.
+    pub fn record_shared(&mut self, Reading { meter, listener, counters }: Reading) -> bool {
+        let now = counters.request_errors;
+        let last = self.shared_errors.take().filter(|(name, _)| *name == meter).map_or(0, |(_, errors)| errors);
+        let request_errors = now.checked_sub(last).unwrap_or(now);
+        self.shared_errors = Some((meter, now));
+        self.listeners.entry(listener).or_default().total += Counters { request_errors, ..Counters::default() };
+        request_errors > 0
     }
 
     /// Closes the accounts of all other listeners.

@@ -21,6 +21,9 @@ pub struct Record {
     pub leftovers: Vec<Leftover>,
     /// Members that the agent's own probes found dead.
     pub probed_down: Vec<Id>,
+    /// Members that have passed none of those probes since they joined. One pass lets them in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub never_passed: Vec<Id>,
     pub last_change: Option<Change>,
 }
 

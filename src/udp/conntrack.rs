@@ -12,6 +12,8 @@ use crate::net::netlink::{Netlink, attribute, push_attribute, tolerate};
 // From linux/netfilter/nfnetlink_conntrack.h.
 const MSG_GET: libc::c_int = 1;
 const MSG_DELETE: libc::c_int = 2;
+const MSG_GET_STATS_CPU: libc::c_int = 4;
+const STATS_DROP: u16 = 10;
 const TUPLE_ORIGINAL: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
 const ID: u16 = 12;
@@ -85,6 +87,18 @@ fn deletion(flow: &Flow, attributes: &[u8]) -> Option<(u16, Vec<u8>)> {
     push_attribute(&mut payload, TUPLE_ORIGINAL | NLA_F_NESTED, attribute(attributes, TUPLE_ORIGINAL)?);
     push_attribute(&mut payload, ID, attribute(attributes, ID)?);
     Some((kind, payload))
+}
+
+/// The packets that the namespace has ever dropped for want of a free source port or of room in the table.
+pub fn dropped(netlink: &Netlink) -> Result<u64> {
+    let (kind, query) = request(libc::NFNL_SUBSYS_CTNETLINK, MSG_GET_STATS_CPU, libc::AF_UNSPEC as u8);
+    let mut sum = 0;
+    let add = |of_cpu: &[u8]| {
+        let count = attribute(of_cpu.get(query.len()..).unwrap_or_default(), STATS_DROP).and_then(<[u8]>::first_chunk);
+        sum += count.map_or(0, |count| u64::from(u32::from_be_bytes(*count)));
+    };
+    netlink.dump(kind, &query, add).context("cannot count dropped UDP packets")?;
+    Ok(sum)
 }
 
 pub fn for_each(netlink: &Netlink, mut each: impl FnMut(Flow, &[u8])) -> Result<()> {

@@ -1,12 +1,14 @@
 //! What our nftables table holds. It is read over netlink, so that polling starts no process.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use netlink_packet_core::NlasIterator;
 use nix::errno::Errno;
 
 use super::netfilter::{TABLE, request};
-use crate::net::netlink::{Netlink, attribute, push_attribute, text};
+use crate::net::netlink::{Netlink, attribute, push_attribute, text, tolerate};
 
 // From linux/netfilter/nf_tables.h. Every kind of object names its table in attribute 1.
 const OWNING_TABLE: u16 = 1;
@@ -14,17 +16,25 @@ const TABLE_HANDLE: u16 = 4;
 const CHAIN_NAME: u16 = 3;
 const SET_NAME: u16 = 2;
 const OBJECT_NAME: u16 = 2;
+const OBJECT_TYPE: u16 = 3;
+const TYPE_COUNTER: u32 = 1;
 const OBJECT_DATA: u16 = 4;
 const OBJECT_HANDLE: u16 = 6;
 const COUNTER_BYTES: u16 = 1;
 const COUNTER_PACKETS: u16 = 2;
 const GENERATION_ID: u16 = 1;
+const ELEMENTS: u16 = 3;
+const ELEMENT_KEY: u16 = 1;
+const ELEMENT_EXPIRATION: u16 = 5;
+const DATA_VALUE: u16 = 1;
 
 #[derive(Debug, Default)]
 pub struct Inventory {
     pub chains: BTreeSet<String>,
     pub sets: BTreeSet<String>,
     pub counters: BTreeSet<String>,
+    /// The other named objects, which set flows' idle times.
+    pub policies: BTreeSet<String>,
     pub rules: usize,
 }
 
@@ -38,7 +48,12 @@ pub struct Counter {
 
 impl Inventory {
     pub fn read(netlink: &Netlink) -> Result<Self> {
-        let mut found = Self { counters: counters(netlink)?.into_keys().collect(), ..Self::default() };
+        let mut found = Self::default();
+        dump(netlink, libc::NFT_MSG_GETOBJ, |object| {
+            let is_counter = attribute(object, OBJECT_TYPE) == Some(&TYPE_COUNTER.to_be_bytes());
+            let names = if is_counter { &mut found.counters } else { &mut found.policies };
+            names.extend(attribute(object, OBJECT_NAME).map(text));
+        })?;
         dump(netlink, libc::NFT_MSG_GETCHAIN, |chain| found.chains.extend(attribute(chain, CHAIN_NAME).map(text)))?;
         dump(netlink, libc::NFT_MSG_GETSET, |set| found.sets.extend(attribute(set, SET_NAME).map(text)))?;
         dump(netlink, libc::NFT_MSG_GETRULE, |_| found.rules += 1)?;
@@ -73,6 +88,21 @@ pub fn counters(netlink: &Netlink) -> Result<BTreeMap<String, Counter>> {
         counters.extend(attribute(object, OBJECT_NAME).map(|name| (text(name), counter)));
     })?;
     Ok(counters)
+}
+
+/// Gives the key of each element of a set, and the time that it has left. A missing set has none.
+pub fn elements(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], Duration)) -> Result<()> {
+    let (kind, mut query) = query(libc::NFT_MSG_GETSETELEM);
+    push_attribute(&mut query, OWNING_TABLE, format!("{TABLE}\0").as_bytes());
+    push_attribute(&mut query, SET_NAME, format!("{set}\0").as_bytes());
+    let visit = |payload: &[u8]| {
+        let list = attribute(attributes(payload), ELEMENTS).unwrap_or_default();
+        for element in NlasIterator::new(list).map_while(Result::ok) {
+            let key = attribute(element.value(), ELEMENT_KEY).and_then(|key| attribute(key, DATA_VALUE));
+            each(key.unwrap_or_default(), Duration::from_millis(number(element.value(), ELEMENT_EXPIRATION)));
+        }
+    };
+    tolerate(&[Errno::ENOENT], netlink.dump(kind, &query, visit)).context("cannot read nftables")
 }
 
 fn query(message: libc::c_int) -> (u16, Vec<u8>) {

@@ -2,31 +2,33 @@
 //! the flow there.
 
 mod conntrack;
+mod evidence;
 mod inventory;
 mod netfilter;
 mod nft;
 mod ruleset;
 mod service;
+mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
 
+pub use self::evidence::is_refusing;
 use self::inventory::Inventory;
 use self::netfilter::open;
-use self::ruleset::{Meter, Ruleset};
+use self::ruleset::Ruleset;
 use self::service::Services;
-use crate::model::{Counters, Id, LoadBalancer};
+use self::traffic::{Gauge, Traffic};
+use crate::model::{Id, LoadBalancer};
 use crate::net::{Identity, Namespace, sysctl};
-use crate::store::Reading;
 
 /// Keeps one load balancer's forwarding rules. They go on working without it.
 #[derive(Default)]
 pub struct Forwarder {
     applied: Option<Applied>,
-    /// How many flows there had ever been, when a reading last found none active.
-    idle_at: Option<u64>,
+    gauge: Gauge,
 }
 
 struct Applied {
@@ -70,9 +72,14 @@ impl Forwarder {
             self.applied = applied;
             return Ok(Vec::new());
         }
+        let is_unknown = applied.is_none();
         let generation = applied.and_then(|applied| applied.generation);
         let mut next = Applied { namespace: namespace.identity(), services, generation, untidy: None };
-        let (next, steps) = namespace.run(move || next.put_in_force(is_same).map(|steps| (next, steps))).await?;
+        let (next, mut steps) = namespace.run(move || next.put_in_force(is_same).map(|steps| (next, steps))).await?;
+        // Rewriting what an earlier release left is no change to the load balancer.
+        if is_unknown && next.untidy.as_ref().is_some_and(|untidy| !untidy.is_first) {
+            steps.drain(..).for_each(|step| tracing::info!("{step}"));
+        }
         self.applied = Some(next);
         Ok(steps)
     }
@@ -96,18 +103,16 @@ impl Forwarder {
         Ok(())
     }
 
-    /// The counters of each UDP listener. Bytes include the IP and UDP headers.
-    pub async fn readings(&mut self, namespace: &Namespace, lb: &LoadBalancer) -> Result<Vec<Reading>> {
-        let listeners: Vec<(Id, u16)> =
-            service::udp_listeners(lb).map(|each| (each.id.clone(), each.port.get())).collect();
+    pub async fn traffic(&mut self, namespace: &Namespace, lb: &LoadBalancer) -> Result<Traffic> {
+        let listeners: BTreeMap<u16, Id> =
+            service::udp_listeners(lb).map(|each| (each.port.get(), each.id.clone())).collect();
         if listeners.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Traffic::default());
         }
-        let (identity, idle_at) = (namespace.identity(), self.idle_at);
-        let readings = namespace.run(move || read(identity, listeners, idle_at)).await?;
-        let is_idle = readings.iter().all(|reading| reading.counters.active_connections == 0);
-        self.idle_at = is_idle.then(|| flows_ever(&readings));
-        Ok(readings)
+        let (identity, mut gauge) = (namespace.identity(), self.gauge.clone());
+        let (gauge, traffic) = namespace.run(move || gauge.read(identity, listeners).map(|it| (gauge, it))).await?;
+        self.gauge = gauge;
+        Ok(traffic)
     }
 }
 
@@ -127,6 +132,9 @@ impl Applied {
             let (ruleset, present) = (Ruleset::of(&self.services), Inventory::read(&netlink)?);
             let is_adopted = self.generation.is_none() && ruleset.matches(&present);
             if !is_adopted {
+                if let Some(script) = ruleset.preparation(&present) {
+                    nft::run_script(&script)?;
+                }
                 nft::run(&ruleset.additions(&present, is_intact))?;
                 steps.push("update the UDP rules".to_owned());
             }
@@ -159,37 +167,4 @@ impl Applied {
         steps.extend((evicted > 0).then(|| format!("end {evicted} UDP flow{}", if evicted == 1 { "" } else { "s" })));
         Ok(steps)
     }
-}
-
-fn read(namespace: Identity, listeners: Vec<(Id, u16)>, idle_at: Option<u64>) -> Result<Vec<Reading>> {
-    let netlink = open()?;
-    let Some(table) = inventory::table_handle(&netlink)? else { return Ok(Vec::new()) };
-    let counters = inventory::counters(&netlink)?;
-    let mut by_port = BTreeMap::new();
-    for (listener, port) in listeners {
-        let counter = |meter: Meter| counters.get(&meter.name(&listener)).copied().unwrap_or_default();
-        let flows = counter(Meter::Flows);
-        let counters = Counters {
-            active_connections: 0,
-            total_connections: flows.packets,
-            bytes_in: counter(Meter::In).bytes,
-            bytes_out: counter(Meter::Out).bytes,
-            request_errors: counter(Meter::Refused).packets,
-        };
-        let meter = format!("udp {namespace} {table} {}", flows.handle);
-        by_port.insert(port, Reading { meter, listener, counters });
-    }
-    // Listing flows walks a table that the whole host shares, which an idle load balancer should not pay for.
-    if idle_at != Some(flows_ever(by_port.values())) {
-        conntrack::for_each(&netlink, |flow, _| {
-            if let Some(reading) = by_port.get_mut(&flow.destination.port()).filter(|_| flow.is_forwarded()) {
-                reading.counters.active_connections += 1;
-            }
-        })?;
-    }
-    Ok(by_port.into_values().collect())
-}
-
-fn flows_ever<'a>(readings: impl IntoIterator<Item = &'a Reading>) -> u64 {
-    readings.into_iter().map(|reading| reading.counters.total_connections).sum()
 }

@@ -12,11 +12,20 @@ pub fn run(commands: &[String]) -> Result<()> {
     if commands.is_empty() {
         return Ok(());
     }
+    feed(&["--json"], &format!(r#"{{"nftables":[{}]}}"#, commands.join(",")))
+}
+
+/// The same for commands in nft's own language.
+pub fn run_script(script: &str) -> Result<()> {
+    feed(&[], script)
+}
+
+fn feed(options: &[&str], text: &str) -> Result<()> {
     // Unlike a pipe, a file cannot fill up while nft is writing its complaints.
     let mut input = File::from(memfd_create("nft", MemfdFlags::CLOEXEC)?);
-    write!(input, r#"{{"nftables":[{}]}}"#, commands.join(","))?;
+    input.write_all(text.as_bytes())?;
     input.rewind()?;
-    let output = Command::new("nft").args(["--json", "--file", "-"]).stdin(input).output();
+    let output = Command::new("nft").args(options).args(["--file", "-"]).stdin(input).output();
     let output = output.context("cannot run nft, which UDP listeners need; install the nftables package")?;
     let complaints = String::from_utf8_lossy(&output.stderr);
     let first = complaints.lines().find(|line| !line.is_empty()).unwrap_or_default();

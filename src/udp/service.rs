@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnetwork::IpNetwork;
 
 use super::conntrack::Flow;
-use crate::model::{Algorithm, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool};
+use crate::model::{Algorithm, Check, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool};
 use crate::net::vip_marks;
 
 /// Octavia's default, in seconds.
@@ -17,6 +17,9 @@ pub struct Services {
     /// Each with the mark that sends its replies out by the VIP's port.
     pub vips: Vec<(IpAddr, u32)>,
     pub by_port: BTreeMap<u16, Service>,
+    /// The members, and their monitors' ports, whose checks take silence for health.
+    pub watched: BTreeSet<SocketAddr>,
+    pub routers: BTreeSet<IpAddr>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -63,7 +66,18 @@ impl Services {
             }
         };
         let by_port: BTreeMap<_, _> = udp_listeners(lb).map(|each| (each.port.get(), service(each))).collect();
-        if by_port.is_empty() { Self::default() } else { Self { vips: vip_marks(lb).collect(), by_port } }
+        if by_port.is_empty() {
+            return Self::default();
+        }
+        let is_watched = |pool: &&Pool| pool.enabled_monitor().is_some_and(|it| it.check == Check::UdpConnect);
+        let members = lb.serving_pools().filter(is_watched).flat_map(|pool| &pool.members);
+        let routes = lb.vips.iter().flat_map(|vip| &vip.host_routes).map(|route| route.nexthop);
+        Self {
+            vips: vip_marks(lb).collect(),
+            by_port,
+            watched: members.flat_map(|member| [member.endpoint(), member.monitor_endpoint()]).collect(),
+            routers: lb.vips.iter().filter_map(|vip| vip.gateway).chain(routes).collect(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {

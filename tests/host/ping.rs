@@ -1,6 +1,7 @@
 //! PING monitors, which the agent runs on haproxy's behalf.
 
 use crate::support::*;
+use crate::udp_defaults::during;
 
 #[test]
 fn a_member_is_out_for_as_long_as_it_ignores_echo_requests() {
@@ -46,3 +47,27 @@ pools:
         assert_eq!(answering(), ["a", "b"]);
     });
 }
+
+fn a_member_joins_only_once_it_has_answered_an_echo(host: &Host, haproxy: &str) {
+    let _members =
+        [("a", 21), ("b", 22), ("c", 23)].map(|(name, n)| host.http_member(name, &format!("192.0.2.{n}:8000")));
+    host.servers.sh("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }'
+                     nft add rule ip t c ip daddr 192.0.2.22 icmp type echo-request drop");
+    let agent = Agent::start(haproxy);
+    let monitor = "    healthmonitor: {type: PING, delay: 3600, timeout: 600, max_retries: 10}\n";
+    let apply = |members: &[&str]| agent.apply("web", &(http_balancer("192.0.2.10", members) + monitor));
+    let answering = || host.client.members_answering("192.0.2.10:80", 4);
+    apply(&["192.0.2.21"]);
+    agent.wait_for_status("web", "to pass", |status| status["pools"][0]["members"][0]["operating_status"] == "ONLINE");
+    wait_for_eq("the answer", || host.client.get("192.0.2.10:80", "/").status, 200);
+
+    let request = || assert!(["a", "c"].contains(&host.client.get("192.0.2.10:80", "/").member()));
+    during(request, || {
+        let status = apply(&["192.0.2.21", "192.0.2.22"]);
+        assert_eq!(status["pools"][0]["members"][1]["operating_status"], "OFFLINE");
+        assert_eq!(answering(), ["a"]);
+        apply(&["192.0.2.22", "192.0.2.23"]);
+        assert_eq!(answering(), ["c"]);
+    });
+}
+on_each_haproxy!(a_member_joins_only_once_it_has_answered_an_echo);

@@ -8,18 +8,18 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const VIP: &str = "192.0.2.10:53";
-const VIP6: &str = "[2001:db8::10]:53";
+pub const VIP: &str = "192.0.2.10:53";
+pub const VIP6: &str = "[2001:db8::10]:53";
 
-const A: &str = "{name: a, address: 192.0.2.21, protocol_port: 5353}";
-const B: &str = "{name: b, address: 192.0.2.22, protocol_port: 5353}";
-const C: &str = "{name: c, address: '2001:db8::23', protocol_port: 5353}";
-const D: &str = "{name: d, address: '2001:db8::24', protocol_port: 5353}";
+pub const A: &str = "{name: a, address: 192.0.2.21, protocol_port: 5353}";
+pub const B: &str = "{name: b, address: 192.0.2.22, protocol_port: 5353}";
+pub const C: &str = "{name: c, address: '2001:db8::23', protocol_port: 5353}";
+pub const D: &str = "{name: d, address: '2001:db8::24', protocol_port: 5353}";
 
-const ROUND_ROBIN: &str = "lb_algorithm: ROUND_ROBIN";
+pub const ROUND_ROBIN: &str = "lb_algorithm: ROUND_ROBIN";
 
 /// `listener` and `pool` are further fields.
-fn file(listener: &str, pool: &str, members: &[&str]) -> String {
+pub fn file(listener: &str, pool: &str, members: &[&str]) -> String {
     format!(
         "vip_address: 192.0.2.10
 vip_network: {{bridge: br-lb, cidr: 192.0.2.0/24}}
@@ -31,7 +31,7 @@ pools: [{{name: dns, protocol: UDP, members: [{}], {pool}}}]
     )
 }
 
-fn with(member: &str, fields: &str) -> String {
+pub fn with(member: &str, fields: &str) -> String {
     member.replace('}', &format!(", {fields}}}"))
 }
 
@@ -43,17 +43,17 @@ fn members(host: &Host) -> [Member; 4] {
 }
 
 /// Opens flows from ports that it has never used, so that none can be taken for an earlier one.
-struct Client<'a> {
+pub struct Client<'a> {
     machine: &'a Machine,
     last_port: Cell<u16>,
 }
 
 impl<'a> Client<'a> {
-    fn new(host: &'a Host) -> Self {
+    pub fn new(host: &'a Host) -> Self {
         Self { machine: &host.client, last_port: Cell::new(20_000) }
     }
 
-    fn flow_from(&self, source: &str, vip: &str) -> Flow {
+    pub fn flow_from(&self, source: &str, vip: &str) -> Flow {
         self.last_port.set(self.last_port.get() + 1);
         let source = (source.parse::<IpAddr>().unwrap(), self.last_port.get());
         let socket = self.machine.run(|| UdpSocket::bind(source)).unwrap();
@@ -62,17 +62,17 @@ impl<'a> Client<'a> {
         Flow(socket)
     }
 
-    fn flow(&self, vip: &str) -> Flow {
+    pub fn flow(&self, vip: &str) -> Flow {
         self.flow_from(if vip == VIP6 { "2001:db8::100" } else { "192.0.2.100" }, vip)
     }
 
     /// The names of the members that answer so many new flows, sorted.
-    fn answers(&self, vip: &str, flows: usize) -> String {
+    pub fn answers(&self, vip: &str, flows: usize) -> String {
         sorted((0..flows).map(|_| answer(&self.flow(vip))))
     }
 
     /// Gives the client these further addresses in 192.0.2.0/24.
-    fn add_addresses(&self, hosts: std::ops::Range<u8>) -> Vec<String> {
+    pub fn add_addresses(&self, hosts: std::ops::Range<u8>) -> Vec<String> {
         let addresses: Vec<String> = hosts.map(|host| format!("192.0.2.{host}")).collect();
         self.machine.sh(&format!("for ip in {}; do ip address add $ip/24 dev eth0; done", addresses.join(" ")));
         addresses
@@ -86,11 +86,11 @@ fn sorted(names: impl Iterator<Item = String>) -> String {
 }
 
 #[track_caller]
-fn answer(flow: &Flow) -> String {
+pub fn answer(flow: &Flow) -> String {
     eventually("an answer", || flow.ask())
 }
 
-fn statistic(status: &Value, name: &str) -> u64 {
+pub fn statistic(status: &Value, name: &str) -> u64 {
     status["listeners"][0]["stats"][name].as_u64().unwrap()
 }
 

@@ -33,7 +33,8 @@ impl Balancer {
         strictness: Strictness,
     ) -> Result<(), ApplyError> {
         self.phase = Phase::Held;
-        let result = if self.namespace.is_some() {
+        let is_built = self.namespace.is_some();
+        let result = if is_built {
             self.serve(shared, draft, strictness).await
         } else {
             // Only builds take turns: a change to what already runs never waits behind a cold start.
@@ -59,6 +60,9 @@ impl Balancer {
         self.upkeep_error = None;
         if self.proxy.await_first_checks().await {
             self.observe().await;
+        }
+        if !is_built {
+            self.admit_first_members(shared).await;
         }
         Ok(self.save_record().await?)
     }
@@ -130,6 +134,7 @@ impl Balancer {
         let tidied = self.forwarder.tidy(&namespace).await;
         let left = if leaving.is_empty() { Ok(vec![]) } else { self.forwarder.converge(&namespace, lb, &down).await };
         self.record_model(model, refusals);
+        self.probes.end_change();
         self.observe().await;
         // A VIP may be wanted elsewhere, so it is kept only as a source for the clients of another that stays.
         let all_leave = old.iter().all(|old| old.load_balancer.vips.len() == leaving.len());

@@ -76,7 +76,7 @@ impl Balancer {
         let record: Record = store::load_or_default(&directory.join(RECORD));
         let open = || shared.net.open(id).inspect_err(|cause| warn!("{cause:#}; going on without it")).ok();
         let namespace = directory.exists().then(open).flatten().flatten();
-        let probes = Probes::new(wake.clone(), record.probed_down.clone());
+        let probes = probing::resume(wake.clone(), &record, namespace.as_ref());
         Self {
             id: id.clone(),
             phase: Phase::Held,
@@ -145,7 +145,7 @@ impl Balancer {
 
     async fn tear_down(&mut self, shared: &Shared) -> Result<()> {
         // Their sockets would keep the namespace alive.
-        self.probes = Probes::new(self.wake.clone(), self.record.probed_down.clone());
+        self.probes = probing::resume(self.wake.clone(), &self.record, None);
         self.forwarder = Forwarder::default();
         self.namespace = None;
         let stopped = self.proxy.destroy().await;

@@ -87,7 +87,8 @@ impl Balancer {
         };
         let lb = &model.load_balancer;
         let unread = |cause: &anyhow::Error| debug!("{cause:#}");
-        let mut readings = self.forwarder.readings(namespace, lb).await.inspect_err(unread).unwrap_or_default();
+        let udp = self.forwarder.traffic(namespace, lb).await.inspect_err(unread).unwrap_or_default();
+        let mut readings = udp.readings;
         let observation = self.proxy.observe().await;
         readings.extend(observation.readings);
         self.members = observation.members;
@@ -99,7 +100,7 @@ impl Balancer {
         let listeners: BTreeSet<&Id> = lb.listeners.iter().map(|listener| &listener.id).collect();
         readings.retain(|reading| listeners.contains(&reading.listener));
         // Totals are stored before they are shown, so that a crash cannot make them fall.
-        if self.ledger.record(readings) {
+        if self.ledger.record(readings) | udp.lost.is_some_and(|lost| self.ledger.record_shared(lost)) {
             store::save(&self.directory.join(LEDGER), &self.ledger).unwrap_or_else(|cause| warn!("{cause:#}"));
         }
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
-use super::json::{Family, digest, goto, payload, verdict_map};
+use super::json::{digest, goto, payload, verdict_map};
 use crate::model::Algorithm;
 
 /// The longest round that is written out turn by turn. Beyond it, members are drawn at random by weight.
@@ -21,15 +21,15 @@ pub struct Share {
     pub chain: String,
 }
 
-/// The statement that chooses among the members, if there are any.
-pub fn draw(algorithm: Algorithm, family: Family, shares: &[Share]) -> Option<Value> {
+/// The statement that chooses among the members, if there are any. `client` is the source address, or its network.
+pub fn draw(algorithm: Algorithm, client: Value, shares: &[Share]) -> Option<Value> {
     if shares.len() < 2 {
         return shares.first().map(|share| goto(&share.chain));
     }
     let total: u32 = shares.iter().map(|share| share.weight).sum();
     let hashed = match algorithm {
-        Algorithm::SourceIp => Some(family.field("saddr")),
-        Algorithm::SourceIpPort => Some(json!({ "concat": [family.field("saddr"), payload("udp", "sport")] })),
+        Algorithm::SourceIp => Some(client),
+        Algorithm::SourceIpPort => Some(json!({ "concat": [client, payload("udp", "sport")] })),
         Algorithm::RoundRobin | Algorithm::LeastConnections => None,
     };
     // Without a seed the kernel would pick a new one, and so other members, whenever the rule is written.

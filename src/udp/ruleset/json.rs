@@ -21,6 +21,10 @@ impl Family {
         if self == Self::V4 { "ip" } else { "ip6" }
     }
 
+    pub fn address_type(self) -> &'static str {
+        if self == Self::V4 { "ipv4_addr" } else { "ipv6_addr" }
+    }
+
     pub fn field(self, field: &str) -> Value {
         payload(self.protocol(), field)
     }
@@ -67,6 +71,15 @@ pub fn goto(chain: &str) -> Value {
 
 pub fn jump(chain: &str) -> Value {
     json!({ "jump": { "target": chain } })
+}
+
+pub fn leave() -> Value {
+    json!({ "return": null })
+}
+
+/// Puts a key in a set, or renews it there.
+pub fn remember(set: &str, key: Value, seconds: u32) -> Value {
+    json!({ "set": { "op": "update", "elem": { "elem": { "val": key, "timeout": seconds } }, "set": set } })
 }
 
 pub fn verdict_map(key: Value, entries: Vec<Value>) -> Value {

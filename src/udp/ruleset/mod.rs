@@ -9,8 +9,10 @@
 
 mod draw;
 mod json;
+mod lifetime;
 #[cfg(test)]
 mod tests;
+mod witness;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -20,13 +22,17 @@ use serde_json::{Value, json};
 
 use self::draw::{Share, draw};
 use self::json::{
-    Family, add_rule, assign, command, ct, digest_name, goto, is, jump, meta, payload, table_command, verdict_map,
+    Family, add_rule, assign, command, ct, digest_name, goto, is, jump, leave, meta, payload, remember, table_command,
+    verdict_map,
 };
 use super::inventory::Inventory;
 use super::service::{Balancing, Service, Services, Stickiness};
-use crate::model::Id;
+use crate::model::{Algorithm, Id};
 
 type Rule = Vec<Value>;
+
+/// Seconds between sweeps of a set's expired keys. The kernel's own one second would keep an idle host awake.
+const SWEEP_SECONDS: u32 = 10;
 
 /// The counters that each listener has.
 #[derive(Clone, Copy, Debug)]
@@ -53,8 +59,8 @@ struct Hook {
 #[derive(Default)]
 pub struct Ruleset {
     counters: BTreeSet<String>,
-    /// The clients that stick to each member.
-    sets: BTreeMap<String, Family>,
+    /// Their declarations. Packets fill them, and their keys expire.
+    sets: BTreeMap<String, Value>,
     /// Rules are kept as text, which takes far less memory than a tree.
     chains: BTreeMap<String, Vec<String>>,
     hooks: Vec<Hook>,
@@ -64,6 +70,8 @@ impl Ruleset {
     pub fn of(services: &Services) -> Self {
         let mut ruleset = Self::default();
         let (mut arrivals, mut passages) = (Vec::new(), Vec::new());
+        let mut families = vec![Family::V4, Family::V6];
+        families.retain(|family| services.vips.iter().any(|(vip, _)| Family::of(*vip) == *family));
         for (&port, service) in &services.by_port {
             let meters = [Meter::Flows, Meter::In, Meter::Out, Meter::Refused];
             ruleset.counters.extend(meters.map(|meter| meter.name(&service.listener)));
@@ -75,7 +83,7 @@ impl Ruleset {
                 let chain = ruleset.admission(port, service, family);
                 arrivals.push(vec![is(family.field("daddr"), vip), is(payload("udp", "dport"), port), goto(&chain)]);
             }
-            passages.push(vec![is(ct("mark"), port), goto(&ruleset.passage(service))]);
+            passages.push(vec![is(ct("mark"), port), goto(&ruleset.passage(port, service, &families))]);
         }
         // A reply is routed before its source is translated back to the VIP, so a mark has to stand in for that.
         let replies = services.vips.iter().map(|(vip, mark)| {
@@ -86,11 +94,16 @@ impl Ruleset {
         let replies = ruleset.chain("replies", replies.collect());
         let (arrivals, passages) = (ruleset.chain("listeners", arrivals), ruleset.chain("passages", passages));
 
+        let witness = ruleset.witness(services);
+
         let is_translated = || json!({ "match": { "op": "in", "left": ct("status"), "right": "dnat" } });
         let untracked_tcp = || vec![is(meta("l4proto"), "tcp"), json!({ "notrack": null })];
         let no_redirect = |protocol, kind| vec![is(payload(protocol, "type"), kind), json!({ "drop": null })];
         let sent = vec![untracked_tcp(), no_redirect("icmp", "redirect"), no_redirect("icmpv6", "nd-redirect")];
-        let masquerade = vec![is_translated(), json!({ "masquerade": { "flags": "fully-random" } })];
+        // Left to itself, the kernel gives clients with low ports, as those of NTP have, only a few hundred.
+        let any_port = json!({ "masquerade": { "flags": "fully-random", "port": { "range": [1024, 65535] } } });
+        let masquerade = vec![is_translated(), is(meta("l4proto"), "udp"), any_port];
+        let returned = vec![vec![is(ct("direction"), "reply"), jump(&witness)], vec![is_translated(), goto(&replies)]];
         let hook = |name, kind, hook, priority, rules| {
             let policy = if hook == "forward" { "drop" } else { "accept" };
             let declaration = json!({ "name": name, "type": kind, "hook": hook, "prio": priority, "policy": policy });
@@ -100,7 +113,7 @@ impl Ruleset {
             // haproxy's connections would only fill the table of flows.
             hook("received", "filter", "prerouting", -300, vec![untracked_tcp()]),
             hook("sent", "filter", "output", -300, sent),
-            hook("mark_replies", "filter", "prerouting", -150, vec![vec![is_translated(), goto(&replies)]]),
+            hook("mark_replies", "filter", "prerouting", -150, returned),
             hook("balance", "nat", "prerouting", -100, vec![vec![goto(&arrivals)]]),
             hook("forward", "filter", "forward", 0, vec![vec![is_translated(), jump(&passages)]]),
             // Members answer to us, whatever their own routes say.
@@ -114,6 +127,14 @@ impl Ruleset {
         let name = digest_name(role, &rules.concat());
         self.chains.insert(name.clone(), rules);
         name
+    }
+
+    /// Returns how rules refer to it.
+    fn set(&mut self, name: &str, shape: Value) -> String {
+        let mut declaration = json!({ "name": name, "flags": ["timeout"], "gc-interval": SWEEP_SECONDS });
+        shape.as_object().into_iter().flatten().for_each(|(key, value)| declaration[key] = value.clone());
+        self.sets.insert(name.to_owned(), declaration);
+        format!("@{name}")
     }
 
     /// Decides on a new flow. Dropping its packet leaves no trace of the flow, so the next packet is judged afresh.
@@ -152,38 +173,45 @@ impl Ruleset {
                 shares.push(Share { member, weight: weight.into(), chain });
             }
         }
-        rules.extend(draw(pool.algorithm, family, &shares).map(|verdict| vec![verdict]));
+        if let Some(stickiness) = pool.stickiness {
+            // A hash keeps the clients that there is no room to remember with their members.
+            let is_crowded = is(ct("mark"), self.crowded());
+            let hash = draw(Algorithm::SourceIp, sticky_client(stickiness, family), &shares);
+            rules.extend(hash.map(|verdict| vec![is_crowded, verdict]));
+        }
+        rules.extend(draw(pool.algorithm, family.field("saddr"), &shares).map(|verdict| vec![verdict]));
         self.chain("pool", rules)
     }
 
     /// What identifies a sticky client, and the set of those that belong to this member.
     fn clients_of(&mut self, pool: &Balancing, stickiness: Stickiness, member: SocketAddr) -> (Value, String) {
         let family = Family::of(member.ip());
-        let client = match stickiness.netmask.filter(|netmask| Family::of(*netmask) == family) {
-            Some(netmask) => json!({ "&": [family.field("saddr"), netmask] }),
-            None => family.field("saddr"),
-        };
+        let client = sticky_client(stickiness, family);
         let name = digest_name("clients", &format!("{} {member} {client}", pool.pool));
-        self.sets.insert(name.clone(), family);
-        (client, format!("@{name}"))
+        (client, self.set(&name, json!({ "type": family.address_type() })))
+    }
+
+    /// The set of listeners that have more sticky clients than a member's set can hold, which is 65,535.
+    fn crowded(&mut self) -> String {
+        self.set("crowded", json!({ "type": "mark" }))
     }
 
     /// Sees every packet of a listener's flows, so persistence runs from a client's last packet.
-    fn passage(&mut self, service: &Service) -> String {
+    fn passage(&mut self, port: u16, service: &Service, families: &[Family]) -> String {
         let accept = || json!({ "accept": null });
         let is_first = json!({ "match": { "op": "==", "left": { "&": [ct("status"), "confirmed"] }, "right": 0 } });
         let mut rules = vec![
             vec![is(ct("direction"), "reply"), count(Meter::Out, service), accept()],
-            vec![is_first, count(Meter::Flows, service)],
+            vec![is_first, count(Meter::Flows, service), jump(&self.lifetime(port, families))],
         ];
         if let Some((pool, stickiness)) = service.pool.as_ref().and_then(|pool| Some((pool, pool.stickiness?))) {
             for family in [Family::V4, Family::V6] {
                 let mut renewals = Vec::new();
                 for &member in pool.weights.keys().filter(|member| Family::of(member.ip()) == family) {
                     let (client, set) = self.clients_of(pool, stickiness, member);
-                    let element = json!({ "elem": { "val": client, "timeout": stickiness.seconds } });
-                    let renewal = json!({ "set": { "op": "update", "elem": element, "set": set } });
-                    let chain = self.chain("remember", vec![vec![renewal]]);
+                    let renewal = vec![remember(&set, client, stickiness.seconds), leave()];
+                    let if_full = vec![remember(&self.crowded(), ct("mark"), stickiness.seconds)];
+                    let chain = self.chain("remember", vec![renewal, if_full]);
                     renewals.push(json!([{ "concat": [member.ip(), member.port()] }, jump(&chain)]));
                 }
                 if !renewals.is_empty() {
@@ -209,16 +237,20 @@ impl Ruleset {
             && present.rules == self.all_chains().map(|(_, rules)| rules.len()).sum::<usize>()
     }
 
+    /// A script that must run before the additions, and changes no traffic.
+    pub fn preparation(&self, present: &Inventory) -> Option<String> {
+        let is_missing = lifetime::policies().any(|policy| !present.policies.contains(&policy));
+        (is_missing && !self.counters.is_empty()).then(lifetime::script)
+    }
+
     /// The transaction that puts these rules in force. Counters and sticky clients are kept, and so are inner chains if
     /// nobody else has touched the table.
     pub fn additions(&self, present: &Inventory, is_intact: bool) -> Vec<String> {
         let mut commands = vec![table_command("add")];
         let counters = self.counters.difference(&present.counters);
         commands.extend(counters.map(|name| command("add", "counter", json!({ "name": name }))));
-        for (name, family) in self.sets.iter().filter(|(name, _)| !present.sets.contains(*name)) {
-            let kind = if *family == Family::V4 { "ipv4_addr" } else { "ipv6_addr" };
-            commands.push(command("add", "set", json!({ "name": name, "type": kind, "flags": ["timeout"] })));
-        }
+        let sets = self.sets.iter().filter(|(name, _)| !present.sets.contains(*name));
+        commands.extend(sets.map(|(_, declaration)| command("add", "set", declaration.clone())));
         let chains = self.chains.keys().filter(|name| !present.chains.contains(*name));
         commands.extend(chains.map(|name| command("add", "chain", json!({ "name": name }))));
         commands.extend(self.hooks.iter().map(|hook| command("add", "chain", hook.declaration.clone())));
@@ -250,6 +282,13 @@ impl Ruleset {
 
 pub fn deletion() -> String {
     table_command("delete")
+}
+
+fn sticky_client(stickiness: Stickiness, family: Family) -> Value {
+    match stickiness.netmask.filter(|netmask| Family::of(*netmask) == family) {
+        Some(netmask) => json!({ "&": [family.field("saddr"), netmask] }),
+        None => family.field("saddr"),
+    }
 }
 
 fn written(rules: Vec<Rule>) -> Vec<String> {

@@ -12,6 +12,7 @@ fn installed(ruleset: &Ruleset) -> Inventory {
         chains: ruleset.all_chains().map(|(name, _)| name.to_owned()).collect(),
         sets: ruleset.sets.keys().cloned().collect(),
         counters: ruleset.counters.clone(),
+        policies: lifetime::policies().collect(),
         rules: ruleset.all_chains().map(|(_, rules)| rules.len()).sum(),
     }
 }
