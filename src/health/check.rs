@@ -24,13 +24,22 @@ const LONGEST_STATUS_LINE: usize = 512;
 
 /// When a silent check asks what clients' flows have seen. The second time is for a port that had only just closed.
 const ENQUIRIES: [Duration; 2] = [Duration::from_millis(500), Duration::from_millis(3500)];
-/// The silence that lets a member join once its host has answered an echo.
+/// How old an error may be and still count. A router reports a missing host every three seconds.
+const LATELY: Duration = Duration::from_millis(3500);
+/// A member that is out has lost its flows, and with them the router's next report.
+const LATELY_WHEN_OUT: Duration = Duration::from_millis(6500);
+/// The silence that lets a member in once its host has answered an echo.
 const SILENCE_OF_A_LIVE_HOST: Duration = Duration::from_millis(600);
-/// The same without an echo. A router takes three seconds to find that a host is missing.
+/// The same without an echo. It leaves time for a router's report, however short the monitor's timeout.
 const SILENCE_OF_ANY_HOST: Duration = Duration::from_secs(4);
 
-/// Says, inside the namespace, whether clients' flows show a port to be closed.
-pub type Witness = fn(SocketAddr) -> Result<bool>;
+/// Says, inside the namespace, whether errors of at most this age show a port to be closed.
+pub type Witness = fn(SocketAddr, Duration) -> Result<bool>;
+
+/// The longest that a member's first check takes.
+pub fn longest_first_check(monitor: &Monitor) -> Duration {
+    if monitor.check == Check::UdpConnect { SILENCE_OF_ANY_HOST } else { Duration::from_secs(monitor.timeout.into()) }
+}
 
 /// The member that is checked.
 #[derive(Clone)]
@@ -64,9 +73,8 @@ pub async fn run(subject: &Subject, monitor: &Monitor, so_far: &Tally) -> Result
             tokio::select! {
                 biased;
                 finished = udp(&socket, endpoint, also) => Ok(finished),
-                refusal = subject.refusal_of_others() => Ok(Ok(refusal?)),
-                _ = timeout(patience, subject.long_enough_silence(so_far.is_joining)) => {
-                    Ok(Ok(judge_silence(&socket)?))
+                is_refusing = subject.sit_out_silence(so_far.health.down, patience) => {
+                    Ok(Ok(judge_silence(&socket, is_refusing?)?))
                 }
             }
         }
@@ -79,6 +87,8 @@ pub async fn run(subject: &Subject, monitor: &Monitor, so_far: &Tally) -> Result
     };
     Ok(match finished {
         Ok(Ok(outcome)) => outcome,
+        // Clients have left no room to track the check's own packet.
+        Ok(Err(error)) if error.raw_os_error() == Some(libc::EPERM) => bail!("this host dropped the check's packet"),
         Ok(Err(error)) => Failed(error.kind().to_string()),
         Err(_) => Failed(format!("no answer in {} s", monitor.timeout)),
     })
@@ -90,27 +100,30 @@ impl Subject {
         Ok(UdpSocket::from_std(self.namespace.run(move || open(family)).await?.into())?)
     }
 
-    /// Ends only if the member refuses other datagrams than this check's.
-    async fn refusal_of_others(&self) -> Result<CheckResult> {
-        let (began, Self { endpoint, service, witness, .. }) = (Instant::now(), self.clone());
-        for pause in ENQUIRIES {
+    /// Waits for as long as silence must last, and says whether the member refuses other datagrams than this check's.
+    async fn sit_out_silence(&self, is_out: bool, patience: Duration) -> Result<bool> {
+        if is_out {
+            let echo = async || anyhow::Ok(ping(&self.datagrams(open_for_ping).await?, self.endpoint).await?);
+            let of_a_live_host =
+                async { if echo().await.is_ok() { sleep(SILENCE_OF_A_LIVE_HOST).await } else { pending().await } };
+            let _ = timeout(SILENCE_OF_ANY_HOST, of_a_live_host).await;
+            return self.is_refusing(LATELY_WHEN_OUT).await;
+        }
+        let began = Instant::now();
+        for pause in ENQUIRIES.into_iter().filter(|pause| *pause < patience) {
             sleep_until(began + pause).await;
-            if self.namespace.run(move || Ok(witness(endpoint)? || (service != endpoint && witness(service)?))).await? {
-                return Ok(Failed("refuses other datagrams".into()));
+            if self.is_refusing(LATELY).await? {
+                return Ok(true);
             }
         }
-        pending().await
+        sleep_until(began + patience).await;
+        Ok(false)
     }
 
-    /// Ends only for a member that is waiting to join, which need not sit out the whole timeout.
-    async fn long_enough_silence(&self, is_joining: bool) {
-        if !is_joining {
-            return pending().await;
-        }
-        let echo = async || anyhow::Ok(ping(&self.datagrams(open_for_ping).await?, self.endpoint).await?);
-        let of_a_live_host =
-            async { if echo().await.is_ok() { sleep(SILENCE_OF_A_LIVE_HOST).await } else { pending().await } };
-        let _ = timeout(SILENCE_OF_ANY_HOST, of_a_live_host).await;
+    async fn is_refusing(&self, lately: Duration) -> Result<bool> {
+        let Self { endpoint, service, witness, .. } = *self;
+        let ask = move || Ok(witness(endpoint, lately)? || (service != endpoint && witness(service, lately)?));
+        self.namespace.run(ask).await
     }
 }
 
@@ -171,9 +184,14 @@ async fn udp(socket: &UdpSocket, endpoint: SocketAddr, also: Option<SocketAddr>)
 }
 
 /// A UDP service need not answer what it does not understand.
-fn judge_silence(socket: &UdpSocket) -> nix::Result<CheckResult> {
-    let is_unsent = has_unsent_bytes(socket)?;
-    Ok(if is_unsent { Failed("no answer to address resolution".into()) } else { Passed("not refused".into()) })
+fn judge_silence(socket: &UdpSocket, is_refusing: bool) -> nix::Result<CheckResult> {
+    Ok(if is_refusing {
+        Failed("refuses other datagrams".into())
+    } else if has_unsent_bytes(socket)? {
+        Failed("no answer to address resolution".into())
+    } else {
+        Passed("not refused".into())
+    })
 }
 
 /// A datagram to a dead neighbour waits for its MAC for longer than most checks last, and would pass as not refused.

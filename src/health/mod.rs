@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+pub use self::check::longest_first_check;
 use self::check::{Subject, Witness};
 use self::probe::Probe;
 pub use self::tally::Tally;
@@ -146,7 +147,7 @@ mod tests {
     #[test]
     fn members_that_an_earlier_agent_found_dead_are_down_before_any_probe_runs() {
         let remembered = [(id("a"), Tally::remembered(true, false))].into();
-        let health = Probes::new(Arc::new(|| {}), |_| Ok(false), None, remembered).health();
+        let health = Probes::new(Arc::new(|| {}), |_, _| Ok(false), None, remembered).health();
         assert_eq!(health, [(id("a"), MemberHealth { down: true, ..MemberHealth::default() })].into());
     }
 }

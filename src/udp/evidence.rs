@@ -13,8 +13,6 @@ use super::{inventory, netfilter};
 
 /// How long a sign is kept.
 pub const MEMORY_SECONDS: u32 = 30;
-/// A host that has sent no error for this long had one to spare for the probe.
-const RATIONED: Duration = Duration::from_secs(2);
 /// A member that refuses some datagrams while it answers others is alive.
 const UNANSWERED: Duration = Duration::from_secs(2);
 
@@ -42,15 +40,16 @@ impl Sign {
     }
 }
 
-/// Whether a member's silence towards a probe hides a closed port. It runs inside the namespace.
-pub fn is_refusing(member: SocketAddr) -> Result<bool> {
+/// Whether a member's silence towards a probe hides a closed port, given that a host which has sent no error
+/// `lately` had one to spare for the probe. It runs inside the namespace.
+pub fn is_refusing(member: SocketAddr, lately: Duration) -> Result<bool> {
     let refused = Sign::Refused.ages(member.is_ipv6())?;
-    Ok(refused.contains_key(&member) && judge(member, &refused, &Sign::Answered.ages(member.is_ipv6())?))
+    Ok(refused.contains_key(&member) && judge(member, lately, &refused, &Sign::Answered.ages(member.is_ipv6())?))
 }
 
 /// All of a host's ports share its ration, so the latest error may be about another.
-fn judge(member: SocketAddr, refused: &Ages, answered: &Ages) -> bool {
-    let is_rationed = refused.iter().any(|(other, age)| other.ip() == member.ip() && *age < RATIONED);
+fn judge(member: SocketAddr, lately: Duration, refused: &Ages, answered: &Ages) -> bool {
+    let is_rationed = refused.iter().any(|(other, age)| other.ip() == member.ip() && *age < lately);
     let is_last_word = |refusal: &Duration| answered.get(&member).is_none_or(|answer| *answer > *refusal + UNANSWERED);
     is_rationed && refused.get(&member).is_some_and(is_last_word)
 }
@@ -81,7 +80,7 @@ mod tests {
             ("only another port is closed", &[(54, 0)], &[], false),
         ];
         for (name, refused, answered, is_closed) in cases {
-            assert_eq!(judge(at(53), &ages(refused), &ages(answered)), *is_closed, "{name}");
+            assert_eq!(judge(at(53), Duration::from_secs(2), &ages(refused), &ages(answered)), *is_closed, "{name}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! UDP under load, and members that only the agent checks.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -131,6 +131,27 @@ fn replacing_every_member_with_a_silent_one_drops_nothing() {
 }
 
 #[test]
+fn a_change_that_fails_leaves_the_old_members_serving() {
+    isolated(|host| {
+        let _members = [host.udp_member("a", "192.0.2.21:5353"), host.udp_member("b", "192.0.2.22:5353")];
+        let (client, agent) = (Client::new(host), Agent::start(""));
+        let monitor = SELDOM.replace("UDP-CONNECT", "PING").replace("30", "600");
+        agent.apply("dns", &monitored(&monitor, &[A]));
+        wait_for_eq("the members", || statuses(&agent), ["ONLINE"]);
+        // It could not pass a first check again.
+        let chain = "type filter hook input priority 0; ip daddr 192.0.2.21 icmp type echo-request drop;";
+        host.servers.sh(&format!("nft 'add table ip t; add chain ip t c {{ {chain} }}'"));
+
+        let _squatter = Machine::existing("qlbaas-dns").run(|| TcpListener::bind("192.0.2.10:80")).unwrap();
+        let unservable = "listeners: [{protocol: TCP, protocol_port: 80}, ";
+        let moved = monitored(&monitor, &[&A.replace(".21", ".22")]).replace("listeners: [", unservable);
+        agent.expect_error("dns", &moved, "haproxy");
+        agent.apply("dns", &monitored(&monitor, &[A]));
+        assert_eq!((statuses(&agent), client.answers(VIP, 2)), (vec!["ONLINE".to_owned()], "aa".into()));
+    });
+}
+
+#[test]
 fn frequent_edits_of_a_monitor_do_not_put_off_its_verdict() {
     isolated(|host| {
         let (_a, agent) = (host.udp_member("a", "192.0.2.21:5353"), Agent::start(""));
@@ -179,6 +200,45 @@ fn a_closed_port_is_found_and_stays_out_although_clients_use_up_its_errors() {
             members[0].resume();
             members[2].resume();
             agent.wait_for_members_down("dns", &[]);
+        });
+    });
+}
+
+#[test]
+fn the_kernels_own_ration_of_errors_hides_no_closed_port_and_no_host_behind_a_router() {
+    isolated(|host| {
+        let member = host.udp_member("a", "192.0.2.21:5353");
+        let _silent = host.servers.run(|| UdpSocket::bind("192.0.2.21:54")).unwrap();
+        add_bridge("br-far");
+        let far = Machine::new("far", "br-far", &["198.51.100.22/24"]);
+        let _b = Member::udp(&far, "b", "198.51.100.22:5353");
+        far.sh("ip route add default via 198.51.100.1");
+        sh("ip address add 198.51.100.1/24 dev br-far; echo 1 > /proc/sys/net/ipv4/ip_forward");
+        let members = [with(A, "monitor_port: 54"), B.replace("192.0.2", "198.51.100")];
+        let file = monitored(OFTEN, &[&members[0], &members[1]]).replace("0/24}", "0/24, gateway_ip: 192.0.2.1}");
+        let (client, agent) = (Client::new(host), Agent::start(""));
+        agent.apply("dns", &file);
+        wait_for_eq("the members", || statuses(&agent), ["ONLINE"; 2]);
+
+        let send = move || {
+            client.flow(VIP).0.send(b"who").unwrap();
+            std::thread::sleep(Duration::from_millis(5));
+        };
+        during(send, || {
+            member.stop();
+            agent.wait_for_members_down("dns", &["a"]);
+            let before = agent.log().len();
+            wait_for_checks(host, "checks", 2 * 5);
+            assert!(!agent.log()[before..].contains(" is up"), "a closed port came back");
+            member.resume();
+            agent.wait_for_members_down("dns", &[]);
+
+            far.sh("ip address flush dev eth0");
+            sh("ip neighbour flush dev br-far");
+            agent.wait_for_members_down("dns", &["b"]);
+            let before = agent.log().len();
+            wait_for_checks(host, "more_checks", 10);
+            assert!(!agent.log()[before..].contains(" is up"), "a missing host came back");
         });
     });
 }
@@ -313,6 +373,11 @@ fn packets_that_find_no_free_port_are_counted_once() {
         lose(2);
         agent.launch();
         wait_for_eq("the errors", errors, [7, 0]);
+
+        // A check that finds no port says nothing of the member.
+        agent.apply("dns", &monitored(SELDOM, &[A]));
+        agent.wait_for_log("this host dropped the check's packet");
+        assert_eq!(statuses(&agent), ["ONLINE"]);
     });
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Balancer;
 use crate::engine::Shared;
-use crate::health::{Probes, Tally};
+use crate::health::{Probes, Tally, longest_first_check};
 use crate::model::{Id, LoadBalancer, Member, MemberHealth, Pool, PoolProtocol};
 use crate::net::Namespace;
 use crate::store::Record;
@@ -103,7 +103,7 @@ fn wait_for_successors(old: &LoadBalancer, old_health: &Health, new: &LoadBalanc
         let mut served = earlier.flat_map(|pool| families(pool, old_health, |it| !it.down));
         let (up, untried) = (families(pool, health, |it| !it.down), families(pool, health, |it| it.is_untried));
         let is_at_risk = served.any(|family| untried.contains(&family) && !up.contains(&family));
-        pool.monitor.as_ref().filter(|_| is_at_risk).map(|monitor| Duration::from_secs(monitor.timeout.into()))
+        pool.monitor.as_ref().filter(|_| is_at_risk).map(longest_first_check)
     };
     let longest = new.serving_pools().filter(|pool| pool.is_probed_by_agent()).filter_map(wait).max();
     // A check that takes all of its timeout ends just after it.
