@@ -1,11 +1,12 @@
-"""Certificates and keys as PEM, from Octavia's certificate manager."""
+"""Certificates and keys as text, from Octavia's certificate manager."""
 
+import base64
 import functools
 import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from octavia.common.tls_utils import cert_parser
+from cryptography.hazmat.primitives import serialization
 from oslo_config import cfg
 from oslo_context import context
 from stevedore import driver
@@ -75,7 +76,26 @@ def _fetch(reference: Reference, project_id: str) -> str:
         parts = [_manager().get_secret(request, reference.ref)]
     else:
         found = _manager().get_cert(request, reference.ref, check_only=True)
-        key = cert_parser.prepare_private_key(found.get_private_key(), found.get_private_key_passphrase())
+        key = _unlocked(found.get_private_key(), found.get_private_key_passphrase())
         chain = found.get_intermediates() or []
         parts = [found.get_certificate(), *(chain if isinstance(chain, list) else [chain]), key]
-    return "\n".join(part.decode() if isinstance(part, bytes) else part for part in parts) + "\n"
+    return "\n".join(map(_as_text, parts)) + "\n"
+
+
+def _unlocked(key: str | bytes, passphrase: str | bytes | None) -> str | bytes:
+    """Hosts get no passphrases. They read a key that has none in whatever form it is."""
+    if not passphrase:
+        return key
+    data, password = (part.encode() if isinstance(part, str) else part for part in (key, passphrase))
+    load = serialization.load_pem_private_key if b"-----BEGIN " in data else serialization.load_der_private_key
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    return load(data, password).private_bytes(pem, pkcs8, serialization.NoEncryption())
+
+
+def _as_text(secret: str | bytes) -> str:
+    """What is not plain PEM, such as DER or UTF-16, goes whole into a block that the host opens."""
+    if isinstance(secret, str):
+        return secret
+    if secret.isascii() and b"-----BEGIN " in secret:
+        return secret.decode()
+    return f"-----BEGIN ENCLOSED FILE-----\n{base64.encodebytes(secret).decode()}-----END ENCLOSED FILE-----"

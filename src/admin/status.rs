@@ -116,6 +116,7 @@ impl LoadBalancerStatus {
                 .iter()
                 .chain(&view.host_warnings)
                 .cloned()
+                .chain(model.into_iter().flat_map(|lb| model::tls_warnings(lb, model::x509::now())))
                 .reduce(|all, one| all + "; " + &one),
             file_sha256: view.remarks.revision.clone(),
             refusals: view.refusals.iter().cloned().map(refusal).collect(),
@@ -145,7 +146,7 @@ impl Describer<'_> {
 
     fn listener(&self, listener: &model::Listener) -> ListenerStatus {
         let mut seen = std::collections::BTreeSet::new();
-        let identities = listener.tls.iter().flat_map(|tls| std::iter::once(&tls.default).chain(&tls.sni));
+        let identities = listener.tls.iter().flat_map(|tls| tls.identities());
         ListenerStatus {
             id: listener.id.clone(),
             name: listener.name.clone(),

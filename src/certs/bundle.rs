@@ -1,21 +1,26 @@
-//! The contents of a file or secret, whichever of PEM, PKCS#12 and DER it is in.
+//! The certificates, revocation lists and keys of one file or secret, whatever holds them.
 
-use openssl::x509::{X509, X509Crl};
+use asn1::Tlv;
 
+use super::BadCertificate::{self, DamagedCertificate, DamagedPkcs7};
 use super::chain::Certificate;
+use super::der::{self, FIRST_FIELD, SECOND_FIELD};
 use super::key::Key;
-use super::pem::{self, Block};
-use super::{BadCertificate, pkcs12};
+use super::pem::{Block, CERTIFICATE, CRL, PKCS7, PKCS12, TRUSTED_CERTIFICATE};
+use super::{pkcs12, scan};
 
 /// Revocation lists are the largest: this holds about 80,000 entries.
 pub const MAX_BYTES: usize = 4 << 20;
 const MAX_CERTIFICATES: usize = 1000;
+/// Octavia's provider sends text, and puts a secret that is not text into a block with this label.
+const ENCLOSED_FILE: &str = "ENCLOSED FILE";
 
 #[derive(Default)]
 pub struct Bundle {
-    pub certificates: Vec<Vec<u8>>,
+    pub certificates: Vec<Certificate>,
     pub revocations: Vec<Vec<u8>>,
     pub keys: Vec<Block>,
+    has_archive: bool,
 }
 
 impl Bundle {
@@ -23,30 +28,64 @@ impl Bundle {
         if bytes.len() > MAX_BYTES {
             return Err(BadCertificate::TooLarge { limit: MAX_BYTES });
         }
-        let blocks = if pem::is_pem(bytes) {
-            pem::decode(bytes)?
-        } else if X509::from_der(bytes).is_ok() {
-            vec![Block::plain("CERTIFICATE", bytes)]
-        } else if X509Crl::from_der(bytes).is_ok() {
-            vec![Block::plain("X509 CRL", bytes)]
-        } else {
-            pkcs12::read(bytes, passphrase)?
-        };
         let mut bundle = Bundle::default();
-        for block in blocks {
-            match block.label.as_str() {
-                "CERTIFICATE" | "X509 CERTIFICATE" => bundle.certificates.push(block.der),
-                "X509 CRL" => bundle.revocations.push(block.der),
-                "PKCS7" => return Err(BadCertificate::Pkcs7),
-                label if label.ends_with("PRIVATE KEY") => bundle.keys.push(block),
-                // Tools leave curve parameters and signing requests beside a key.
-                _ => {}
-            }
-        }
-        if bundle.certificates.len() > MAX_CERTIFICATES {
-            return Err(BadCertificate::TooManyCertificates { limit: MAX_CERTIFICATES });
+        for block in scan::blocks(bytes)? {
+            let blocks = if block.label == ENCLOSED_FILE { scan::blocks(&block.der)? } else { vec![block] };
+            blocks.into_iter().try_for_each(|block| bundle.add(block, passphrase))?;
         }
         Ok(bundle)
+    }
+
+    fn add(&mut self, block: Block, passphrase: Option<&[u8]>) -> Result<(), BadCertificate> {
+        let is_pkcs7 = || asn1::parse_single(&block.der).ok().and_then(scan::label_of) == Some(PKCS7);
+        match block.label.as_str() {
+            PKCS7 | "PKCS #7 SIGNED DATA" | "CMS" => self.add_pkcs7(&block.der),
+            // Microsoft's authorities label their chains so.
+            CERTIFICATE if is_pkcs7() => self.add_pkcs7(&block.der),
+            CERTIFICATE | TRUSTED_CERTIFICATE | "X509 CERTIFICATE" => self.add_certificate(&block.der),
+            CRL => self.add_revocations(block.der),
+            // The limit on the cost of decrypting is for one archive.
+            PKCS12 if self.has_archive => Err(BadCertificate::Pkcs12("there is more than one".to_owned())),
+            PKCS12 => {
+                self.has_archive = true;
+                pkcs12::read(&block.der, passphrase)?.into_iter().try_for_each(|block| self.add(block, None))
+            }
+            label => {
+                // Tools leave curve parameters and signing requests beside a key.
+                let is_key = label.ends_with("PRIVATE KEY");
+                self.keys.extend(is_key.then_some(block));
+                Ok(())
+            }
+        }
+    }
+
+    fn add_certificate(&mut self, der: &[u8]) -> Result<(), BadCertificate> {
+        if self.certificates.len() == MAX_CERTIFICATES {
+            return Err(BadCertificate::TooManyCertificates { limit: MAX_CERTIFICATES });
+        }
+        self.certificates.push(Certificate::from_der(der).ok_or(DamagedCertificate)?);
+        Ok(())
+    }
+
+    fn add_revocations(&mut self, der: Vec<u8>) -> Result<(), BadCertificate> {
+        if self.revocations.len() == MAX_CERTIFICATES {
+            return Err(BadCertificate::TooManyRevocationLists { limit: MAX_CERTIFICATES });
+        }
+        self.revocations.push(der);
+        Ok(())
+    }
+
+    fn add_pkcs7(&mut self, mut ber: &[u8]) -> Result<(), BadCertificate> {
+        let whole = der::from_ber(&mut ber).ok_or(DamagedPkcs7)?;
+        let signed_data = asn1::parse_single(&whole).ok().and_then(|whole| der::at::<Tlv>(whole, &[1, 0]));
+        for field in der::children(signed_data.ok_or(DamagedPkcs7)?) {
+            der::children(field).try_for_each(|item| match der::tag(field) {
+                FIRST_FIELD => self.add_certificate(item.full_data()),
+                SECOND_FIELD => self.add_revocations(item.full_data().to_vec()),
+                _ => Ok(()),
+            })?;
+        }
+        Ok(())
     }
 
     pub fn key(&self, passphrase: Option<&[u8]>) -> Result<Key, BadCertificate> {
@@ -55,15 +94,5 @@ impl Bundle {
             [key, others @ ..] if others.iter().all(|other| other.der == key.der) => Key::from_block(key, passphrase),
             _ => Err(BadCertificate::SeveralKeys),
         }
-    }
-
-    pub fn parsed_certificates(&self) -> Result<Vec<Certificate>, BadCertificate> {
-        if self.certificates.is_empty() {
-            return Err(BadCertificate::NoCertificate);
-        }
-        self.certificates
-            .iter()
-            .map(|der| Certificate::from_der(der).ok_or(BadCertificate::DamagedCertificate))
-            .collect()
     }
 }

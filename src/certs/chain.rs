@@ -1,69 +1,85 @@
 //! Certificates, in the order that TLS wants: the key's own first, then each one's issuer.
 
-use openssl::asn1::Asn1Time;
-use openssl::nid::Nid;
-use openssl::x509::X509;
+use openssl::pkey::Id;
+use openssl::x509::{X509, X509VerifyResult};
 
+use super::der::{self, FIRST_FIELD, SEQUENCE};
 use super::key::Key;
 use super::{BadCertificate, pem};
+use crate::model::x509::{self, Period};
 
+/// P-256, P-384 and P-521. haproxy loads others, but clients do not offer them.
+const CURVES: [&str; 3] = ["1.2.840.10045.3.1.7", "1.3.132.0.34", "1.3.132.0.35"];
+/// Servers, clients, and any use.
+const TLS_PURPOSES: [&str; 3] = ["1.3.6.1.5.5.7.3.1", "1.3.6.1.5.5.7.3.2", "2.5.29.37.0"];
+
+#[derive(Clone)]
 pub struct Certificate {
-    parsed: X509,
-    subject: Vec<u8>,
-    issuer: Vec<u8>,
-    /// In seconds since the epoch.
-    pub not_after: i64,
+    pub parsed: X509,
+    pub period: Period,
     pub pem: String,
+    /// OpenSSL's trust settings came with it, and rule TLS out.
+    pub is_distrusted: bool,
 }
 
 impl Certificate {
     pub fn from_der(der: &[u8]) -> Option<Certificate> {
-        let der = asn1::strip_tlv(der).ok()?.0.full_data();
-        let parsed = X509::from_der(der).ok()?;
-        let life = Asn1Time::from_unix(0).ok()?.diff(parsed.not_after()).ok()?;
+        let (own, settings) = asn1::strip_tlv(der).ok()?;
+        let parsed = X509::from_der(own.full_data()).ok()?;
+        let names_tls = |tag| {
+            let list = der::children(asn1::parse_single(settings).ok()?).find(|list| der::tag(*list) == tag)?;
+            Some(der::children(list).filter_map(|it| der::oid(it, &[])).any(|it| TLS_PURPOSES.contains(&&*it)))
+        };
         Some(Certificate {
-            subject: parsed.subject_name().to_der().ok()?,
-            issuer: parsed.issuer_name().to_der().ok()?,
-            not_after: i64::from(life.days) * 86_400 + i64::from(life.secs),
-            pem: pem::encode("CERTIFICATE", der),
+            period: Period::of(&parsed)?,
+            pem: pem::encode(pem::CERTIFICATE, own.full_data()),
+            is_distrusted: names_tls(SEQUENCE) == Some(false) || names_tls(FIRST_FIELD) == Some(true),
             parsed,
         })
     }
 
-    /// The common name, or else the first alternative name.
-    pub fn name(&self) -> Option<String> {
-        let common =
-            self.parsed.subject_name().entries_by_nid(Nid::COMMONNAME).find_map(|it| it.data().to_string().ok());
-        common.or_else(|| self.parsed.subject_alt_names()?.iter().find_map(|name| name.dnsname().map(str::to_owned)))
+    /// Why OpenSSL would refuse to load it.
+    pub fn weakness(&self) -> Option<BadCertificate> {
+        let small = x509::too_few_bits(&self.parsed).map(|bits| BadCertificate::SmallKey { bits });
+        small.or(x509::is_weakly_signed(&self.parsed).then_some(BadCertificate::WeakSignature))
     }
 
-    /// OpenSSL refuses to load these. Nobody checks the signature of a self-signed certificate.
-    fn is_weakly_signed(&self) -> bool {
-        let algorithms = self.parsed.signature_algorithm().object().nid().signature_algorithms();
-        self.subject != self.issuer && algorithms.is_some_and(|used| [Nid::MD5, Nid::SHA1].contains(&used.digest))
+    pub fn has_unusable_curve(&self) -> bool {
+        let Some(key) = self.parsed.public_key().ok().filter(|key| key.id() == Id::EC) else { return false };
+        let curve = key.public_key_to_der().ok().and_then(|der| der::oid(asn1::parse_single(&der).ok()?, &[0, 1]));
+        curve.is_none_or(|curve| !CURVES.contains(&&*curve))
+    }
+
+    pub fn belongs_to(&self, key: &Key) -> bool {
+        self.parsed.public_key().is_ok_and(|public| public.public_eq(&key.parsed))
+    }
+
+    fn has_signed(&self, child: &X509) -> bool {
+        self.parsed.public_key().and_then(|key| child.verify(&key)).unwrap_or(false)
     }
 }
 
-/// Duplicates, and certificates that are on no path from the key's, are left out.
-pub fn order(mut rest: Vec<Certificate>, key: &Key) -> Result<Vec<Certificate>, BadCertificate> {
+/// The chain, without duplicates, and then the certificates that are on no path from the key's. `None` if none is the
+/// key's.
+pub fn order(mut rest: Vec<Certificate>, key: &Key, now: i64) -> Option<(Vec<Certificate>, Vec<Certificate>)> {
     // A renewal often keeps the key, and the old certificate stays in the file.
-    let own = rest.extract_if(.., |it| it.parsed.public_key().is_ok_and(|public| public.public_eq(&key.parsed)));
-    let leaf = own.max_by_key(|certificate| certificate.not_after).ok_or(BadCertificate::KeyMismatch)?;
+    let own = rest.extract_if(.., |it| it.belongs_to(key));
+    let leaf = own.max_by_key(|it| (it.period.holds(now), it.period.until))?;
 
     // A cross-signed authority has several certificates, and clients differ in which one they need.
     let mut chain = vec![leaf];
     let mut next = 0;
-    while let Some(child) = chain.get(next) {
-        let issuer = child.issuer.clone();
-        for parent in rest.extract_if(.., |certificate| certificate.subject == issuer) {
+    while let Some(child) = chain.get(next).map(|child| child.parsed.clone()) {
+        // Only the leaf's signature is checked, so that a file cannot ask for a million checks.
+        let is_parent = |it: &mut Certificate| {
+            it.parsed.issued(&child) == X509VerifyResult::OK && (next > 0 || it.has_signed(&child))
+        };
+        for parent in rest.extract_if(.., is_parent) {
             if !chain.iter().any(|known| known.pem == parent.pem) {
                 chain.push(parent);
             }
         }
         next += 1;
     }
-    if chain.iter().any(Certificate::is_weakly_signed) {
-        return Err(BadCertificate::WeakSignature);
-    }
-    Ok(chain)
+    Some((chain, rest))
 }

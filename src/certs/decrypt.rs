@@ -6,17 +6,20 @@ use std::sync::LazyLock;
 
 use asn1::Tlv;
 use foreign_types::ForeignType;
+use openssl::cipher::Cipher;
+use openssl::cipher_ctx::CipherCtx;
 use openssl::error::ErrorStack;
 use openssl::hash::MessageDigest;
 use openssl::lib_ctx::LibCtx;
+use openssl::pkcs5::bytes_to_key;
 use openssl::pkcs12::Pkcs12;
 use openssl::provider::Provider;
-use openssl::symm::{self, Cipher};
+use openssl::symm;
 use openssl::x509::X509Algorithm;
 use openssl_sys::{OPENSSL_free, OSSL_LIB_CTX, PKCS12, X509_ALGOR};
 
 use super::BadCertificate::{self, CostlyEncryption, DamagedPem, UnknownEncryption, WrongPassphrase};
-use super::der::{at, oid};
+use super::der::{at, octets, oid};
 
 const MAX_ITERATIONS: u64 = 1_000_000;
 /// N × r × p, which is four times OpenSSL's default. OpenSSL itself allows scrypt no more than 32 MiB.
@@ -46,7 +49,7 @@ unsafe extern "C" {
     ) -> *mut u8;
 }
 
-/// Older PKCS#12 needs RC2, from the legacy provider. A context of its own keeps that provider out of TLS.
+/// Older files need RC2 or DES, from the legacy provider. A context of its own keeps that provider out of TLS.
 static LIBRARY: LazyLock<Option<(LibCtx, Vec<Provider>)>> = LazyLock::new(|| {
     let library = LibCtx::new().ok()?;
     let providers = ["default", "legacy"].iter().flat_map(|name| Provider::load(Some(&library), name)).collect();
@@ -61,8 +64,9 @@ pub fn open(encrypted: Tlv, index: usize, passphrase: Option<&[u8]>) -> Result<V
         return Err(CostlyEncryption);
     }
     let (library, _) = LIBRARY.as_ref().ok_or(UnknownEncryption)?;
+    let data = octets(data);
     let (der, (phrase, phrase_length), (input, input_length)) =
-        (algorithm.full_data(), for_c(passphrase), for_c(Some(data.data())));
+        (algorithm.full_data(), for_c(passphrase), for_c(Some(&data)));
     // SAFETY: each pointer goes with its slice's length, or a shorter one. Both results are checked for null, and each
     // is ours to free once. On success `output` holds `length` bytes.
     unsafe {
@@ -119,19 +123,21 @@ fn for_c(bytes: Option<&[u8]>) -> (*const c_char, c_int) {
 
 /// Opens a traditional PEM key. `header` is the value of `DEK-Info`: a cipher, a comma, and the IV in hexadecimal.
 pub fn traditional(header: &str, data: &[u8], passphrase: &[u8]) -> Result<Vec<u8>, BadCertificate> {
-    let (cipher, digits) = header.split_once(',').ok_or(DamagedPem)?;
-    let cipher = match cipher {
-        "AES-128-CBC" => Cipher::aes_128_cbc(),
-        "AES-192-CBC" => Cipher::aes_192_cbc(),
-        "AES-256-CBC" => Cipher::aes_256_cbc(),
-        "DES-EDE3-CBC" => Cipher::des_ede3_cbc(),
-        _ => return Err(UnknownEncryption),
+    let (name, digits) = header.split_once(',').ok_or(DamagedPem)?;
+    let name = name.trim().to_ascii_uppercase();
+    let is_plain_mode = ["-CBC", "-CFB", "-CFB1", "-CFB8", "-OFB", "-CTR"].iter().any(|mode| name.ends_with(mode));
+    let (library, _) = LIBRARY.as_ref().filter(|_| is_plain_mode && !name.contains('\0')).ok_or(UnknownEncryption)?;
+    let cipher = Cipher::fetch(Some(library), &name, None).map_err(|_| UnknownEncryption)?;
+    let iv = hex::decode(digits.trim()).ok().filter(|iv| iv.len() == cipher.iv_length()).ok_or(DamagedPem)?;
+    // SAFETY: `cipher` outlives the copy of its pointer, which is used only on the next line.
+    let borrowed = unsafe { symm::Cipher::from_ptr(cipher.as_ptr()) };
+    let derived = bytes_to_key(borrowed, MessageDigest::md5(), passphrase, Some(iv.get(..8).ok_or(DamagedPem)?), 1);
+    let key = derived.map_err(|_| UnknownEncryption)?.key;
+    let decrypt = || {
+        let (mut context, mut plain) = (CipherCtx::new()?, Vec::new());
+        context.decrypt_init(Some(&cipher), Some(&key), Some(&iv))?;
+        context.cipher_update_vec(data, &mut plain)?;
+        context.cipher_final_vec(&mut plain).map(|_| plain)
     };
-    let number = u128::from_str_radix(digits.trim(), 16).map_err(|_| DamagedPem)?.to_be_bytes();
-    if digits.trim().len() != 2 * cipher.block_size() {
-        return Err(DamagedPem);
-    }
-    let iv = &number[number.len() - cipher.block_size()..];
-    let derived = openssl::pkcs5::bytes_to_key(cipher, MessageDigest::md5(), passphrase, Some(&iv[..8]), 1);
-    symm::decrypt(cipher, &derived.map_err(|_| UnknownEncryption)?.key, Some(iv), data).map_err(|_| WrongPassphrase)
+    decrypt().map_err(|_| WrongPassphrase)
 }

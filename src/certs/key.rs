@@ -1,7 +1,7 @@
 //! A private key in the clear.
 
 use openssl::ec::EcKey;
-use openssl::pkey::{Id, PKey, Private};
+use openssl::pkey::{PKey, Private};
 use openssl::rsa::Rsa;
 
 use super::BadCertificate::{self, DamagedKey, NoPassphrase, UnknownKeyType, WrongPassphrase};
@@ -9,12 +9,11 @@ use super::pem::{self, Block};
 use super::{decrypt, der};
 
 pub const PKCS8: &str = "PRIVATE KEY";
-const ENCRYPTED_PKCS8: &str = "ENCRYPTED PRIVATE KEY";
-/// RSA, ECDSA and Ed25519. Merely loading a huge DSA or DH key would take OpenSSL hours.
-const ALGORITHMS: [&str; 3] = ["1.2.840.113549.1.1.1", "1.2.840.10045.2.1", "1.3.101.112"];
-
-/// OpenSSL, at the security level that distributions set, loads nothing smaller.
-const MIN_RSA_BITS: usize = 2048;
+pub const ENCRYPTED_PKCS8: &str = "ENCRYPTED PRIVATE KEY";
+pub const PKCS1: &str = "RSA PRIVATE KEY";
+pub const SEC1: &str = "EC PRIVATE KEY";
+/// RSA, RSA-PSS, ECDSA and Ed25519. Merely loading a huge DSA or DH key would take OpenSSL hours.
+const ALGORITHMS: [&str; 4] = ["1.2.840.113549.1.1.1", "1.2.840.113549.1.1.10", "1.2.840.10045.2.1", "1.3.101.112"];
 
 pub struct Key {
     pub parsed: PKey<Private>,
@@ -41,16 +40,11 @@ impl Key {
     fn new(label: &str, der: &[u8]) -> Result<Key, BadCertificate> {
         let algorithm = || der::oid(asn1::parse_single(der).ok()?, &[1, 0]);
         let parsed = match label {
-            "RSA PRIVATE KEY" => Rsa::private_key_from_der(der).and_then(PKey::from_rsa),
-            "EC PRIVATE KEY" => EcKey::private_key_from_der(der).and_then(PKey::from_ec_key),
+            PKCS1 => Rsa::private_key_from_der(der).and_then(PKey::from_rsa),
+            SEC1 => EcKey::private_key_from_der(der).and_then(PKey::from_ec_key),
             PKCS8 if ALGORITHMS.contains(&&*algorithm().ok_or(DamagedKey)?) => PKey::private_key_from_pkcs8(der),
             _ => return Err(UnknownKeyType),
         };
-        let parsed = parsed.map_err(|_| DamagedKey)?;
-        let bits = parsed.bits() as usize;
-        if parsed.id() == Id::RSA && bits < MIN_RSA_BITS {
-            return Err(BadCertificate::SmallKey { bits, least: MIN_RSA_BITS });
-        }
-        Ok(Key { parsed, pem: pem::encode(label, der) })
+        Ok(Key { parsed: parsed.map_err(|_| DamagedKey)?, pem: pem::encode(label, der) })
     }
 }

@@ -4,6 +4,7 @@
 //! OpenSSL judges each part but does not encode it again: files are named for their content, so a library that wrote a
 //! key differently would reload every load balancer that has one.
 
+mod assemble;
 mod bundle;
 mod chain;
 mod decrypt;
@@ -14,32 +15,38 @@ mod pkcs12;
 #[cfg(test)]
 #[path = "../../tests/host/support/pki.rs"]
 pub mod pki;
+mod scan;
 mod store;
 #[cfg(test)]
 mod tests;
 
-use openssl::error::ErrorStack;
 use openssl::x509::X509Crl;
 
 use self::bundle::Bundle;
-use crate::model::{Identity, Label, PrivateKey};
+use crate::model::x509::{MIN_RSA_BITS, without_stray_errors};
 
+pub use self::assemble::{Part, Parts};
 pub use self::bundle::MAX_BYTES;
+pub use self::scan::without_byte_order_mark;
 pub use self::store::{FetchError, Store};
 
 /// Why a file or a secret cannot be used. No message holds any of its content.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadCertificate {
-    #[error("it is neither PEM nor PKCS#12")]
+    #[error("it is not PEM, DER, PKCS#7 or PKCS#12")]
     UnknownFormat,
     #[error("it is larger than {limit} bytes")]
     TooLarge { limit: usize },
     #[error("it holds more than {limit} certificates")]
     TooManyCertificates { limit: usize },
+    #[error("it holds more than {limit} revocation lists")]
+    TooManyRevocationLists { limit: usize },
     #[error("a PEM block is damaged or cut short")]
     DamagedPem,
-    #[error("it holds PKCS#7; convert that with `openssl pkcs7 -print_certs`")]
-    Pkcs7,
+    #[error("its binary part is damaged, cut short or of an unknown kind")]
+    DamagedDer,
+    #[error("its PKCS#7 is damaged")]
+    DamagedPkcs7,
     #[error("its PKCS#12 cannot be read: {0}")]
     Pkcs12(String),
     #[error("it holds no certificate")]
@@ -48,6 +55,10 @@ pub enum BadCertificate {
     DamagedCertificate,
     #[error("a certificate is signed with SHA-1 or MD5, which OpenSSL refuses; have it issued again")]
     WeakSignature,
+    #[error("the issuer of the certificate is not among its intermediates")]
+    Unrelated,
+    #[error("its trust settings rule out TLS")]
+    Distrusted,
     #[error("it holds no revocation list")]
     NoRevocationList,
     #[error("a revocation list is damaged")]
@@ -58,10 +69,12 @@ pub enum BadCertificate {
     SeveralKeys,
     #[error("the private key is damaged")]
     DamagedKey,
-    #[error("the private key is not RSA, ECDSA or Ed25519")]
+    #[error("the private key is not RSA, RSA-PSS, ECDSA or Ed25519")]
     UnknownKeyType,
-    #[error("the RSA key has {bits} bits, and OpenSSL refuses fewer than {least}")]
-    SmallKey { bits: usize, least: usize },
+    #[error("the certificate does not name the curve P-256, P-384 or P-521, so clients cannot use it")]
+    UnusableCurve,
+    #[error("an RSA key has {bits} bits, and OpenSSL refuses fewer than {MIN_RSA_BITS}")]
+    SmallKey { bits: u32 },
     #[error("the private key does not match the certificate")]
     KeyMismatch,
     #[error("the private key is encrypted, and no passphrase was given")]
@@ -80,55 +93,32 @@ pub enum BadCertificate {
     Forbidden,
 }
 
-/// A certificate, its key and its chain, from PKCS#12 or from PEM blocks in any order.
-pub fn identity(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<Identity, BadCertificate> {
-    let attempt = |passphrase| read(bytes, passphrase, |bundle| identity_in(bundle, passphrase));
-    match attempt(passphrase) {
-        // A passphrase from a file usually ends in a line break that is no part of it.
-        Err(BadCertificate::WrongPassphrase) => {
-            let line = passphrase.and_then(|text| text.strip_suffix(b"\n")).ok_or(BadCertificate::WrongPassphrase)?;
-            attempt(Some(line.strip_suffix(b"\r").unwrap_or(line)))
-        }
-        result => result,
-    }
+/// From one file that holds every part.
+#[cfg(test)]
+pub fn identity(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<crate::model::Identity, BadCertificate> {
+    let parts = Parts { certificate: bytes.to_vec(), passphrase: passphrase.map(Vec::from), ..Parts::default() };
+    parts.identity().map_err(|(_, cause)| cause)
 }
 
 /// The certificates of one or more authorities, for `Trust::ca_pem`.
 pub fn authorities(bytes: &[u8]) -> Result<String, BadCertificate> {
-    read(bytes, None, |bundle| Ok(bundle.parsed_certificates()?.into_iter().map(|each| each.pem).collect()))
+    let all = without_stray_errors(|| Bundle::read(bytes, None))?.certificates;
+    let trusted: String = all.iter().filter(|it| !it.is_distrusted).map(|it| it.pem.as_str()).collect();
+    match (all.is_empty(), trusted.is_empty()) {
+        (true, _) => Err(BadCertificate::NoCertificate),
+        (_, true) => Err(BadCertificate::Distrusted),
+        _ => Ok(trusted),
+    }
 }
 
 /// One or more revocation lists, for `Trust::crl_pem`.
 pub fn revocations(bytes: &[u8]) -> Result<String, BadCertificate> {
     let checked = |der: &Vec<u8>| match X509Crl::from_der(der) {
-        Ok(_) => Ok(pem::encode("X509 CRL", der)),
+        Ok(_) => Ok(pem::encode(pem::CRL, der)),
         Err(_) => Err(BadCertificate::DamagedRevocationList),
     };
-    read(bytes, None, |bundle| match &bundle.revocations[..] {
+    without_stray_errors(|| match &Bundle::read(bytes, None)?.revocations[..] {
         [] => Err(BadCertificate::NoRevocationList),
         lists => lists.iter().map(checked).collect(),
-    })
-}
-
-fn read<T>(
-    bytes: &[u8],
-    passphrase: Option<&[u8]>,
-    take: impl FnOnce(Bundle) -> Result<T, BadCertificate>,
-) -> Result<T, BadCertificate> {
-    let result = Bundle::read(bytes, passphrase).and_then(take);
-    // OpenSSL queues errors by thread. One that was left there would fail the next TLS read, such as the broker's.
-    drop(ErrorStack::get());
-    result
-}
-
-fn identity_in(bundle: Bundle, passphrase: Option<&[u8]>) -> Result<Identity, BadCertificate> {
-    let certificates = bundle.parsed_certificates()?;
-    let key = bundle.key(passphrase)?;
-    let chain = chain::order(certificates, &key)?;
-    Ok(Identity {
-        subject: Label::new(&chain[0].name().unwrap_or_default()),
-        not_after: chain[0].not_after,
-        chain_pem: chain.into_iter().map(|certificate| certificate.pem).collect(),
-        key_pem: PrivateKey(key.pem),
     })
 }

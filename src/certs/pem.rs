@@ -5,9 +5,16 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::BadCertificate;
+pub use crate::model::x509::pem as encode;
 
-const BEGIN: &str = "-----BEGIN ";
+pub const CERTIFICATE: &str = "CERTIFICATE";
+pub const TRUSTED_CERTIFICATE: &str = "TRUSTED CERTIFICATE";
+pub const CRL: &str = "X509 CRL";
+pub const PKCS7: &str = "PKCS7";
+pub const PKCS12: &str = "PKCS12";
+
+pub const BEGIN: &str = "-----BEGIN ";
+const END: &str = "-----END ";
 const DASHES: &str = "-----";
 
 pub struct Block {
@@ -23,19 +30,13 @@ impl Block {
     }
 }
 
-pub fn is_pem(bytes: &[u8]) -> bool {
-    bytes.windows(BEGIN.len()).any(|window| window == BEGIN.as_bytes())
-}
-
-pub fn decode(bytes: &[u8]) -> Result<Vec<Block>, BadCertificate> {
-    let text = String::from_utf8_lossy(bytes);
-    text.split(BEGIN).skip(1).map(|text| decode_block(text).ok_or(BadCertificate::DamagedPem)).collect()
-}
-
-fn decode_block(text: &str) -> Option<Block> {
-    let (label, rest) = text.split_once(DASHES)?;
-    let (body, _) = rest.split_once(&format!("-----END {label}{DASHES}"))?;
-    let (headers, data): (Vec<&str>, Vec<&str>) = body.lines().partition(|line| line.contains(':'));
+/// Takes a block off input that starts with `BEGIN`.
+pub fn take(input: &mut &[u8]) -> Option<Block> {
+    take_until(input, BEGIN)?;
+    let label = &take_until(input, DASHES)?;
+    let body = take_until(input, END)?;
+    *input = input.strip_prefix(format!("{label}{DASHES}").as_bytes()).filter(|_| !body.contains(BEGIN))?;
+    let (headers, data): (Vec<&str>, Vec<&str>) = body.split(['\r', '\n']).partition(|line| line.contains(':'));
     let encryption = headers.iter().find_map(|line| line.trim().strip_prefix("DEK-Info:"));
     let data: String = data.iter().flat_map(|line| line.split_whitespace()).collect();
     Some(Block {
@@ -45,8 +46,10 @@ fn decode_block(text: &str) -> Option<Block> {
     })
 }
 
-pub fn encode(label: &str, der: &[u8]) -> String {
-    const BYTES_PER_LINE: usize = 48;
-    let body: String = der.chunks(BYTES_PER_LINE).map(|line| STANDARD.encode(line) + "\n").collect();
-    format!("{BEGIN}{label}{DASHES}\n{body}-----END {label}{DASHES}\n")
+/// The text before the marker. The input goes on after it.
+fn take_until(input: &mut &[u8], marker: &str) -> Option<String> {
+    let place = input.windows(marker.len()).position(|window| window == marker.as_bytes())?;
+    let text = String::from_utf8_lossy(&input[..place]).into_owned();
+    *input = &input[place + marker.len()..];
+    Some(text)
 }

@@ -1,3 +1,4 @@
+use openssl::error::ErrorStack;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -44,6 +45,7 @@ fn each_kind_of_key_is_matched_to_its_certificate() {
         ("p384", "ec -pkeyopt ec_paramgen_curve:P-384"),
         ("p521", "ec -pkeyopt ec_paramgen_curve:P-521"),
         ("ed", "ed25519"),
+        ("pss", "rsa-pss"),
     ] {
         pki.create(name, &format!("-newkey {key} {FROM_CA} -subj /O=Shop -addext subjectAltName=DNS:{name}.example"));
         let found = identity(&pki.read(&format!("ca.crt {name}.pem")), None).unwrap();
@@ -71,6 +73,11 @@ fn an_encrypted_key_needs_its_passphrase() {
         "ec -aes192 -in shop.key",
         "ec -aes256 -in shop.key",
         "ec -des3 -in shop.key",
+        "ec -camellia128 -in shop.key",
+        "ec -aria256 -in shop.key",
+        "ec -aes-256-cfb -in shop.key",
+        "ec -des -provider legacy -provider default -in shop.key",
+        "ec -bf -provider legacy -provider default -in shop.key",
         "pkcs12 -export -in shop.pem",
         "pkcs12 -export -legacy -in shop.pem",
         "pkcs12 -export -legacy -descert -nomaciter -in shop.pem",
@@ -78,7 +85,7 @@ fn an_encrypted_key_needs_its_passphrase() {
         "pkcs12 -export -keypbe NONE -certpbe NONE -in shop.pem",
     ] {
         let mut bytes = pki.openssl(&format!("{command} -passout pass:sesame"));
-        if pem::is_pem(&bytes) {
+        if bytes.starts_with(b"-----") {
             bytes.extend(pki.read("shop.crt"));
         }
         assert_eq!(identity(&bytes, None), Err(NoPassphrase), "{command}");
@@ -99,23 +106,35 @@ fn what_haproxy_could_not_load_is_refused_with_its_cause() {
     pki.create("small", "-newkey rsa:1024 -subj /CN=small");
     pki.create("sha1", &format!("{FROM_CA} -sha1 -subj /CN=sha1"));
     pki.openssl("pkcs8 -topk8 -iter 1000001 -in shop.key -passout pass:x -out slow.key");
-    pki.create("pss", "-newkey rsa-pss -subj /CN=pss");
+    for curve in ["secp256k1", "prime192v1", "brainpoolP256r1"] {
+        pki.create(curve, &format!("-newkey ec -pkeyopt ec_paramgen_curve:{curve} -subj /CN=odd"));
+    }
+    pki.create("explicit", "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -pkeyopt ec_param_enc:explicit -subj /CN=odd");
+    pki.create("ed448", "-newkey ed448 -subj /CN=odd");
+    pki.create("small-pss", "-newkey rsa-pss -pkeyopt rsa_keygen_bits:1024 -subj /CN=small");
     pki.openssl("genpkey -algorithm DH -pkeyopt group:ffdhe2048 -out dh.key");
-    pki.openssl("ec -camellia128 -in shop.key -passout pass:x -out odd.key");
-    pki.openssl("crl2pkcs7 -nocrl -certfile shop.crt -out shop.p7");
+    let odd_key = text(pki.openssl("ec -aes128 -in shop.key -passout pass:x")).replace("AES-128", "ROT-13");
+    let (der, archive) = ("x509 -in ca.crt -outform der", "pkcs12 -export -in shop.pem -passout pass:x");
     let whole = pki.read("shop.pem");
     for (bytes, expected) in [
         (pki.read("shop.crt"), NoKey),
         (pki.read("shop.key"), NoCertificate),
         (pki.read("shop.pem ca.key"), SeveralKeys),
-        (pki.read("small.pem"), SmallKey { bits: 1024, least: 2048 }),
+        (pki.read("small.pem"), SmallKey { bits: 1024 }),
         (pki.read("sha1.pem"), WeakSignature),
         (pki.read("shop.crt slow.key"), CostlyEncryption),
-        (pki.read("pss.pem"), UnknownKeyType),
+        (pki.read("secp256k1.pem"), UnusableCurve),
+        (pki.read("prime192v1.pem"), UnusableCurve),
+        (pki.read("brainpoolP256r1.pem"), UnusableCurve),
+        (pki.read("explicit.pem"), UnusableCurve),
+        (pki.read("ed448.pem"), UnknownKeyType),
+        (pki.read("small-pss.pem"), SmallKey { bits: 1024 }),
+        (pki.read("shop.pem small.crt"), Unrelated),
         (pki.read("shop.crt dh.key"), UnknownKeyType),
-        (pki.read("shop.crt odd.key"), UnknownEncryption),
-        (pki.read("shop.p7"), Pkcs7),
-        (pki.openssl("pkey -in shop.key -outform der"), UnknownFormat),
+        ([pki.read("shop.crt"), odd_key.into()].concat(), UnknownEncryption),
+        ([&whole, &pki.openssl(der)[..200]].concat(), DamagedDer),
+        (pki.openssl(archive).repeat(2), Pkcs12("there is more than one".to_owned())),
+        ([0x30, 0x80].repeat(MAX_BYTES / 2), DamagedDer),
         (pki.read("shop.crt").repeat(1001), TooManyCertificates { limit: 1000 }),
         (whole[..whole.len() - 40].to_vec(), DamagedPem),
         (Vec::new(), UnknownFormat),
@@ -136,15 +155,115 @@ fn authorities_and_revocations_are_read_from_pem_or_der_and_carry_no_key() {
     assert_eq!(authorities(&pki.openssl("x509 -in ca.crt -outform der")).unwrap(), ca);
     assert_eq!(revocations(&pki.read("ca.pem ca.crl")).unwrap(), crl);
     assert_eq!(revocations(&pki.openssl("crl -in ca.crl -outform der")).unwrap(), crl);
+    let both = pki.openssl("crl2pkcs7 -in ca.crl -certfile ca.crt -outform der");
+    assert_eq!((authorities(&both).unwrap(), revocations(&both).unwrap()), (ca.clone(), crl.clone()));
+    assert_eq!(authorities(&pki.openssl("x509 -in ca.crt -addtrust clientAuth")).unwrap(), ca);
+    for setting in ["-addreject clientAuth", "-addtrust emailProtection"] {
+        assert_eq!(authorities(&pki.openssl(&format!("x509 -in ca.crt {setting}"))), Err(Distrusted));
+    }
+    pki.authority("middle", "ca");
+    pki.publish_list("middle", 0, 60);
+    let lists = ["ca", "middle"].map(|name| pki.openssl(&format!("crl -in {name}.crl -outform der"))).concat();
+    assert_eq!(revocations(&lists).unwrap(), text(pki.read("ca.crl middle.crl")));
     assert_eq!(authorities(crl.as_bytes()), Err(NoCertificate));
     assert_eq!(revocations(ca.as_bytes()), Err(NoRevocationList));
+}
+
+#[test]
+fn every_form_of_chain_and_key_gives_the_same_identity() {
+    let pki = Pki::new();
+    pki.authority("middle", "ca");
+    pki.create("leaf", "-newkey rsa:2048 -CA middle.crt -CAkey middle.key -subj /CN=leaf");
+    let der = |name: &str| pki.openssl(&format!("x509 -in {name}.crt -outform der"));
+    let pkcs7 =
+        |form: &str| pki.openssl(&format!("crl2pkcs7 -nocrl -certfile middle.crt -certfile ca.crt -outform {form}"));
+    let trusted =
+        |form: &str| pki.openssl(&format!("x509 -in middle.crt -addtrust serverAuth -setalias m -outform {form}"));
+    let utf16 = format!("\u{feff}{}", text(pki.read("middle.crt ca.crt")));
+    let streamed = "cms -sign -stream -nodetach -in ca.crt -signer middle.pem -certfile ca.crt -outform der";
+    let chains = [
+        [der("middle"), der("ca")].concat(),
+        [pki.read("ca.crt"), der("middle"), b"\n".to_vec()].concat(),
+        [trusted("pem"), der("ca")].concat(),
+        [trusted("der"), der("ca")].concat(),
+        pkcs7("pem"),
+        pkcs7("der"),
+        text(pkcs7("pem")).replace("PKCS7", "CERTIFICATE").into(),
+        pki.openssl(streamed),
+        pki.openssl("pkcs12 -export -nokeys -in middle.crt -certfile ca.crt -passout pass:"),
+        utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        utf16.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        pem::encode("ENCLOSED FILE", &pkcs7("der")).into(),
+    ];
+    let keys = [
+        "pkcs8 -topk8 -nocrypt -outform der -in leaf.key",
+        "pkcs8 -topk8 -passout pass:x -outform der -in leaf.key",
+        "rsa -traditional -outform der -in leaf.key",
+        "pkcs12 -export -nocerts -passout pass:x -inkey leaf.key",
+    ];
+    for (place, (chain, key)) in chains.into_iter().zip(keys.iter().cycle()).enumerate() {
+        let (key, passphrase) = (Some(pki.openssl(key)), Some(b"x".to_vec()));
+        let found = Parts { certificate: der("leaf"), key, intermediates: Some(chain), passphrase }.identity();
+        assert_eq!(found.map(|it| it.chain_pem), Ok(text(pki.read("leaf.crt middle.crt ca.crt"))), "{place}");
+    }
+    let sec1 = [der("middle"), pki.openssl("ec -in middle.key -outform der")].concat();
+    assert_eq!(identity(&sec1, None).unwrap().chain_pem, text(pki.read("middle.crt")));
+}
+
+#[test]
+fn pkcs12_without_lengths_opens() {
+    /// Also cuts each octet string in two, but leaves the certificate, whose signature covers its encoding.
+    fn as_ber(value: asn1::Tlv) -> Vec<u8> {
+        let halves = |data: &[u8]| data.chunks(data.len().div_ceil(2).max(1)).flat_map(|it| tagged(4, &[it])).collect();
+        let (tag, content): (u8, Vec<u8>) = match (der::tag(value), asn1::parse_single(value.data())) {
+            (4, Ok(inner)) if scan::label_of(inner).is_none() => (0x24, halves(&as_ber(inner))),
+            (tag @ (4 | 0x80), _) => (tag | 0x20, halves(value.data())),
+            (tag @ (0x30 | 0xa0), _) => (tag, der::children(value).flat_map(as_ber).collect()),
+            _ => return value.full_data().to_vec(),
+        };
+        [&[tag, 0x80], &content[..], &[0, 0]].concat()
+    }
+    let pki = Pki::new();
+    pki.issue("shop");
+    let whole = pki.openssl("pkcs12 -export -nomac -certpbe aes-128-cbc -in shop.pem -passout pass:x");
+    std::fs::write(pki.path("ber.p12"), as_ber(asn1::parse_single(&whole).unwrap())).unwrap();
+    pki.openssl("pkcs12 -in ber.p12 -nomacver -noout -passin pass:x");
+    assert_eq!(identity(&pki.read("ber.p12"), Some(b"x")).unwrap(), identity(&whole, Some(b"x")).unwrap());
+}
+
+#[test]
+fn the_part_at_fault_is_blamed() {
+    let pki = Pki::new();
+    pki.authority("middle", "ca");
+    pki.create("namesake", "-subj /CN=middle -addext basicConstraints=critical,CA:true");
+    pki.openssl(&format!(
+        "req -config openssl.cnf -x509 -key middle.key {FROM_CA} -subj /CN=middle -sha1 -out sha1.crt"
+    ));
+    pki.create("leaf", "-CA middle.crt -CAkey middle.key -subj /CN=leaf");
+    for (files, expected) in [
+        (["leaf.key", "leaf.key", "middle.crt"], (Part::Certificate, NoCertificate)),
+        (["leaf.crt", "leaf.crt", "middle.crt"], (Part::Key, NoKey)),
+        (["leaf.crt", "ca.key", "middle.crt"], (Part::Key, KeyMismatch)),
+        (["leaf.crt", "middle.key", "middle.crt"], (Part::Key, KeyMismatch)),
+        (["leaf.crt", "openssl.cnf", "middle.crt"], (Part::Key, UnknownFormat)),
+        (["leaf.crt", "leaf.key", "openssl.cnf"], (Part::Intermediates, UnknownFormat)),
+        (["leaf.crt", "leaf.key", "middle.key"], (Part::Intermediates, NoCertificate)),
+        (["leaf.crt", "leaf.key", "ca.crt"], (Part::Intermediates, Unrelated)),
+        (["leaf.crt", "leaf.key", "leaf.crt"], (Part::Intermediates, Unrelated)),
+        (["leaf.crt", "leaf.key", "namesake.crt"], (Part::Intermediates, Unrelated)),
+        (["leaf.crt", "leaf.key", "sha1.crt"], (Part::Intermediates, WeakSignature)),
+    ] {
+        let [certificate, key, intermediates] = files.map(|file| pki.read(file));
+        let parts = Parts { certificate, key: Some(key), intermediates: Some(intermediates), passphrase: None };
+        assert_eq!(parts.identity(), Err(expected), "{files:?}");
+    }
 }
 
 #[test]
 fn a_damaged_key_or_certificate_gives_an_error_or_a_chain_but_no_panic() {
     let pki = Pki::new();
     pki.issue("shop");
-    let blocks = pem::decode(&pki.read("shop.pem")).unwrap();
+    let blocks = scan::blocks(&pki.read("shop.pem")).unwrap();
     let config = Config { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() };
     proptest!(config, |(which in 0..2_usize, place: prop::sample::Index, byte: u8)| {
         let mut parts: Vec<_> = blocks.iter().map(|block| block.der.clone()).collect();
@@ -191,6 +310,8 @@ fn a_key_comes_out_as_it_was_written_and_the_latest_certificate_for_it_is_used()
     pki.openssl("req -config openssl.cnf -x509 -key shop.key -days 20000 -subj /CN=renewed -out renewed.crt");
     let found = identity(&pki.read("renewed.crt shop.pem"), None).unwrap();
     assert_eq!(found.chain_pem, text(pki.read("renewed.crt")));
+    pki.redate("shop", "ca", 3600, 30_000 * 86_400);
+    assert_eq!(identity(&pki.read("renewed.crt shop.pem"), None).unwrap(), found, "the latest is not valid yet");
     assert!((found.not_after - jiff::Timestamp::now().as_second() - 20_000 * 86_400).abs() < 3600);
 }
 

@@ -21,6 +21,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     // The agent applies its own settings and knows what its haproxy can do.
     let model = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() }.load(&args.file)?;
+    super::validate::warn_about(&model);
     let id = model.load_balancer.id.clone();
     let Plan { steps, method, reason } = args.agent.find()?.ask(&Request::Plan { model: Box::new(model) })?;
     let effect = match method {

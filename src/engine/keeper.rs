@@ -9,7 +9,7 @@ use tracing::Instrument;
 
 use super::balancer::Balancer;
 use super::timetable::POLL_SLOTS;
-use super::{Engine, Shared, View};
+use super::{Engine, Shared, Source, View};
 use crate::model::Id;
 use crate::task::spawn_vital;
 
@@ -37,6 +37,7 @@ impl Keeper {
         let span = super::span(&self.view().id, None);
         let slot = fastrand::u32(..POLL_SLOTS);
         let mut due = shared.polls.next(slot, Instant::now());
+        let mut answered_point = None;
         loop {
             if timeout_at(due, self.wake.notified()).await.is_err() {
                 due = shared.polls.next(slot, Instant::now());
@@ -47,7 +48,12 @@ impl Keeper {
             }
             // Boxed, so that a sleeping task does not hold the memory of a working one.
             Box::pin(balancer.tend(&shared).instrument(span.clone())).await;
-            self.publish(&shared, &balancer);
+            let view = self.publish(&shared, &balancer);
+            let point = balancer.passed_turning_point();
+            let ask = |source: &Arc<dyn Source>| source.offer_again(&Engine(shared.clone()), &view.id);
+            if point > answered_point && shared.source.get().is_some_and(ask) {
+                answered_point = point;
+            }
         }
     }
 

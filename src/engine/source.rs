@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 
-use super::Pass;
 use super::view::{Remarks, View};
+use super::{Engine, Pass};
 use crate::model::{Draft, Id, Model};
 
 /// Says which load balancers this host should have, supplies their models and takes their status back.
@@ -20,6 +20,13 @@ pub trait Source: Send + Sync + 'static {
 
     /// Lists the load balancers anew and requests a pass for each.
     fn resync(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Brings about a pass with the full model, because a certificate has become valid or has expired. It must not
+    /// block. If it returns false, it is asked again after the next poll.
+    fn offer_again(&self, engine: &Engine, id: &Id) -> bool {
+        engine.request(id, None);
+        true
+    }
 
     /// Called after each report and each poll, whether or not anything differs. It must not block.
     fn observed(&self, _view: &Arc<View>) {}

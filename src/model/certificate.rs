@@ -3,6 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::Label;
+use super::authority::Authority;
+use super::credential::Credential;
+use super::x509::Derived;
 
 /// A certificate with its chain and its matching key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +16,8 @@ pub struct Identity {
     /// The common name, or else the first alternative name.
     pub subject: Label,
     pub not_after: i64,
+    #[serde(skip)]
+    pub credential: Derived<Credential>,
 }
 
 /// Unencrypted PEM that `Debug` does not show.
@@ -26,6 +31,14 @@ pub struct PrivateKey(pub String);
 pub struct Trust {
     pub ca_pem: String,
     pub crl_pem: Option<String>,
+    #[serde(skip)]
+    pub(super) authorities: Derived<Vec<Authority>>,
+}
+
+impl Trust {
+    pub fn new(ca_pem: String, crl_pem: Option<String>) -> Self {
+        Self { ca_pem, crl_pem, authorities: Derived::default() }
+    }
 }
 
 super::keywords!(TlsVersion {

@@ -2,12 +2,15 @@
 //!
 //! The tree is stored as JSON. A new field needs `#[serde(default)]`, and any other change a migration in `store`.
 
+mod authority;
 mod certificate;
+mod credential;
 mod culprits;
 mod describe;
 mod effective;
 #[cfg(test)]
 pub mod example;
+mod expiry;
 mod fault;
 mod instance;
 mod layer7;
@@ -18,15 +21,19 @@ mod pool;
 mod status;
 mod text;
 mod validate;
+pub mod x509;
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+pub use authority::Verified;
 pub use certificate::*;
+pub use credential::{KeyKind, ServerName};
 pub use culprits::culprits;
 pub use describe::describe_change;
 pub use effective::{Draft, Effective, Refusal, effective};
+pub use expiry::{setbacks, tls_warnings, turning_points};
 pub use fault::Fault;
 pub use instance::*;
 pub use layer7::*;

@@ -1,5 +1,6 @@
 //! What this host last served for one load balancer.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,9 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub never_passed: Vec<Id>,
     pub last_change: Option<Change>,
+    /// When a certificate that is served or was refused becomes valid or expires, in seconds since the epoch.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub turning_points: BTreeSet<i64>,
 }
 
 /// A port of an earlier model or a failed change. It stays until the connections that may use it have ended.

@@ -19,7 +19,7 @@ fn a_host_refuses_only_what_haproxy_rejects_and_yields_until_it_has() {
 }
 
 /// An agent that is the host `name`.
-fn start(name: &str, ini: &str) -> Agent {
+pub fn start(name: &str, ini: &str) -> Agent {
     let url = format!("rabbit://{}/{}", Broker::host("127.0.0.1"), Broker::VHOST);
     let agent = Agent::new(&format!("host = {name}\ntransport_url = {url}\n{ini}"));
     let mut command = Command::new(BINARY);
@@ -28,7 +28,7 @@ fn start(name: &str, ini: &str) -> Agent {
     agent
 }
 
-fn last_from(provider: &Plugin, host: &str, method: &str) -> Result<Value, String> {
+pub fn last_from(provider: &Plugin, host: &str, method: &str) -> Result<Value, String> {
     let last = provider.calls().into_iter().rfind(|cast| cast["method"] == method && cast["args"]["host"] == host);
     last.map(|cast| cast["args"].clone()).ok_or(format!("no {method}"))
 }

@@ -54,12 +54,8 @@ impl Barbican {
             self.secret(&container, "intermediates"),
             self.secret(&container, "private_key_passphrase"),
         )?;
-        let parts = Parts {
-            certificate: certificate.ok_or(BadCertificate::NoCertificate)?,
-            key: key.ok_or(BadCertificate::NoKey)?,
-            intermediates,
-            passphrase,
-        };
+        let parts =
+            Parts { certificate: certificate.ok_or(BadCertificate::NoCertificate)?, key, intermediates, passphrase };
         self.recent.lock().insert(id, (Instant::now(), parts.clone()));
         Ok(parts)
     }

@@ -23,7 +23,7 @@ pub async fn fetch(directory: &Path, name: &str) -> Result<Parts, FetchError> {
     let part = async |extension| read(&directory.join(format!("{name}.{extension}"))).await;
     Ok(Parts {
         certificate: part("crt").await?.ok_or(BadCertificate::NotInStore)?,
-        key: part("key").await?.ok_or(BadCertificate::NoKey)?,
+        key: part("key").await?,
         intermediates: part("int").await?,
         passphrase: part("pass").await?,
     })

@@ -9,7 +9,7 @@ mod tests;
 use std::path::PathBuf;
 
 use self::barbican::Barbican;
-use super::BadCertificate;
+use super::{BadCertificate, Part, Parts};
 use crate::model::Identity;
 use crate::settings::{CertificateManager, Settings};
 
@@ -21,20 +21,14 @@ pub enum FetchError {
     /// The store answered, and asking again will not help.
     #[error(transparent)]
     Bad(#[from] BadCertificate),
+    /// The same, with the part that is to blame.
+    #[error("{0}: {1}")]
+    BadPart(Part, BadCertificate),
 }
 
 pub enum Store {
     Local(PathBuf),
     Barbican(Box<Barbican>),
-}
-
-/// What both stores keep under one reference.
-#[derive(Clone)]
-struct Parts {
-    certificate: Vec<u8>,
-    key: Vec<u8>,
-    intermediates: Option<Vec<u8>>,
-    passphrase: Option<Vec<u8>>,
 }
 
 impl Store {
@@ -48,13 +42,12 @@ impl Store {
 
     /// `reference` is a tenant's text, unchecked.
     pub async fn fetch(&self, reference: &str) -> Result<Identity, FetchError> {
-        let Parts { certificate, key, intermediates, passphrase } = match self {
+        let parts = match self {
             Store::Local(directory) => local::fetch(directory, reference).await?,
             Store::Barbican(barbican) => barbican.fetch(reference).await?,
         };
-        let bundle = [certificate, key, intermediates.unwrap_or_default()].join(&b'\n');
         // Decrypting a key is slow by design.
-        let identity = tokio::task::spawn_blocking(move || super::identity(&bundle, passphrase.as_deref())).await;
-        Ok(identity.map_err(anyhow::Error::from)??)
+        let identity = tokio::task::spawn_blocking(move || parts.identity()).await;
+        identity.map_err(anyhow::Error::from)?.map_err(|(part, cause)| FetchError::BadPart(part, cause))
     }
 }

@@ -50,6 +50,11 @@ async fn the_local_store_reads_four_files_under_a_plain_name() {
     assert_eq!(refusal(at("").fetch("other").await), BadCertificate::NotInStore);
     assert!(outage(at("unmounted").fetch("shop").await).contains("unmounted"));
 
+    fs::write(pki.path("shop.int"), pki.openssl("x509 -in ca.crt -outform der")).unwrap();
+    assert_eq!(at("").fetch("shop").await.unwrap().chain_pem.as_bytes(), pki.read("shop.crt ca.crt"));
+    fs::write(pki.path("shop.int"), "<html>").unwrap();
+    assert!(at("").fetch("shop").await.unwrap_err().to_string().starts_with("intermediates: it is not PEM"));
+
     fs::create_dir(pki.path("inner")).unwrap();
     for reference in ["../shop", pki.path("shop").to_str().unwrap(), "", "..", "a\0"] {
         assert_eq!(refusal(at("inner").fetch(reference).await), BadCertificate::Reference("a plain file name"));

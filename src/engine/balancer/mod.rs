@@ -102,6 +102,7 @@ impl Balancer {
     }
 
     pub async fn carry_out(&mut self, shared: &Shared, report: Report) -> Result<(), ApplyError> {
+        self.note_turning_points(&report.want);
         self.remarks = report.remarks;
         if report.has_changed_at_source {
             self.proxy.outdate_inherited();

@@ -1,11 +1,13 @@
 //! The TLS options of `bind` and `server` lines, and the files that they name.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod sni;
+
+use std::collections::BTreeMap;
 
 use super::ciphers::Offer;
 use super::{names, quote};
 use crate::digest::sha256;
-use crate::model::{Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust};
+use crate::model::{Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust, Verified, x509};
 
 /// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
 /// overwrites a file that the last good configuration needs.
@@ -27,18 +29,17 @@ impl TlsFiles<'_> {
 }
 
 pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
-    // haproxy serves the first of the list to a client whose name matches none.
-    let default = files.add_identity(&termination.default);
-    let others: BTreeSet<String> = termination.sni.iter().map(|identity| files.add_identity(identity)).collect();
-    let listed = std::iter::once(&default).chain(others.iter().filter(|name| **name != default));
-    let list = files.add("list", &listed.map(|name| format!("{name}\n")).collect::<String>());
+    let lines = sni::lines(termination, x509::now()).into_iter();
+    let list: String =
+        lines.map(|(identity, filters)| format!("{}{filters}\n", files.add_identity(identity))).collect();
+    let list = files.add("list", &list);
     // `crt-base` reaches the names in the list, but not the list's own.
     let list = quote::word(&format!("{}/{}/{list}", files.directory, names::TLS_DIRECTORY));
 
     let mut words = format!(" ssl crt-list {list}{}", negotiation(&termination.options));
     if let Some(authentication) = &termination.client_authentication {
         words += if authentication.required { " verify required" } else { " verify optional" };
-        words += &trust_options(&authentication.trust, files);
+        words += &trust_options(&authentication.trust, Verified::Clients, files);
     }
     words
 }
@@ -46,7 +47,7 @@ pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
 pub fn server_options(reencryption: &Reencryption, files: &mut TlsFiles) -> String {
     let mut words = format!(" ssl{}", negotiation(&reencryption.options));
     match &reencryption.trust {
-        Some(trust) => words += &format!(" verify required{}", trust_options(trust, files)),
+        Some(trust) => words += &format!(" verify required{}", trust_options(trust, Verified::Members, files)),
         None => words += " verify none",
     }
     if let Some(identity) = &reencryption.client {
@@ -60,8 +61,8 @@ pub fn alpn(options: &TlsOptions) -> Option<String> {
     (!protocols.is_empty()).then(|| protocols.join(","))
 }
 
-fn trust_options(trust: &Trust, files: &mut TlsFiles) -> String {
-    let mut words = format!(" ca-file {}", files.add("ca", &trust.ca_pem));
+fn trust_options(trust: &Trust, verified: Verified, files: &mut TlsFiles) -> String {
+    let mut words = format!(" ca-file {}", files.add("ca", &trust.anchored_pem(verified, x509::now())));
     if let Some(crl) = &trust.crl_pem {
         words += &format!(" crl-file {}", files.add("crl", crl));
     }

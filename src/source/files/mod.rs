@@ -27,7 +27,7 @@ pub use self::format::SCHEMA;
 pub use self::refused::Refused;
 use super::spec::Problem;
 use crate::engine::{Engine, Plan};
-use crate::model::{Model, Plug};
+use crate::model::{Model, Plug, setbacks, x509};
 
 /// Checks a file, or the files of a directory each by itself and against each other.
 pub fn check(loader: &Loader, path: &Path) -> Vec<Result<Model, Refused>> {
@@ -63,6 +63,11 @@ pub async fn plan(engine: &Engine, mut model: Model, ovs_use_veth: bool) -> Resu
     }
     if let Err(Problem { cause, remedy, .. }) = Claims::of(engine).claim(&model) {
         bail!("{cause}; {remedy}");
+    }
+    let (view, now) = (engine.view(&model.load_balancer.id), x509::now());
+    let served = view.as_ref().and_then(|view| view.load_balancer());
+    if let Some(fault) = setbacks(&model.load_balancer, served, now).first() {
+        bail!("{}: {fault}", fault.object);
     }
     engine.plan(&ports::with_served_ids(model, engine)).await
 }

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use serde_json::Map;
 use tracing::{debug, warn};
 
-use self::holdings::{Applied, Holdings, Order};
+use self::holdings::{Applied, Holding, Holdings, Order};
 use self::sealing::{HostKey, Secrets};
 use self::uplink::Uplink;
 pub use self::uplink::drain_marker;
@@ -190,6 +190,15 @@ impl Source for Octavia {
 
     fn resync(&self) -> BoxFuture<'_, Result<()>> {
         async { self.uplink.send_inventory(true).await.then_some(()).context("the provider cannot be reached") }.boxed()
+    }
+
+    /// The provider sends its snapshot again when a report has another digest.
+    fn offer_again(&self, _: &Engine, id: &Id) -> bool {
+        // An order that is under way would put the digest back.
+        let forget = |holding: &mut Holding| holding.order.is_none().then(|| holding.applied.digest.clear());
+        let is_forgotten = self.holdings.lock().all.get_mut(id).and_then(forget).is_some();
+        self.uplink.note_news(id);
+        is_forgotten
     }
 
     fn observed(&self, view: &Arc<View>) {

@@ -3,7 +3,7 @@
 use super::converter::{Content, Converter, Origin};
 use super::problem::Route;
 use super::values::{Container, ContainerParts};
-use crate::certs::{self, BadCertificate};
+use crate::certs::{self, BadCertificate, Part, Parts};
 use crate::model::{Alpn, Ciphers, Identity, TlsOptions, TlsVersion, Trust};
 
 /// Octavia's defaults.
@@ -43,17 +43,26 @@ impl Converter<'_> {
             Container::Whole(name) => &ContainerParts { certificate: name.clone(), ..ContainerParts::default() },
             Container::Parts(parts) => parts,
         };
-        let mut bundle = self.read(at, &parts.certificate, Content::Identity)?;
-        for name in parts.private_key.iter().chain(&parts.intermediates) {
-            bundle.push(b'\n');
-            bundle.extend(self.read(at, name, Content::Identity)?);
-        }
-        let secret = match &parts.passphrase_file {
-            Some(name) => Some(self.read(at, name, Content::Identity)?),
-            None => None,
+        let mut optional = |name: &Option<String>| match name {
+            Some(name) => self.read(at, name, Content::Identity).map(Some),
+            None => Some(None),
         };
-        let passphrase = secret.as_ref().and_then(|secret| secret.split(|byte| b"\r\n".contains(byte)).next());
-        self.accept(at, &parts.certificate, certs::identity(&bundle, passphrase))
+        let (certificate, key) = (optional(&Some(parts.certificate.clone()))??, optional(&parts.private_key)?);
+        let (intermediates, secret) = (optional(&parts.intermediates)?, optional(&parts.passphrase_file)?);
+        let passphrase = secret.map(|secret| {
+            let text = certs::without_byte_order_mark(&secret);
+            text.into_iter().take_while(|byte| !b"\r\n".contains(byte)).collect()
+        });
+        let (part, cause) = match (Parts { certificate, key, intermediates, passphrase }).identity() {
+            Ok(identity) => return Some(identity),
+            Err(blame) => blame,
+        };
+        let name = match part {
+            Part::Certificate => None,
+            Part::Key => parts.private_key.as_ref(),
+            Part::Intermediates => parts.intermediates.as_ref(),
+        };
+        self.accept(at, name.unwrap_or(&parts.certificate), Err(cause))
     }
 
     /// Each argument is a field's name and the file that it gives.
@@ -64,7 +73,7 @@ impl Converter<'_> {
         };
         let ca_pem = self.pem(&at.field(ca.0), name, certs::authorities);
         let crl_pem = crl.1.and_then(|name| self.pem(&at.field(crl.0), name, certs::revocations));
-        Some(Trust { ca_pem: ca_pem?, crl_pem })
+        Some(Trust::new(ca_pem?, crl_pem))
     }
 
     fn pem(&mut self, at: &Route, name: &str, check: fn(&[u8]) -> Result<String, BadCertificate>) -> Option<String> {

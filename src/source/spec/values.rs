@@ -35,11 +35,11 @@ pub enum Container {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ContainerParts {
-    /// A PEM or PKCS#12 file.
+    /// A PEM, DER, PKCS#7 or PKCS#12 file, as the next two are.
     pub certificate: String,
-    /// A PEM file, if `certificate` does not hold the key.
+    /// The key, if `certificate` does not hold it.
     pub private_key: Option<String>,
-    /// A PEM file, if `certificate` does not hold the chain.
+    /// The chain, if `certificate` does not hold it.
     pub intermediates: Option<String>,
     /// A file whose first line decrypts the key.
     pub passphrase_file: Option<String>,

@@ -4,6 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use openssl::asn1::Asn1Time;
+use openssl::hash::MessageDigest;
+use openssl::pkey::PKey;
+use openssl::x509::X509;
+use openssl::x509::extension::{BasicConstraints, SubjectAlternativeName};
 use tempfile::TempDir;
 
 const CONFIG: &str = "[ca]\ndefault_ca = own\n[own]\ndatabase = index\ndefault_md = sha256\ndefault_crl_days = 30\n\
@@ -27,6 +32,57 @@ impl Pki {
             name,
             &format!("-CA ca.crt -CAkey ca.key -subj /O=Shop/CN={name} -addext subjectAltName=DNS:{name}"),
         );
+    }
+
+    /// An intermediate authority.
+    pub fn authority(&self, name: &str, issuer: &str) {
+        let signer = format!("-CA {issuer}.crt -CAkey {issuer}.key");
+        self.create(name, &format!("{signer} -subj /CN={name} -addext basicConstraints=critical,CA:true"));
+    }
+
+    /// Signs the certificate again, to be valid between so many seconds from now. One without alternative names becomes
+    /// an authority.
+    pub fn redate(&self, name: &str, issuer: &str, from: i64, until: i64) {
+        let old = X509::from_pem(&self.read(&format!("{name}.crt"))).unwrap();
+        let mut new = X509::builder().unwrap();
+        let time = |offset| Asn1Time::from_unix(jiff::Timestamp::now().as_second() + offset).unwrap();
+        new.set_version(2).and(new.set_serial_number(old.serial_number())).unwrap();
+        new.set_subject_name(old.subject_name()).and(new.set_issuer_name(old.issuer_name())).unwrap();
+        new.set_not_before(&time(from)).and(new.set_not_after(&time(until))).unwrap();
+        new.set_pubkey(&old.public_key().unwrap()).unwrap();
+        let names = old.subject_alt_names();
+        let extension = match &names {
+            Some(names) => {
+                let mut list = SubjectAlternativeName::new();
+                names.iter().for_each(|name| _ = list.dns(name.dnsname().unwrap()));
+                list.build(&new.x509v3_context(None, None))
+            }
+            None => BasicConstraints::new().critical().ca().build(),
+        };
+        new.append_extension(extension.unwrap()).unwrap();
+        let key = PKey::private_key_from_pem(&self.read(&format!("{issuer}.key"))).unwrap();
+        new.sign(&key, MessageDigest::sha256()).unwrap();
+        self.replace(&format!("{name}.crt"), &new.build().to_pem().unwrap());
+        self.replace(&format!("{name}.pem"), &self.read(&format!("{name}.crt {name}.key")));
+    }
+
+    /// Writes `NAME.crl` from the authority `NAME`, empty and current between so many seconds from now.
+    pub fn publish_list(&self, name: &str, from: i64, until: i64) {
+        fs::write(self.path("index"), "").unwrap();
+        let time = |offset| {
+            let instant = jiff::Timestamp::from_second(jiff::Timestamp::now().as_second() + offset).unwrap();
+            instant.strftime("%Y%m%d%H%M%SZ").to_string()
+        };
+        let dates = format!("-crl_lastupdate {} -crl_nextupdate {}", time(from), time(until));
+        let list =
+            self.openssl(&format!("ca -config openssl.cnf -cert {name}.crt -keyfile {name}.key -gencrl {dates}"));
+        self.replace(&format!("{name}.crl"), &list);
+    }
+
+    /// In one step.
+    pub fn replace(&self, file: &str, bytes: &[u8]) {
+        fs::write(self.path("new"), bytes).unwrap();
+        fs::rename(self.path("new"), self.path(file)).unwrap();
     }
 
     /// `options` are those of `openssl req -x509`.

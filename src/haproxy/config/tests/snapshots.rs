@@ -129,7 +129,7 @@ fn tls() {
     let (shop, admin, client) = (identity(&pki, "shop"), identity(&pki, "admin"), identity(&pki, "client"));
     pki.revoke("admin");
     let crl_pem = Some(certs::revocations(&pki.read("ca.crl")).unwrap());
-    let trust = Trust { ca_pem: certs::authorities(&pki.read("ca.crt")).unwrap(), crl_pem };
+    let trust = Trust::new(certs::authorities(&pki.read("ca.crt")).unwrap(), crl_pem);
     let options = TlsOptions {
         versions: vec![TlsVersion::Tls13, TlsVersion::Tls12],
         ciphers: "TLS_AES_128_GCM_SHA256:ECDHE+AESGCM:!aNULL".parse().ok(),
