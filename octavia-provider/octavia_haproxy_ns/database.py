@@ -141,6 +141,14 @@ def listener_protocol(id: str) -> str:
         return str(connection.scalar(sa.select(LISTENER.c.protocol).where(LISTENER.c.id == id)))
 
 
+def read_around(id: str) -> Node | None:
+    """The load balancer that has this listener or pool."""
+    parents = sa.union(*(sa.select(table.c.load_balancer_id).where(table.c.id == id) for table in (LISTENER, POOL)))
+    with api.get_engine().connect() as connection:
+        parent = connection.scalar(parents)
+    return read(parent) if parent else None
+
+
 def pool_protocol_and_vips(id: str) -> tuple[str, list[str]]:
     with api.get_engine().connect() as connection:
         protocol, parent = connection.execute(

@@ -5,13 +5,15 @@ judges a request: the PENDING status that Octavia then commits is what sets the 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from octavia_lib.api.drivers import exceptions, provider_base
 
 from . import Json, database, limits, neutron
+from .circles import Paths, canonical
 from .network import Network
+from .tree import Node
 
 
 @contextlib.contextmanager
@@ -36,6 +38,32 @@ def _check_members(pool_id: str, members: list[Json]) -> None:
     protocol, vips = database.pool_protocol_and_vips(pool_id)
     for member in members:
         limits.member(member, protocol, vips)
+    if {canonical(member["address"]) for member in members} & {*map(canonical, vips)}:
+        _check_paths(database.read_around(pool_id), lambda paths: paths.add_members(pool_id, members))
+
+
+def _check_listener(fields: Json) -> None:
+    limits.listener(fields)
+    if fields.get("default_pool_id"):
+        tree = database.read(fields["loadbalancer_id"])
+        _check_paths(tree, lambda paths: paths.set_listener(fields["listener_id"], fields))
+
+
+def _check_policy(fields: Json) -> None:
+    listener = fields["listener_id"]
+    limits.policy(fields, database.listener_protocol(listener))
+    if fields.get("redirect_pool_id"):
+        tree = database.read_around(listener)
+        _check_paths(tree, lambda paths: paths.set_policy(fields["l7policy_id"], listener, fields))
+
+
+def _check_paths(tree: Node | None, change: Callable[[Paths], None]) -> None:
+    """Only a circle that the change closes counts, so that an older one can be mended in any order."""
+    if tree:
+        paths = Paths.of(tree)
+        before = paths.circles()
+        change(paths)
+        limits.circles(paths.circles() - before)
 
 
 class Driver(provider_base.ProviderDriver):
@@ -76,11 +104,13 @@ class Driver(provider_base.ProviderDriver):
 
     @_as_api_errors()
     def listener_create(self, listener: Any) -> None:
-        limits.listener(_fields(listener))
+        _check_listener(_fields(listener))
 
     @_as_api_errors()
     def listener_update(self, old_listener: Any, new_listener: Any) -> None:
-        limits.listener(_fields(old_listener, new_listener) | {"l7policies": []})
+        fields: Json = _fields(old_listener, new_listener) | {"l7policies": []}
+        limits.protections(fields)
+        _check_listener(fields)
 
     @_as_api_errors()
     def pool_create(self, pool: Any) -> None:
@@ -112,12 +142,11 @@ class Driver(provider_base.ProviderDriver):
 
     @_as_api_errors()
     def l7policy_create(self, l7policy: Any) -> None:
-        limits.policy(_fields(l7policy), database.listener_protocol(l7policy.listener_id))
+        _check_policy(_fields(l7policy))
 
     @_as_api_errors()
     def l7policy_update(self, old_l7policy: Any, new_l7policy: Any) -> None:
-        fields: Json = _fields(old_l7policy, new_l7policy) | {"rules": []}
-        limits.policy(fields, database.listener_protocol(old_l7policy.listener_id))
+        _check_policy(_fields(old_l7policy, new_l7policy) | {"rules": []})
 
     @_as_api_errors()
     def l7rule_create(self, l7rule: Any) -> None:

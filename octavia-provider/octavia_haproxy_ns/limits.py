@@ -9,6 +9,7 @@ import re
 import unicodedata
 
 from . import Json
+from .circles import Paths, canonical
 
 # Octavia's columns under their names in the API; "name=column" where the two differ.
 FIELDS = {
@@ -110,14 +111,27 @@ def zone(metadata: Json) -> None:
 
 def load_balancer(fields: Json) -> None:
     vips = [fields["vip_address"], *(vip["ip_address"] for vip in fields.get("additional_vips") or [])]
+    paths = Paths(vips)
     for each in fields.get("listeners") or []:
         listener(each)
+        id = each.get("listener_id") or each["id"]
+        paths.set_listener(id, each)
+        for child in each.get("l7policies") or []:
+            paths.set_policy(child.get("l7policy_id") or child["id"], id, child)
     for each in fields.get("pools") or []:
         pool(each)
         for child in each.get("members") or []:
             member(child, each["protocol"], vips)
         if each.get("healthmonitor"):
             monitor(each["healthmonitor"])
+        paths.add_members(each.get("pool_id") or each["id"], each.get("members") or [])
+    circles(paths.circles())
+
+
+def circles(found: set[tuple[str, int]]) -> None:
+    for pool_id, port in sorted(found):
+        reason = f"the member at port {port} of the VIP is a listener that leads back to its own pool {pool_id}"
+        raise Unsupported(f"{reason}, so traffic would loop")
 
 
 def listener(fields: Json) -> None:
@@ -127,6 +141,21 @@ def listener(fields: Json) -> None:
         _require((fields.get(name) or 0) <= LONGEST_MILLISECONDS, f"{name} must be at most {LONGEST_MILLISECONDS}")
     for each in fields.get("l7policies") or []:
         policy(each, fields["protocol"])
+
+
+def protections(fields: Json) -> None:
+    """Octavia checks these itself when it creates a listener, but lets an update break them."""
+    has_certificate = fields.get("default_tls_container_ref") or fields.get("sni_container_refs")
+    authenticates = (fields.get("client_authentication") or "NONE") != "NONE"
+    if fields["protocol"] == "TERMINATED_HTTPS":
+        _require(has_certificate, "a TERMINATED_HTTPS listener needs a certificate")
+    elif fields["protocol"] == "PROMETHEUS":
+        reason = "client_authentication has no effect without default_tls_container_ref"
+        _require(has_certificate or not authenticates, reason)
+    else:
+        reason = "a certificate or client_authentication has no effect without protocol TERMINATED_HTTPS"
+        _require(not has_certificate and not authenticates, reason)
+    _require(fields.get("client_ca_tls_container_ref") or not authenticates, "client_ca_tls_container_ref is missing")
 
 
 def policy(fields: Json, listener_protocol: str) -> None:
@@ -166,8 +195,7 @@ def pool(fields: Json) -> None:
 def member(fields: Json, pool_protocol: str, vips: list[str]) -> None:
     for name in ("address", "monitor_address"):
         if fields.get(name):
-            address = ipaddress.ip_address(fields[name])
-            address = getattr(address, "ipv4_mapped", None) or address
+            address = canonical(fields[name])
             is_many = address.is_unspecified or address.is_multicast or str(address) == "255.255.255.255"
             _require(not is_many, f"{name} must be the address of one host")
     if pool_protocol == "UDP":
@@ -175,6 +203,8 @@ def member(fields: Json, pool_protocol: str, vips: list[str]) -> None:
         reason = "UDP cannot be forwarded between IPv4 and IPv6, and no VIP is of this member's family"
         _require(ipaddress.ip_address(fields["address"]).version in families, reason)
         _require(not ipaddress.ip_address(fields["address"]).is_loopback, "the kernel does not forward UDP to loopback")
+        reason = "address is this load balancer's own, and the kernel forwards a datagram only once"
+        _require(canonical(fields["address"]) not in map(canonical, vips), reason)
 
 
 def monitor(fields: Json) -> None:

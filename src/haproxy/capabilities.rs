@@ -73,6 +73,11 @@ impl Capabilities {
         self.since(2, 6)
     }
 
+    /// `del-header` takes a pattern.
+    pub fn deletes_headers_by_pattern(&self) -> bool {
+        self.since(2, 4)
+    }
+
     /// `balance hash`, which SOURCE_IP_PORT needs.
     pub fn balance_hash(&self) -> bool {
         self.since(2, 6)

@@ -94,6 +94,11 @@ impl ListenerProtocol {
     pub fn is_http(self) -> bool {
         matches!(self, Self::Http | Self::TerminatedHttps)
     }
+
+    /// Whether it speaks TLS when it has a certificate.
+    pub fn can_terminate(self) -> bool {
+        matches!(self, Self::TerminatedHttps | Self::Prometheus)
+    }
 }
 
 impl Listener {
@@ -130,7 +135,8 @@ impl Listener {
         let terminates = protocol == ListenerProtocol::TerminatedHttps;
         let field = "default_tls_container_ref";
         judge.require(self.tls.is_some() || !terminates, field, "a TERMINATED_HTTPS listener needs a certificate");
-        judge.require(self.tls.is_none() || terminates, field, "only a TERMINATED_HTTPS listener takes a certificate");
+        let reason = "only a TERMINATED_HTTPS or PROMETHEUS listener takes a certificate";
+        judge.require(self.tls.is_none() || protocol.can_terminate(), field, reason);
         for header in &self.insert_headers {
             let is_plain = matches!(header, ForwardedFor | ForwardedPort | ForwardedProto);
             let allowed = if is_plain { protocol.is_http() } else { terminates };

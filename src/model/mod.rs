@@ -4,6 +4,7 @@
 
 mod authority;
 mod certificate;
+mod circles;
 mod credential;
 mod culprits;
 mod describe;

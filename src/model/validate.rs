@@ -39,6 +39,7 @@ pub fn faults(lb: &LoadBalancer) -> Vec<Fault> {
             let endpoint = child.endpoint();
             judge.require(endpoints.insert(endpoint), "address", format_args!("{endpoint} is in the pool already"));
             child.check(judge, each, lb);
+            circles::check(judge, child, each, lb);
         }
     }
     found
@@ -96,6 +97,12 @@ fn policy(judge: &mut Judge, policy: &Policy, listener: &Listener, pools: &BTree
             let known = [301, 302, 303, 307, 308].contains(code);
             judge.require(known, "redirect_http_code", "must be 301, 302, 303, 307 or 308");
         }
+    }
+    if let Action::RedirectPrefix { prefix, .. } = &policy.action {
+        // Browsers take a backslash for a slash.
+        let stem = prefix.trim_end_matches(['/', '\\']);
+        let leaves_host_open = stem.ends_with(':') || stem.is_empty() && prefix.contains('\\');
+        judge.require(!leaves_host_open, "redirect_prefix", "has no host, so the client's path would name one; add it");
     }
 }
 

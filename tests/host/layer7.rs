@@ -7,13 +7,13 @@ use crate::support::*;
 const WEB: &str = "192.0.2.21:8000";
 const API: &str = "192.0.2.22:8000";
 
-fn rule(kind: &str, comparison: &str, value: &str) -> Value {
+pub fn rule(kind: &str, comparison: &str, value: &str) -> Value {
     let (kind, key) = kind.split_once(' ').map_or((kind, None), |(kind, key)| (kind, Some(key)));
     let rule = json!({"type": kind, "compare_type": comparison, "value": value});
     key.map_or(rule.clone(), |key| merged(rule, json!({"key": key})))
 }
 
-fn under(prefix: &str, policy: Value) -> Value {
+pub fn under(prefix: &str, policy: Value) -> Value {
     merged(policy, json!({"rules": [rule("PATH", "STARTS_WITH", prefix)]}))
 }
 
@@ -31,7 +31,10 @@ fn file(policies: &[Value]) -> String {
 /// The member's name, or else the status and any location. `request` is a path, or a header to send for `/`.
 fn outcome(host: &Host, request: &str, more: &[&str]) -> String {
     let (path, header) = if request.starts_with('/') { (request, None) } else { ("/", Some(request)) };
-    let reply = host.client.try_get(&vip(80), path, &[header.as_slice(), more].concat()).unwrap();
+    told(&host.client.try_get(&vip(80), path, &[header.as_slice(), more].concat()).unwrap())
+}
+
+pub fn told(reply: &Reply) -> String {
     match (reply.member(), reply.head.header("location")) {
         ("", Some(location)) => format!("{} {location}", reply.status),
         ("", None) => reply.status.to_string(),
@@ -110,7 +113,7 @@ fn the_first_matching_policy_wins_whatever_its_action() {
             under("/2", to_pool("web")),
             under("/2", json!({"action": "REJECT"})),
             under("/3", to_pool("off")),
-            json!({"action": "REJECT", "rules": []}),
+            json!({"action": "REJECT", "rules": [merged(rule("PATH", "STARTS_WITH", "/"), json!({"admin_state_up": false}))]}),
         ];
         let codes = [301, 302, 303, 307, 308];
         let with_code = |code| {

@@ -3,8 +3,14 @@
 use std::fs;
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hpke::aead::ChaCha20Poly1305;
+use hpke::kdf::HkdfSha256;
+use hpke::kem::X25519HkdfSha256;
+use hpke::{Deserializable, OpModeS, Serializable};
 use serde_json::{Value, json};
 
+use crate::guards::{assert_only_known_clients_get_metrics, exporter_pki};
 use crate::support::*;
 
 /// One test, because the broker takes longer to start than any part takes to run.
@@ -14,6 +20,7 @@ fn a_host_refuses_only_what_haproxy_rejects_and_yields_until_it_has() {
         let (_broker, provider) = (Broker::start(Broker::ACCOUNT), Plugin::as_provider());
         let _member = host.http_member("a", "192.0.2.21:8000");
         only_the_culprits_are_refused_on_a_host_with_no_history(host, &provider);
+        what_promises_protection_takes_effect_or_is_refused(host, &provider);
         a_yield_that_fails_is_tried_again(&provider);
     });
 }
@@ -36,13 +43,27 @@ pub fn last_from(provider: &Plugin, host: &str, method: &str) -> Result<Value, S
 /// Sends the snapshot until the host reports on it, as the provider does.
 #[track_caller]
 fn apply(provider: &Plugin, host: &str, id: &str, version: u64, listeners: Value, pools: Value) -> Value {
+    apply_with_secrets(provider, host, (id, version), listeners, pools, &json!({}))
+}
+
+#[track_caller]
+fn apply_with_secrets(
+    provider: &Plugin,
+    host: &str,
+    (id, version): (&str, u64),
+    listeners: Value,
+    pools: Value,
+    secrets: &Value,
+) -> Value {
     let addresses = json!([{"cidr": "192.0.2.10/24", "gateway": null, "host_routes": []}]);
     let load_balancer = json!({
         "admin_state_up": true, "flavor": {}, "member_ports": [], "listeners": listeners, "pools": pools,
         "vip_port": {"id": format!("{id}-port"), "mac": "fa:16:3e:00:00:10", "addresses": addresses},
     });
-    let snapshot =
-        json!({"format": 1, "id": id, "version": version, "digest": "", "load_balancer": load_balancer, "totals": {}});
+    let key = eventually("a heartbeat", || last_from(provider, host, "heartbeat"))["key"].clone();
+    let sealed = sealed(secrets, key.as_str().unwrap(), &format!("haproxy_ns secrets {id} {version}"));
+    let snapshot = json!({"format": 2, "id": id, "version": version, "digest": "", "load_balancer": load_balancer,
+                          "sealed": sealed, "totals": {}});
     let mut last_clock = Value::Null;
     eventually("a report", || {
         let clock = last_from(provider, host, "heartbeat")?["clock"].clone();
@@ -53,6 +74,42 @@ fn apply(provider: &Plugin, host: &str, id: &str, version: u64, listeners: Value
         let report = last_from(provider, host, "report")?;
         if report["version"] == version { Ok(report) } else { Err(report.to_string()) }
     })
+}
+
+fn sealed(secrets: &Value, host_key: &str, info: &str) -> Value {
+    let key = Deserializable::from_bytes(&BASE64_STANDARD.decode(host_key).unwrap()).unwrap();
+    let seal = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, X25519HkdfSha256>;
+    let (sender, data) = seal(&OpModeS::Base, &key, info.as_bytes(), secrets.to_string().as_bytes(), &[]).unwrap();
+    json!({"sender": BASE64_STANDARD.encode(sender.to_bytes()), "data": BASE64_STANDARD.encode(data)})
+}
+
+fn what_promises_protection_takes_effect_or_is_refused(host: &Host, provider: &Plugin) {
+    let agent = start("guarded", "interface_driver = linuxbridge");
+    let pki = exporter_pki();
+    let pem = |file| String::from_utf8(pki.read(file)).unwrap();
+    let secrets = json!({"identities": {"site": pem("site.pem")}, "trust": {"ca": pem("ca.crt")}});
+    let mandatory = |id: &str, protocol: &str, port: u16, certificate: Option<&str>| {
+        json!({"id": id, "protocol": protocol, "protocol_port": port, "default_tls_container_ref": certificate,
+               "client_authentication": "MANDATORY", "client_ca_tls_container_ref": "ca"})
+    };
+    let listeners = json!([
+        mandatory("metrics", "PROMETHEUS", 9100, Some("site")),
+        mandatory("bare", "PROMETHEUS", 9101, None),
+        mandatory("plain", "HTTP", 81, None),
+        {"id": "web", "protocol": "HTTP", "protocol_port": 80, "default_pool_id": "pool"},
+    ]);
+    let members = [member("192.0.2.21:8000", json!({"id": "server"})), member(&vip(80), json!({"id": "itself"}))];
+    let pools = json!([{"id": "pool", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "members": members}]);
+    let report = apply_with_secrets(provider, "guarded", ("safe", 1), listeners, pools, &secrets);
+    assert!(report["refusals"].as_object().unwrap().keys().eq(["bare", "itself", "plain"]), "{report}");
+
+    sh("ip link set tapsafe-port master br-lb");
+    host.client.wait_for_member(&vip(80), "a");
+    assert_eq!(host.client.members_answering(&vip(80), 4), ["a"]);
+    assert_only_known_clients_get_metrics(host, &pki);
+    assert!(host.client.connect(&vip(9101)).is_err() && host.client.connect(&vip(81)).is_err());
+    drop(agent);
+    sh("ip link del tapsafe-port");
 }
 
 fn only_the_culprits_are_refused_on_a_host_with_no_history(host: &Host, provider: &Plugin) {

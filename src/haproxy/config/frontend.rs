@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use serde::Serialize;
 
 use super::capacity::{Capacity, Room};
-use super::layer7::{self, PolicyView};
+use super::layer7::Layer7View;
 use super::names::{self, Mode, Routes};
 use super::tls::{self, TlsFiles};
 use crate::model::{Hsts, InsertHeader, Listener, ListenerProtocol, LoadBalancer, Timeouts};
@@ -23,7 +23,9 @@ pub struct FrontendView<'a> {
     retired_list: u32,
     timeouts: Timeouts,
     allowed_cidrs: Vec<String>,
-    policies: Vec<PolicyView<'a>>,
+    #[serde(flatten)]
+    layer7: Layer7View<'a>,
+    own_headers: &'static [InsertHeader],
     headers: &'a BTreeSet<InsertHeader>,
     hsts: Option<Hsts>,
     default_backend: Option<&'a str>,
@@ -54,7 +56,8 @@ impl<'a> FrontendView<'a> {
                 .iter()
                 .map(|net| format!("{}/{}", net.network(), net.prefix()))
                 .collect(),
-            policies: layer7::policies(listener, routes),
+            layer7: Layer7View::new(listener, routes),
+            own_headers: InsertHeader::ALL,
             headers: &listener.insert_headers,
             hsts: termination.and_then(|termination| termination.hsts),
             default_backend: listener.default_pool.as_ref().and_then(|pool| routes.get(&(&listener.id, pool)).copied()),

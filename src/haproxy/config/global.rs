@@ -23,6 +23,7 @@ pub struct GlobalView {
     state_file: String,
     has_http_client: bool,
     idle_close_on_response: bool,
+    deletes_headers_by_pattern: bool,
     tls_directory: Option<String>,
     tls_sessions: u64,
     stick_entries: u64,
@@ -54,6 +55,7 @@ impl GlobalView {
             state_file: path(names::STATE_FILE),
             has_http_client: renderer.capabilities.http_client_verifies(),
             idle_close_on_response: renderer.capabilities.idle_close_on_response(),
+            deletes_headers_by_pattern: renderer.capabilities.deletes_headers_by_pattern(),
             tls_directory: uses_tls.then(|| path(names::TLS_DIRECTORY)),
             // The cache is touched whole at start, and haproxy's default of 20,000 sessions takes 4 MB.
             tls_sessions: (max_connections / 2).clamp(100, 20_000),

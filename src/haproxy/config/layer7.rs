@@ -1,76 +1,106 @@
-//! Policies and rules as ACLs and actions. `templates/policies.j2` makes the first match win.
+//! Policies as ACLs and actions. `templates/policies.j2` makes the first match win.
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
 use super::names::Routes;
 use super::quote;
-use crate::model::{Action, Comparison, Listener, Policy, Rule, RuleType};
+use super::readings::{self, Reading};
+use super::rules::{Needs, Tests};
+use crate::model::{Action, Listener, Policy};
 
 /// Octavia's limit. A policy's rules go on one line, and haproxy reads 64 words of a line.
 pub const MOST_RULES: usize = 50;
 
 #[derive(Serialize)]
-pub struct PolicyView<'a> {
+pub struct Layer7View<'a> {
+    policies: Vec<PolicyView<'a>>,
+    needs: Needs,
+    header_aliases: Vec<String>,
+    /// Of the path. Empty if no rule looks at it.
+    readings: Vec<Reading>,
+    /// A redirect has no host of its own, and must not get one from the path.
+    redirects_to_own_path: bool,
+}
+
+#[derive(Default, Serialize)]
+struct PolicyView<'a> {
     number: usize,
     /// A name and a test each. Tests that share a name are alternatives.
     acls: Vec<String>,
+    /// A variable each, and the condition on which it is set.
+    flags: Vec<(String, String)>,
     condition: String,
+    /// When the policy might match, but a regular expression could not be run to its end.
+    doubt: Option<String>,
     action: String,
+    /// Only on the first policy that leads there.
     backend: Option<&'a str>,
 }
 
-pub fn policies<'a>(listener: &'a Listener, routes: &Routes<'a>) -> Vec<PolicyView<'a>> {
-    let enabled = listener.policies.iter().filter(|policy| policy.admin_state_up);
-    enabled.zip(1..).filter_map(|(policy, number)| view(listener, policy, number, routes)).collect()
+impl<'a> Layer7View<'a> {
+    pub fn new(listener: &'a Listener, routes: &Routes<'a>) -> Self {
+        let (mut policies, mut needs, mut redirects_to_own_path) = (Vec::new(), Needs::default(), false);
+        // Policies that share a pool note the same number, so that readings agree if they lead to the same pool.
+        let mut numbers: BTreeMap<_, _> = listener.default_pool.iter().map(|pool| (pool, 0)).collect();
+        let enabled = listener.policies.iter().filter(|policy| policy.admin_state_up);
+        // As in Octavia, a policy is passed over when it has no enabled rule or its pool is disabled.
+        for (policy, number) in enabled.zip(1..).filter(|(it, _)| it.rules.iter().any(|rule| rule.admin_state_up)) {
+            let redirect =
+                |kind, target, code| format!("redirect {kind} {} code {code}", quote::literal_format(target));
+            let (action, backend) = match &policy.action {
+                Action::Reject => ("deny".to_owned(), None),
+                Action::RedirectToUrl { url, code } => (redirect("location", url, code), None),
+                // The path brings its own slash.
+                Action::RedirectPrefix { prefix, code } => match prefix.trim_end_matches('/') {
+                    "" => {
+                        redirects_to_own_path = true;
+                        (format!("redirect location /%[var(req.below_root)] code {code}"), None)
+                    }
+                    prefix => (redirect("prefix", prefix, code), None),
+                },
+                Action::RedirectToPool(pool) => {
+                    let Some(&backend) = routes.get(&(&listener.id, pool)) else { continue };
+                    let noted = *numbers.entry(pool).or_insert(number);
+                    (format!("set-var(txn.policy) int({noted})"), (noted == number).then_some(backend))
+                }
+            };
+            policies.push(PolicyView { action, backend, ..conditions(listener, policy, number, &mut needs) });
+        }
+        let readings = if needs.path { readings::all(needs.parameters) } else { Vec::new() };
+        Layer7View { policies, header_aliases: needs.header_aliases(), needs, readings, redirects_to_own_path }
+    }
 }
 
-/// As in Octavia, a policy is passed over when it has no enabled rule or its pool is disabled.
-fn view<'a>(listener: &'a Listener, policy: &'a Policy, number: usize, routes: &Routes<'a>) -> Option<PolicyView<'a>> {
-    let redirect = |kind, target, code| format!("redirect {kind} {} code {code}", quote::literal_format(target));
-    let (action, backend) = match &policy.action {
-        Action::Reject => ("deny".to_owned(), None),
-        Action::RedirectToUrl { url, code } => (redirect("location", url, code), None),
-        Action::RedirectPrefix { prefix, code } => (redirect("prefix", prefix, code), None),
-        Action::RedirectToPool(pool) => {
-            (format!("set-var(txn.policy) int({number})"), Some(*routes.get(&(&listener.id, pool))?))
-        }
-    };
-    let mut acls = Vec::new();
-    let mut terms = Vec::new();
+/// All of a policy's view but its action.
+fn conditions<'a>(listener: &Listener, policy: &Policy, number: usize, needs: &mut Needs) -> PolicyView<'a> {
+    let mut view = PolicyView { number, ..PolicyView::default() };
+    let gave_up_name = format!("policy{number}.gave_up");
+    let (mut sure, mut unsure) = (Vec::new(), Vec::new());
     for (rule, position) in policy.rules.iter().filter(|rule| rule.admin_state_up).zip(1..) {
         let name = format!("policy{number}.rule{position}");
-        acls.extend(tests(rule).iter().map(|test| format!("{name} {test}")));
-        terms.push(if rule.invert { format!("!{name}") } else { name });
+        let Tests { matches, gave_up, dissents, is_repeated } =
+            needs.tests(rule, policy.action == Action::Reject, listener.port.get());
+        let mut declare =
+            |name: &str, tests: &[String]| view.acls.extend(tests.iter().map(|it| format!("{name} {it}")));
+        declare(&name, &matches);
+        declare(&gave_up_name, &gave_up);
+        let term = if !rule.invert {
+            name
+        } else if dissents.is_empty() {
+            format!("!{name}")
+        } else {
+            let (dissent, inverse) = (format!("{name}.dissent"), format!("{name}.inverse"));
+            declare(&dissent, &dissents);
+            declare(&inverse, &[format!("var(req.{name}) -m found")]);
+            let counts = is_repeated.map(|condition| condition + " ").unwrap_or_default();
+            view.flags.push((format!("req.{name}"), format!("!{name} || {counts}{dissent}")));
+            inverse
+        };
+        if gave_up.is_empty() { &mut sure } else { &mut unsure }.push(term);
     }
-    (!terms.is_empty()).then(|| PolicyView { number, acls, condition: terms.join(" "), action, backend })
-}
-
-/// The rule matches when any of these does.
-fn tests(rule: &Rule) -> Vec<String> {
-    let method = match (rule.comparison, rule.kind) {
-        // A file's type is the end of its path.
-        (Comparison::EqualTo, RuleType::FileType) | (Comparison::EndsWith, _) => "end",
-        (Comparison::EqualTo, _) => "str",
-        (Comparison::StartsWith, _) => "beg",
-        (Comparison::Contains, _) => "sub",
-        (Comparison::Regex, _) => "reg",
-    };
-    // After `--`, a value that starts with a hyphen is not a flag.
-    let compare = |fetch: &str| format!("{fetch} -m {method} -- {}", quote::word(&rule.value));
-    let keyed =
-        |fetch| compare(&format!("{fetch}({})", quote::fetch_argument(rule.key.as_deref().unwrap_or_default())));
-    match rule.kind {
-        // Otherwise a client could step around a rule by adding the port to the name.
-        RuleType::HostName => vec![compare("req.hdr(host) -i"), compare("'req.hdr(host),regsub(:[0-9]*$,)' -i")],
-        RuleType::FileType if matches!(rule.comparison, Comparison::StartsWith | Comparison::Contains) => {
-            vec![compare("'path,regsub(^.*/[^/.]*$,),field(-1,.)'")]
-        }
-        RuleType::Path | RuleType::FileType => vec![compare("path")],
-        // The first sees each item of a list, and the second a whole value that has a comma in it.
-        RuleType::Header => vec![keyed("req.hdr"), keyed("req.fhdr")],
-        RuleType::Cookie => vec![keyed("req.cook")],
-        RuleType::SslConnHasCert => vec!["ssl_c_used".to_owned()],
-        RuleType::SslVerifyResult => vec![format!("ssl_c_verify -m int eq {}", quote::word(&rule.value))],
-        RuleType::SslDnField => vec![keyed("ssl_c_s_dn")],
-    }
+    view.doubt = (!unsure.is_empty()).then(|| [&sure[..], &[gave_up_name]].concat().join(" "));
+    view.condition = [sure, unsure].concat().join(" ");
+    view
 }

@@ -12,8 +12,11 @@ mod hello;
 mod layer7;
 pub mod names;
 mod quote;
+mod readings;
 mod regex;
+mod rules;
 mod servers;
+mod spelling;
 mod templates;
 #[cfg(test)]
 mod tests;

@@ -16,5 +16,27 @@ pub fn literal_format(text: &str) -> String {
 
 /// An HTTP token between a sample fetch's parentheses, which are unquoted a second time.
 pub fn fetch_argument(token: &str) -> String {
-    word(&token.replace('\'', r"\'"))
+    word(&token_argument(token))
+}
+
+/// The same, for a sample that still needs `word`.
+pub fn token_argument(token: &str) -> String {
+    token.replace('\'', r"\'")
+}
+
+/// One word, whatever bytes it holds but NUL.
+pub fn bytes(bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) if !text.chars().any(crate::model::steers) => word(text),
+        _ => bytes.iter().map(|byte| format!(r"\x{byte:02x}")).collect(),
+    }
+}
+
+/// The converter that replaces what a pattern matches. The sample that it goes into still needs `word`.
+///
+/// haproxy does not check that the result fits its buffer, so repeated replacements must not lengthen the text.
+pub fn regsub(pattern: &str, replacement: &str, flags: &str) -> String {
+    let argument = |text: &str| format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\""));
+    let flags = if flags.is_empty() { String::new() } else { format!(",{flags}") };
+    format!("regsub({},{}{flags})", argument(pattern), argument(replacement))
 }

@@ -7,12 +7,16 @@ use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 10] = [
     ("global.j2", include_str!("../../../templates/global.j2")),
     ("defaults.j2", include_str!("../../../templates/defaults.j2")),
     ("frontend.j2", include_str!("../../../templates/frontend.j2")),
     ("headers.j2", include_str!("../../../templates/headers.j2")),
     ("policies.j2", include_str!("../../../templates/policies.j2")),
+    ("forgeries.j2", include_str!("../../../templates/forgeries.j2")),
+    ("request.j2", include_str!("../../../templates/request.j2")),
+    ("verdict.j2", include_str!("../../../templates/verdict.j2")),
+    ("readings.j2", include_str!("../../../templates/readings.j2")),
     ("backend.j2", include_str!("../../../templates/backend.j2")),
 ];
 

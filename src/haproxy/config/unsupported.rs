@@ -42,7 +42,7 @@ fn policy(policy: &Policy, found: &mut Vec<Fault>) {
     }
     for rule in policy.rules.iter().filter(|rule| rule.comparison == Comparison::Regex) {
         if let Err(mistake) = regex::check(&rule.value, rule.kind == RuleType::HostName) {
-            let reason = Invalid::new(&rule.value, format!("is not a regular expression: {mistake}")).to_string();
+            let reason = Invalid::new(&rule.value, mistake).to_string();
             found.push(Fault { object: Kind::Rule.of(&rule.id), field: "value", reason });
         }
     }

@@ -102,6 +102,10 @@ impl Walk<'_> {
     }
 
     fn policy(&mut self, at: &Route, id: &str, file: &spec::Policy) -> Option<Policy> {
+        if file.rules.is_empty() {
+            let remedy = "add one; PATH STARTS_WITH / matches every path";
+            self.converter.refuse::<()>(&at.field("rules"), "a policy without rules matches nothing", remedy);
+        }
         let mut written: Vec<_> = file.rules.iter().enumerate().collect();
         written.sort_by_key(|(_, rule)| (rule.kind, &rule.key, rule.compare_type, &rule.value));
         let rule = |(place, (index, rule)): (usize, (usize, &spec::Rule))| {

@@ -91,8 +91,10 @@ fn text_that_looks_like_a_number_or_is_unprintable_stays_as_it_was_written() {
 
 #[test]
 fn a_position_is_a_place_among_the_policies() {
-    let policy =
-        |(name, position)| format!("{{action: REDIRECT_TO_URL, redirect_url: '/{name}', position: {position}}}");
+    let rules = "rules: [{type: PATH, compare_type: EQUAL_TO, value: /}]";
+    let policy = |(name, position)| {
+        format!("{{action: REDIRECT_TO_URL, redirect_url: '/{name}', position: {position}, {rules}}}")
+    };
     let policies = [("a", "99"), ("b", "null"), ("c", "null"), ("d", "2"), ("e", "1")].map(policy).join(", ");
     let model = load(MINIMAL.replace("default_pool: web", &format!("l7policies: [{policies}]"))).unwrap();
     let urls = model.load_balancer.listeners[0].policies.iter().map(|policy| match &policy.action {
@@ -121,6 +123,18 @@ fn each_fault_has_its_place_cause_and_remedy() {
         ("listeners:", "---\nlisteners:"),
         (listener, "default_pool: wbe"),
         (listener, "default_pool:"),
+        (listener, "default_pool: {name: web, protocol: HTTP, lb_algorithm: ROUND_ROBIN}"),
+        (listener, "default_pool: [web, api]"),
+        (listener, "name: {shop}"),
+        (listener, "name: {en: shop}"),
+        (listener, "l7policies: [{action: REJECT}]"),
+        (listener, "l7policies: [{action: REJECT, rules: [{type: [PATH], compare_type: REGEX, value: [a-z]}]}]"),
+        (listener, "l7policies: [{action: REJECT, rules: [{type: PATH, compare_type: EQUAL_TO, value: [/a, /b]}]}]"),
+        (
+            listener,
+            "l7policies: [{action: REDIRECT_PREFIX, redirect_prefix: 'https://', rules: [{type: PATH, compare_type: REGEX, value: x}]}]",
+        ),
+        (member, "{address: 192.0.2.10, protocol_port: 80}"),
         (listener, "default_pool: !include pool"),
         (listener, "allowed_cidrs: 10.0.0.0/8"),
         (listener, "tls_versions: [TLSv1.3]"),

@@ -93,6 +93,10 @@ fn address(fixed: &wire::FixedIp) -> Result<Address> {
 /// L7 policies are left out: the server refuses them for this driver, yet keeps them in the model.
 pub fn listener(source: &wire::Listener) -> Result<Listener> {
     let protocol: ListenerProtocol = source.protocol.parse().context("protocol")?;
+    let has_certificate = source.default_tls_container_id.as_ref().is_some_and(|it| !it.is_empty());
+    if (has_certificate || !source.sni_containers.is_empty()) && protocol != ListenerProtocol::TerminatedHttps {
+        bail!("protocol: a {protocol} listener would ignore its certificates; remove them, or use TERMINATED_HTTPS");
+    }
     Ok(Listener {
         name: label(&source.name),
         admin_state_up: source.admin_state_up,
@@ -230,6 +234,13 @@ mod tests {
             (draft.model.load_balancer.listeners.len(), draft.model.load_balancer.pools[2].members.len()),
             (2, 1)
         );
+    }
+
+    #[test]
+    fn a_listener_that_would_ignore_its_certificate_is_refused() {
+        let mut source = fixtures::model("rich").listeners.remove(0);
+        (source.protocol, source.default_tls_container_id) = ("TCP".into(), Some("site".into()));
+        assert!(listener(&source).unwrap_err().to_string().contains("would ignore its certificates"));
     }
 
     #[test]

@@ -47,8 +47,14 @@ impl<'a> Converter<'a> {
 
     /// In a file, each of `fields` that is given is refused, because it `needs` something to have any effect.
     pub fn refuse_given(&mut self, at: &Route, needs: &str, fields: &[(&str, bool)]) {
-        let is_strict = self.origin == Origin::File;
-        for (field, _) in fields.iter().filter(|(_, given)| *given && is_strict) {
+        if self.origin == Origin::File {
+            self.refuse_unmet(at, needs, fields);
+        }
+    }
+
+    /// The same from any origin, for fields that promise a protection.
+    pub fn refuse_unmet(&mut self, at: &Route, needs: &str, fields: &[(&str, bool)]) {
+        for (field, _) in fields.iter().filter(|(_, given)| *given) {
             let problem = Problem::new(format!("has no effect without {needs}"), "remove it, or set that");
             self.note(&at.field(field), problem);
         }

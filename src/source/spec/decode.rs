@@ -11,7 +11,7 @@ use serde_json::{Map, Value as Json};
 
 use super::converter::Origin;
 use super::document::{Node, Value, position, spells};
-use super::problem::{Problem, Route, quoted};
+use super::problem::{Problem, Route, Step, quoted};
 use super::values;
 
 pub const MAX_PROBLEMS: usize = 20;
@@ -54,7 +54,7 @@ impl<'a> Decoder<'a> {
             ("integer", _) => integer(node, schema),
             (_, Value::Blank) => values::text("", schema),
             (_, Value::Scalar(text)) => values::text(text, schema),
-            _ => Err(mismatch(node, "a single value; text that starts with [ or { needs quotes")),
+            _ => Err(mismatch(node, single_value(node, schema, at))),
         };
         result.map_err(|problem| self.problems.push(problem.in_field(at))).unwrap_or_default()
     }
@@ -118,6 +118,25 @@ fn mismatch(node: &Node, wanted: &str) -> Problem {
         _ => "the value is missing".to_owned(),
     };
     Problem::new(cause, format!("write {wanted}"))
+}
+
+/// What to write in place of a list or a mapping.
+fn single_value(node: &Node, schema: &Json, at: &Route) -> &'static str {
+    let is_pool = matches!(at.0.last(), Some(Step::Field(name)) if name.ends_with("_pool"));
+    let is_free_text = schema["enum"].is_null() && (schema["format"].is_null() || schema["format"] == "Line");
+    // YAML makes these of `[a-z]` and `{name}`.
+    let was_meant_as_text = match &node.value {
+        Value::List(items) => matches!(&items[..], [only] if matches!(only.value, Value::Scalar(_))),
+        Value::Mapping(fields) => fields.iter().all(|(_, it)| matches!(it.value, Value::Blank | Value::Null)),
+        _ => false,
+    };
+    match node.value {
+        Value::Mapping(_) if is_pool => "only the pool's name here, and the pool itself in the list under pools",
+        _ if is_pool => "the name of one pool",
+        _ if is_free_text && was_meant_as_text => "a single value; text that starts with [ or { needs quotes",
+        Value::List(_) => "a single value, not a list",
+        _ => "a single value, with no fields of its own",
+    }
 }
 
 fn boolean(node: &Node) -> Option<Json> {

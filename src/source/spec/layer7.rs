@@ -28,6 +28,7 @@ object! {
         pub redirect_prefix: Option<model::Line>,
         /// 301, 302, 303, 307 or 308; 302 by default.
         pub redirect_http_code: Option<u16>,
+        /// At least one.
         #[serde(default)]
         pub rules: Vec<Rule>,
     }

@@ -38,7 +38,7 @@ object! {
         /// Headers to add to each request.
         #[serde(default)]
         pub insert_headers: BTreeMap<model::InsertHeader, bool>,
-        /// The certificate of a TERMINATED_HTTPS listener.
+        /// The certificate of a TERMINATED_HTTPS or PROMETHEUS listener.
         pub default_tls_container_ref: Option<Container>,
         /// More certificates, chosen by the name that the client asks for.
         #[serde(default)]
@@ -102,17 +102,23 @@ impl Converter<'_> {
         let trust_fields = [authorities, revocations].map(|(field, name)| (field, name.is_some()));
         let hsts_fields =
             [("hsts_include_subdomains", spec.hsts_include_subdomains), ("hsts_preload", spec.hsts_preload)];
-        if spec.protocol != ListenerProtocol::TerminatedHttps {
-            let fields = [
+        let is_plain_exporter =
+            spec.protocol == ListenerProtocol::Prometheus && spec.default_tls_container_ref.is_none();
+        if is_plain_exporter || !spec.protocol.can_terminate() {
+            let needs = if is_plain_exporter { "default_tls_container_ref" } else { "protocol TERMINATED_HTTPS" };
+            let protections = [
                 ("default_tls_container_ref", spec.default_tls_container_ref.is_some()),
                 ("sni_container_refs", !spec.sni_container_refs.is_empty()),
+                ("client_authentication", mode != Mode::None),
+            ];
+            self.refuse_unmet(at, needs, &protections);
+            let fields = [
                 ("tls_versions", spec.tls_versions.is_some()),
                 ("tls_ciphers", spec.tls_ciphers.is_some()),
                 ("alpn_protocols", spec.alpn_protocols.is_some()),
-                ("client_authentication", mode != Mode::None),
                 ("hsts_max_age", spec.hsts_max_age.is_some()),
             ];
-            self.refuse_given(at, "protocol TERMINATED_HTTPS", &[&fields[..], &trust_fields, &hsts_fields].concat());
+            self.refuse_given(at, needs, &[&fields[..], &trust_fields, &hsts_fields].concat());
             return None;
         }
         if spec.hsts_max_age.is_none() {

@@ -18,6 +18,15 @@ struct Texts {
     token: String,
 }
 
+impl Texts {
+    /// With only the characters left that decide which tests a rule needs.
+    fn tamed(&self) -> Texts {
+        let tame = |c: char| if "%;".contains(c) || c.is_ascii_uppercase() { c } else { 'z' };
+        let token = self.token.bytes().map(|byte| if b"-_".contains(&byte) { "-".into() } else { hex::encode([byte]) });
+        Texts { line: self.line.chars().map(tame).collect(), token: token.collect() }
+    }
+}
+
 fn texts() -> impl Strategy<Value = Texts> {
     let line = prop::collection::vec(select(PIECES), 1..6).prop_map(|pieces| pieces.concat());
     (line, "[-a!#$%&'*+.^_`|~]{1,6}").prop_map(|(line, token)| Texts { line, token })
@@ -47,7 +56,7 @@ fn model(cases: &[Case]) -> LoadBalancer {
             0 => Action::Reject,
             1 => Action::RedirectToPool(id(&name)),
             2 => Action::RedirectToUrl { url: line.parse().unwrap(), code: 302 },
-            _ => Action::RedirectPrefix { prefix: line.parse().unwrap(), code: 301 },
+            _ => Action::RedirectPrefix { prefix: format!("/a{line}").parse().unwrap(), code: 301 },
         };
         let escaped = |c: char| if c.is_ascii_punctuation() { format!("\\{c}") } else { c.into() };
         let value = if *comparison == Comparison::Regex { line.chars().map(escaped).collect() } else { line.clone() };
@@ -92,14 +101,17 @@ fn hostile_text_gains_no_directive_and_haproxy_accepts_it() {
         ..Config::default()
     };
     proptest!(config, |(cases in cases())| {
-        let tame = |(_, kind, comparison, action): &Case| (Texts { line: "a".into(), token: "a".into() }, *kind, *comparison, *action);
+        let tame = |(texts, kind, comparison, action): &Case| (texts.tamed(), *kind, *comparison, *action);
         let lb = model(&cases);
         let rendered = render(&lb);
         prop_assert_eq!(outline(&rendered), outline(&render(&model(&cases.iter().map(tame).collect::<Vec<_>>()))));
 
         let all_words: Vec<String> = rendered.lines().flat_map(words).collect();
         for policy in &lb.listeners[0].policies {
-            prop_assert!(all_words.windows(2).any(|pair| pair == ["--", &*policy.rules[0].value]));
+            let Rule { kind, comparison, value, .. } = &policy.rules[0];
+            let is_name = *kind == RuleType::HostName && *comparison != Comparison::Regex;
+            let value = if is_name { spelling::host_text(value, *comparison, 80) } else { value.to_string() };
+            prop_assert!(all_words.windows(2).any(|pair| pair == ["--", &value]), "{value}");
         }
         for (renderer, haproxy) in &haproxies {
             prop_assert_eq!(unsupported(&lb, &renderer.capabilities), []);

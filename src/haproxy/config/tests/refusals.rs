@@ -57,6 +57,14 @@ fn a_regular_expression_is_refused_only_if_haproxy_would_refuse_it() {
     }
 }
 
+#[test]
+fn a_regular_expression_is_refused_if_giving_up_on_it_could_not_be_seen() {
+    for pattern in [r"\((?R)*\)", "a(*COMMIT)b", "(*NO_JIT)a", "(*NOTEMPTY)a*"] {
+        let found = refused(&with_patterns([pattern]), Capabilities::for_version(2, 6));
+        assert!(found.len() == 1 && found[0].contains("would go unseen"), "{pattern}: {found:?}");
+    }
+}
+
 /// Without `libpcre2-dev`, the build would quietly use a copy that is not haproxy's.
 #[test]
 fn the_systems_libraries_are_the_judges() {
