@@ -139,11 +139,13 @@ fn a_path_is_judged_in_every_reading_and_forwarded_as_sent(host: &Host, haproxy:
     #[rustfmt::skip]
     let cases: &[Case] = &[
         (vec![reject(path("STARTS_WITH", "/admin"))], &[
-            ("403", &["//admin", "/%61dmin", "/a/../admin", "/a/b/c/../../../admin", "/admin/../a", "/Admin", "/;a/admin",
+            ("403", &["//admin", "/%61dmin", "/a/../admin", "/a/b/c/../../../admin", "/admin/../a", "/Admin",
+                      "/;a/admin",
                       r"/\admin", "/%5cadmin", "//host/admin", "http://a/admin\nHost: a"]),
             ("400", &["/a/..;/admin", r"/a\..\admin", "/a/%2e%2e/admin", "/a%2Fb/../admin", "/../admin", "/%u0061dmin",
                       "/a%", "/a%00", "/a#b", "admin", "*/admin", "http://a?/b\nHost: a?"]),
-            ("web", &["/a//b", "/a%2Fb", "/a/./b", "/a/../b", "/a;b=c", "/a%20b+c", "/%2561dmin", "/.well-known/a", "/a.",
+            ("web", &["/a//b", "/a%2Fb", "/a/./b", "/a/../b", "/a;b=c", "/a%20b+c", "/%2561dmin", "/.well-known/a",
+                      "/a.",
                       "/a?b=/../admin%", "/a%0Ab", "/caf%E9", "/a...b", "http://a\nHost: a", &long]),
         ]),
         (vec![reject(not(path("STARTS_WITH", "/public/")))], &[
@@ -152,7 +154,8 @@ fn a_path_is_judged_in_every_reading_and_forwarded_as_sent(host: &Host, haproxy:
         ]),
         (vec![to_pool("api", path("STARTS_WITH", "/api/")), to_pool("api", rule("FILE_TYPE", "EQUAL_TO", ".jsp")),
               to_pool("web", path("STARTS_WITH", "/"))], &[
-            ("api", &["/%61pi/a", "//api/a", "/api/a%2Fb", "/api/a/../b", "/;a/api/a", "/a.jsp;jsessionid=1", "/a.js%70"]),
+            ("api", &["/%61pi/a", "//api/a", "/api/a%2Fb", "/api/a/../b", "/;a/api/a", "/a.jsp;jsessionid=1",
+                      "/a.js%70"]),
             ("400", &["/api/../admin", "/admin/../api/a", "/admin;.jsp", "//admin/api/a"]),
             ("web", &["/API/a", "//a//b"]),
         ]),
@@ -167,7 +170,8 @@ fn a_path_is_judged_in_every_reading_and_forwarded_as_sent(host: &Host, haproxy:
             ("api", &["/caf%c3%A9", "/~a%20%E9", "/a%2fb", "/a/b", "/%62%20%c3%a9", "/c/a%2Fb/d", "/d;v=2"]),
             ("400", &["/c/%0a/d"]),
         ]),
-        (vec![reject(path("CONTAINS", "%2F")), reject(path("REGEX", "%2[eE]")), reject(path("REGEX", "^/b/[a-z%0-9]+$")),
+        (vec![reject(path("CONTAINS", "%2F")), reject(path("REGEX", "%2[eE]")), reject(path("REGEX",
+              "^/b/[a-z%0-9]+$")),
               reject(path("REGEX", "^/c/[A-Z]"))], &[
             ("403", &["/a%2fb", "/a%2Eb", "//%62/c%20d", "/c/D"]),
             ("web", &["/a/b.c", "/c/d"]),
@@ -201,7 +205,8 @@ fn a_host_is_judged_in_every_spelling(host: &Host, haproxy: &str) {
         (vec![to_pool("api", name("EQUAL_TO", "Bücher.example")), to_pool("api", name("EQUAL_TO", "a.example:82")),
               to_pool("api", name("EQUAL_TO", "b.example:8")), to_pool("api", name("REGEX", r"^c\.example$")),
               to_pool("api", rule("HEADER Host", "EQUAL_TO", "d.example"))], &[
-            ("api", &["/\nHost: xn--bcher-kva.example", "/\nHost: a.example", "/\nHost: b.example.:08", "/\nHost: C.example.:1",
+            ("api", &["/\nHost: xn--bcher-kva.example", "/\nHost: a.example", "/\nHost: b.example.:08",
+                      "/\nHost: C.example.:1",
                       "/\nHost: D.example."]),
             ("web", &["/\nHost: b.example"]),
         ]),
@@ -234,12 +239,14 @@ fn headers_and_cookies_are_judged_as_members_read_them(host: &Host, haproxy: &st
         (vec![reject(rule("COOKIE role", "EQUAL_TO", "admin"))], &[
             ("403", &["/\nCookie: role=user; role=admin", "/\nCookie: role=admin\nCookie: role=user",
                       "/\nCookie: role=\"admin\"", "/\nCookie: role=%61dmin; role=%", "/\nCookie: a=\"; role=admin",
-                      "/\nCookie: a={\"b\":1,\"c\":\"d=e\"}; role=admin ; f=g", "/\nCookie: a=\"; role=admin\nCookie: b=c"]),
+                      "/\nCookie: a={\"b\":1,\"c\":\"d=e\"}; role=admin ; f=g",
+                      "/\nCookie: a=\"; role=admin\nCookie: b=c"]),
             ("web", &["/\nCookie: a=\"admin\"; myrole=%61dmin; role=user%", "/\nX-Cookie: role=admin\nCookie: role=%"]),
         ]),
         (vec![reject(rule("COOKIE role", "ENDS_WITH", "%admin"))], &[("403", &[&padded])]),
         (vec![reject(not(rule("COOKIE role", "REGEX", "^(user|guest)$")))], &[
-            ("403", &["/", "/\nCookie: role=user; role=admin", "/\nCookie: role=admin; role=user", "/\nCookie: role=user,admin",
+            ("403", &["/", "/\nCookie: role=user; role=admin", "/\nCookie: role=admin; role=user",
+                      "/\nCookie: role=user,admin",
                       "/\nCookie: role=user; a=\"; role=admin"]),
             ("web", &["/\nCookie: role=user", "/\nCookie: role=user; a=%20; role=guest"]),
         ]),
@@ -270,8 +277,12 @@ fn a_regular_expression_that_gives_up_lets_nothing_through(host: &Host, haproxy:
         (vec![reject(rule("COOKIE c", "REGEX", &format!("^{deep}")))], &[("400", &[&cookie]), ("web", &["/"])]),
         (vec![to_pool("api", not(rule("PATH", "REGEX", &anchored)))], &[("400", &[&path]), ("api", &["/ab"])]),
         (vec![redirect], &[("400", &[&path])]),
-        (vec![to_pool("api", rule("PATH", "ENDS_WITH", "a")), in_one_place], &[("api", &[&harmless]), ("web", &[&elsewhere])]),
-        (ordinary.map(|pattern| reject(rule("PATH", "REGEX", pattern))).into(), &[("web", &[&harmless]), ("403", &[&path])]),
+        (vec![to_pool("api", rule("PATH", "ENDS_WITH", "a")), in_one_place], &[
+            ("api", &[&harmless]), ("web", &[&elsewhere]),
+        ]),
+        (ordinary.map(|pattern| reject(rule("PATH", "REGEX", pattern))).into(), &[
+            ("web", &[&harmless]), ("403", &[&path]),
+        ]),
     ];
     let _running = check(host, haproxy, cases);
 
@@ -315,7 +326,9 @@ fn a_redirect_prefix_gives_one_slash_and_no_other_host(host: &Host, haproxy: &st
     let to = |prefix| vec![under("/", json!({"action": "REDIRECT_PREFIX", "redirect_prefix": prefix}))];
     #[rustfmt::skip]
     let cases: &[Case] = &[
-        (to("https://a.example/"), &[("302 https://a.example/cart?b", &["/cart?b"]), ("302 https://a.example/", &["/"])]),
+        (to("https://a.example/"), &[
+            ("302 https://a.example/cart?b", &["/cart?b"]), ("302 https://a.example/", &["/"]),
+        ]),
         (to("/shop//"), &[("302 /shop/cart", &["/cart"])]),
         (to("/"), &[
             ("302 /b.example/c?d", &["/b.example/c?d", "//b.example/c?d", r"/\/b.example/c?d"]),

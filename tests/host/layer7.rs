@@ -103,6 +103,7 @@ fn the_first_matching_policy_wins_whatever_its_action() {
         let to_pool = |name| json!({"action": "REDIRECT_TO_POOL", "redirect_pool": name});
         let to_url = |url| json!({"action": "REDIRECT_TO_URL", "redirect_url": url});
         let odd = r#"https://a.example/%20%[src]'$HOME"\n#top"#;
+        let disabled = merged(rule("PATH", "STARTS_WITH", "/"), json!({"admin_state_up": false}));
         let mut policies = vec![
             under("/1/1/1/1", to_pool("api")),
             under("/1/1/1", json!({"action": "REJECT"})),
@@ -113,7 +114,7 @@ fn the_first_matching_policy_wins_whatever_its_action() {
             under("/2", to_pool("web")),
             under("/2", json!({"action": "REJECT"})),
             under("/3", to_pool("off")),
-            json!({"action": "REJECT", "rules": [merged(rule("PATH", "STARTS_WITH", "/"), json!({"admin_state_up": false}))]}),
+            json!({"action": "REJECT", "rules": [disabled]}),
         ];
         let codes = [301, 302, 303, 307, 308];
         let with_code = |code| {
