@@ -51,7 +51,7 @@ pub struct Listener {
     pub policies: Vec<Policy>,
 }
 
-/// In milliseconds; 0 means none.
+/// In milliseconds; 0 stands for the default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Timeouts {
     pub client_data: u32,

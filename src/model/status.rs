@@ -78,7 +78,13 @@ pub fn roll_up(lb: &LoadBalancer, health: &BTreeMap<Id, MemberHealth>, haproxy_s
         let status_of = |member: &Member| member_status(member, monitored, in_use, health.get(&member.id));
         statuses.extend(pool.members.iter().map(|member| (Kind::Member.of(&member.id), status_of(member))));
         statuses.extend(pool.monitor.iter().map(|monitor| (Kind::Monitor.of(&monitor.id), switch(monitored))));
-        let status = if in_use { combine(pool.members.iter().map(status_of)) } else { Offline };
+        let awaits_checks = pool.members.iter().all(|member| status_of(member) == Offline)
+            && pool.members.iter().any(|member| health.get(&member.id).is_some_and(|health| health.is_untried));
+        let status = match in_use {
+            false => Offline,
+            true if awaits_checks => OperatingStatus::Degraded,
+            true => combine(pool.members.iter().map(status_of)),
+        };
         statuses.insert(Kind::Pool.of(&pool.id), status);
     }
 
@@ -154,6 +160,18 @@ mod tests {
         assert_eq!(chain(&lb, &[], true), [Draining, Online, Online, Online]);
         lb.pools[0].members[0].admin_state_up = false;
         assert_eq!(chain(&lb, &["m2"], true), [Offline, Error, Error, Error]);
+    }
+
+    #[test]
+    fn a_pool_is_not_online_before_any_member_has_been_checked() {
+        let mut lb = example::web();
+        lb.pools[0].monitor = Some(example::tcp_monitor());
+        let untried = MemberHealth { down: true, is_untried: true, ..Default::default() };
+        let statuses = roll_up(&lb, &[(id("m1"), untried.clone()), (id("m2"), untried)].into(), true);
+        assert_eq!(
+            [Kind::Member.of(&id("m1")), Kind::LoadBalancer.of(&lb.id)].map(|it| statuses[&it]),
+            [Offline, Degraded]
+        );
     }
 
     #[test]

@@ -144,9 +144,10 @@ fn a_member_that_is_added_live_is_checked_with_the_pools_tls_or_proxy_header() {
         });
         const TLS_HANDSHAKE: u8 = 0x16;
         let mut earlier = None;
-        for (protocol, expected) in
-            [("protocol: PROXY, lb", b'P'), ("protocol: HTTP, tls_enabled: true, lb", TLS_HANDSHAKE)]
-        {
+        for (protocol, expected) in [
+            ("protocol: PROXY, lb", b'P'),
+            ("protocol: HTTP, tls_enabled: true, alpn_protocols: [http/1.1], lb", TLS_HANDSHAKE),
+        ] {
             let pool = "healthmonitor: {type: HTTP, delay: 1, timeout: 1, max_retries: 1}";
             let text = |members: &[u8]| Web { pool, ..Web::of(members) }.text().replace("protocol: HTTP, lb", protocol);
             agent.apply("web", &text(&[1]));

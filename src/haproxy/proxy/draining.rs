@@ -122,9 +122,10 @@ impl Old {
     async fn count_to_the_end(&self) {
         let mut pause = Duration::from_millis(10);
         let left = loop {
-            match self.read().await {
-                Some(1..) => sleep(pause).await,
-                left => break left,
+            // A thread may accept once more after the process has said that it stops, so a first 0 is not final.
+            sleep(pause).await;
+            if let left @ (None | Some(0)) = self.read().await {
+                break left;
             }
             pause = (pause * 2).min(Duration::from_secs(1));
         };

@@ -51,9 +51,9 @@ object! {
         pub alpn_protocols: Option<Vec<model::Alpn>>,
         /// NONE by default.
         pub client_authentication: Option<ClientAuthentication>,
-        /// A PEM file of the authorities that sign clients' certificates.
+        /// A file of the authorities that sign clients' certificates.
         pub client_ca_tls_container_ref: Option<String>,
-        /// A PEM file of revoked client certificates.
+        /// A file of revoked client certificates.
         pub client_crl_container_ref: Option<String>,
         /// Seconds. Giving it switches Strict-Transport-Security on.
         pub hsts_max_age: Option<u32>,

@@ -27,9 +27,9 @@ object! {
         pub tls_enabled: bool,
         /// The client certificate to show to members.
         pub tls_container_ref: Option<Container>,
-        /// A PEM file of the authorities that sign members' certificates. Without it they are not verified.
+        /// A file of the authorities that sign members' certificates. Without it they are not verified.
         pub ca_tls_container_ref: Option<String>,
-        /// A PEM file of revoked member certificates.
+        /// A file of revoked member certificates.
         pub crl_container_ref: Option<String>,
         /// TLSv1.2 and TLSv1.3 by default.
         pub tls_versions: Option<Vec<model::TlsVersion>>,

@@ -121,6 +121,10 @@ fn connections_follow_limits_then_tuning_and_are_capped_to_the_descriptors() {
     lb.listeners.push(Listener { connection_limit: Some(30), ..listener("b", ListenerProtocol::Http, 81, "web") });
     assert!(render(&lb).contains("    nbthread 1\n    maxconn 2030\n"));
 
+    let busy = render_at(&lb, &Site { busy_listeners: ["http".to_owned()].into(), ..site() }).config;
+    assert!(busy.contains("    maxconn 50030\n") && busy.contains("    maxconn 50000\n"));
+    assert_eq!((growth(&busy).grown, growth(&render(&lb)).thresholds), (["http"].into(), [("http", 1000)].into()));
+
     lb.tuning = Tuning { threads: Some(4), max_connections: Some(50_000), memory_mib: None };
     let roomy = render_at(&lb, &site());
     assert!(roomy.config.contains("    nbthread 4\n    maxconn 50000\n") && roomy.warnings.is_empty());
