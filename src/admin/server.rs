@@ -110,19 +110,23 @@ impl Handler {
     }
 
     async fn resync(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
-        let (source, id) = (self.source()?, target.map(|target| find(&self.engine.views(), target)).transpose()?);
+        let source = self.source()?;
         let passes = async {
-            match &id {
-                Some(id) => self.engine.request(id, None),
-                None => source.resync().await?,
+            // A file that was saved a moment ago may not have been seen yet.
+            let may_be_new =
+                |target| self.mode == Mode::Standalone && !self.engine.ids().iter().any(|id| &**id == target);
+            if target.is_none_or(may_be_new) {
+                source.resync().await?;
+                self.engine.settled().await;
             }
+            let Some(target) = target else { return Ok(self.engine.ids()) };
+            let id = find(&self.engine.views(), target)?;
+            self.engine.request(&id, None);
             self.engine.settled().await;
-            anyhow::Ok(())
+            anyhow::Ok(vec![id])
         };
-        timeout(RESYNC_PATIENCE, passes)
-            .await
-            .context("the agent is still at work; follow it with `status --watch`")??;
-        Ok(self.describe(id.map_or_else(|| self.engine.ids(), |id| vec![id])).await)
+        let ids = timeout(RESYNC_PATIENCE, passes).await;
+        Ok(self.describe(ids.context("the agent is still at work; follow it with `status --watch`")??).await)
     }
 
     async fn release(&self, target: &str) -> Result<Id> {

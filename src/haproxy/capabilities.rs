@@ -68,7 +68,7 @@ impl Capabilities {
         self.since(3, 0)
     }
 
-    /// A process that is being replaced answers one more request on each idle connection.
+    /// A process that is being replaced closes its idle connections at once unless told not to.
     pub fn idle_close_on_response(&self) -> bool {
         self.since(2, 6)
     }

@@ -387,7 +387,7 @@ fn a_rejected_configuration_or_a_full_disk_leaves_the_old_one_serving() {
 /// The first member always stays, and the others come, go, drain and rest. Every fourth change is a reload.
 pub fn mixed_changes_fail_no_request(host: &Host, ini: &str, changes: usize, keep_alive: &[bool]) {
     let _members = start_members::<4>(host);
-    let agent = Agent::start(&format!("{ini}\n[haproxy]\nmax_draining_processes = 100"));
+    let agent = Agent::start(ini);
     let mut web = Web::of(&[1, 2]);
     web.apply(&agent);
     host.client.members_answering(VIP, 2);

@@ -234,3 +234,17 @@ fn files_are_checked_and_rendered_without_root() {
         assert_fails(agent_command(&[]), "give --config-file");
     });
 }
+
+#[test]
+fn resync_waits_for_a_file_that_has_only_just_been_saved() {
+    isolated(|_| {
+        let agent = Agent::start("");
+        // Each id is the start of the one before.
+        for length in (1..=8).rev() {
+            let id = "w".repeat(length);
+            agent.write(&id, &http_balancer(&format!("192.0.2.1{length}"), &[]));
+            agent.cli(&["resync", &id]).ok().unwrap();
+            assert_eq!(agent.status(&id)["provisioning_status"], "ACTIVE");
+        }
+    });
+}

@@ -42,20 +42,12 @@ fn haproxy_3_0_adds_members_with_cookies_as_it_runs() {
     isolated(|host| assert_eq!(ways_of_changing_members(host, &haproxy_version("3.0")), ["live"; 4]));
 }
 
-on_each_haproxy!(dead_members_stay_out, sticky_clients_keep_their_members);
+on_each_haproxy!(
+    dead_members_stay_out,
+    sticky_clients_keep_their_members,
+    mixed_changes_fail_no_request_in_either_connection_mode
+);
 
-/// It closes idle connections when it is replaced, so keep-alive is left out.
-#[test]
-fn haproxy_2_2_fails_no_request_on_a_new_connection() {
-    isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("2.2"), 24, &[false]));
-}
-
-#[test]
-fn haproxy_3_0_fails_no_request() {
-    isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("3.0"), 24, &[true, false]));
-}
-
-#[test]
-fn the_newest_haproxy_fails_no_request() {
-    isolated(|host| mixed_changes_fail_no_request(host, &haproxy_version("newest"), 24, &[true, false]));
+fn mixed_changes_fail_no_request_in_either_connection_mode(host: &Host, haproxy: &str) {
+    mixed_changes_fail_no_request(host, haproxy, 24, &[true, false]);
 }

@@ -39,7 +39,6 @@ fn features(haproxy: Capabilities) -> Diagnosis {
         (haproxy.tls, "TLS"),
         (haproxy.prometheus, "PROMETHEUS listeners"),
         (haproxy.dynamic_servers(), "adding and removing members without a reload"),
-        (haproxy.idle_close_on_response(), "reloads that spare idle keep-alive connections"),
         (haproxy.balance_hash(), "SOURCE_IP_PORT"),
     ]
     .into_iter()
