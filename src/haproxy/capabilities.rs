@@ -88,6 +88,16 @@ impl Capabilities {
         self.since(3, 3)
     }
 
+    /// A server takes `ws`, the protocol for WebSockets.
+    pub fn chooses_websocket_protocol(&self) -> bool {
+        self.since(2, 5)
+    }
+
+    /// It takes a member to choose the protocol that it chose on the last connection of the same name.
+    pub fn remembers_alpn(&self) -> bool {
+        self.since(3, 3)
+    }
+
     /// The built-in HTTP client loads the system's CAs unless told not to.
     pub fn http_client_verifies(&self) -> bool {
         self.tls && self.since(2, 6)

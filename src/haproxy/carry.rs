@@ -7,13 +7,44 @@ use std::net::IpAddr;
 use super::config::names::pool_of;
 use super::layout::{Layout, Target};
 use super::runtime::{RuntimeError, Session};
-use super::stats::{self, ServerStats, State};
+use super::stats::{self, FirstCheck, ServerStats, State};
 use crate::model::{Id, Persistence, Pool, PoolProtocol};
 
-/// The server state file for a new process, and the servers that join with it.
+/// The server state file for a new process, and what haproxy cannot take from it.
+#[derive(Default)]
 pub struct ServerStates {
     pub file: String,
     pub joining: BTreeSet<Target>,
+    /// Most versions begin every server's count afresh, so the file asks that of all.
+    pub streaks: Streaks,
+}
+
+/// The checks in a row that disagreed with a server's state under earlier processes.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Streaks(BTreeMap<Target, (State, u32)>);
+
+impl Streaks {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds them to a fresh reading, and forgets those that it shows to have ended.
+    pub fn add_to(&mut self, servers: &mut [ServerStats]) {
+        if self.is_empty() {
+            return;
+        }
+        let mut earlier = std::mem::take(&mut self.0);
+        for server in servers {
+            if let Some((target, (state, length))) = earlier.remove_entry(&server.target())
+                && let Some(streak) = &mut server.streak
+                && state == server.state
+                && (streak.length > 0 || server.first_check != FirstCheck::Done)
+            {
+                streak.length = streak.length.saturating_add(length);
+                self.0.insert(target, (state, length));
+            }
+        }
+    }
 }
 
 /// haproxy's own dump would override a changed port and keep a lifted maintenance. So every value here comes from the
@@ -32,33 +63,35 @@ pub fn server_states(
     const CHECK_CONFIGURED_AND_ENABLED: u8 = 6;
     let seen = seen.map(stats::by_member);
     let withheld: BTreeSet<&str> = withheld.iter().map(|id| &**id).collect();
-    let (mut file, mut joining) = (String::from("1\n"), BTreeSet::new());
+    let mut states = ServerStates { file: "1\n".into(), ..ServerStates::default() };
 
     for (target @ Target { backend, name }, server) in new.servers.iter().filter(|(_, server)| !server.disabled) {
         let Some(endpoint) = server.endpoint() else { continue };
         let checked = server.has("check");
-        let (rise, fall) = (server.number("rise").unwrap_or(2).max(1), server.number("fall").unwrap_or(3).max(1));
-        let (state, maintenance, health) = match seen.as_ref().filter(|_| checked).map(|it| it.find(name, endpoint)) {
-            _ if withheld.contains(&**name) => (STOPPED, 1, 0),
-            Some(Some(&ServerStats { state: State::Up, health: Some(health), .. })) => {
-                (RUNNING, 0, health.clamp(rise, rise.saturating_add(fall - 1)))
+        let (state, maintenance) = match seen.as_ref().filter(|_| checked).map(|it| it.find(name, endpoint)) {
+            _ if withheld.contains(&**name) => (STOPPED, 1),
+            None | Some(Some(ServerStats { state: State::Up, streak: None, .. })) => continue,
+            Some(Some(known)) if known.state == State::Up || !is_new(known) => {
+                let unfinished = known.streak.filter(|streak| streak.length > 0 && !known.is_due_to_turn());
+                states.streaks.0.extend(unfinished.map(|streak| (target.clone(), (known.state, streak.length))));
+                (if known.is_well() { RUNNING } else { STOPPED }, 0)
             }
-            None | Some(Some(ServerStats { state: State::Up, .. })) => continue,
-            Some(Some(dead)) if !is_new(dead) => (STOPPED, 0, dead.health.unwrap_or(0).min(rise - 1)),
             Some(_) => {
-                joining.insert(target.clone());
-                (STOPPED, 0, rise - 1)
+                states.joining.insert(target.clone());
+                (STOPPED, 0)
             }
         };
         let check = if checked { CHECK_CONFIGURED_AND_ENABLED } else { 0 };
+        let (rise, fall) = (server.number("rise").unwrap_or(2).max(1), server.number("fall").unwrap_or(3).max(1));
+        let health = if state == RUNNING { rise.saturating_add(fall - 1) } else { 0 };
         let (weight, port) = (server.weight, endpoint.port());
         // The twenty fields that every supported version reads; `show servers state` in its manual names them.
         let _ = writeln!(
-            file,
+            states.file,
             "0 {backend} 0 {name} - {state} {maintenance} {weight} {weight} 0 1 0 {health} {check} 0 0 0 - {port} -"
         );
     }
-    ServerStates { file, joining }
+    states
 }
 
 /// Whether the pool remembers its clients in a stick table.
@@ -183,8 +216,8 @@ mod tests {
             server newly-checked 192.0.2.1:80 check
             server pinged 192.0.2.1:80";
         let seen = Stats::parse(
-            "# pxname,svname,type,status,check_health,addr\n\
-             web,dead,2,DOWN,0,192.0.2.1:80\nother,well,2,UP,4,192.0.2.1:80\nweb,moved,2,UP,4,192.0.2.1:80\n\
+            "# pxname,svname,type,status,check_health,addr,check_rise,check_fall\n\
+             web,dead,2,DOWN,0,192.0.2.1:80\nother,well,2,UP,4,192.0.2.1:80,2,3\nweb,moved,2,UP,4,192.0.2.1:80\n\
              web,unchecked,2,DOWN,0,192.0.2.1:80\nweb,enabled,2,MAINT,,192.0.2.1:80\n\
              web,newly-checked,2,no check,,192.0.2.1:80\nweb,pinged,2,DOWN,0,192.0.2.1:80",
         );
@@ -193,8 +226,8 @@ mod tests {
             states.file,
             "1\n\
              0 web 0 dead - 0 0 5 5 0 1 0 0 6 0 0 0 - 80 -\n\
-             0 web 0 enabled - 0 0 1 1 0 1 0 1 6 0 0 0 - 80 -\n\
-             0 web 0 moved - 0 0 1 1 0 1 0 1 6 0 0 0 - 81 -\n\
+             0 web 0 enabled - 0 0 1 1 0 1 0 0 6 0 0 0 - 80 -\n\
+             0 web 0 moved - 0 0 1 1 0 1 0 0 6 0 0 0 - 81 -\n\
              0 web 0 pinged - 0 1 1 1 0 1 0 0 0 0 0 0 - 80 -\n\
              0 web 0 well - 2 0 1 1 0 1 0 2 6 0 0 0 - 80 -\n"
         );
@@ -202,10 +235,27 @@ mod tests {
     }
 
     #[test]
-    fn the_largest_rise_and_fall_do_not_overflow() {
+    fn a_streak_goes_on_under_a_new_process_until_a_check_ends_it() {
+        let read = |row: &str| {
+            let header = "# pxname,svname,type,status,check_status,check_health,check_rise,check_fall";
+            Stats::parse(&format!("{header}\nweb,m,2,{row}")).servers
+        };
         let layout = Layout::parse("backend web\nserver m 192.0.2.1:80 check rise 4294967295 fall 4294967295");
-        let seen = Stats::parse("# pxname,svname,type,status,check_health\nweb,m,2,UP,1").servers;
-        assert!(server_states(&layout, Some(&seen), |_| false, &BTreeSet::new()).file.contains(" 4294967295 "));
+        for (before, afterwards, is_well) in [
+            ("UP,L4CON,3,3,3", &["UP,INI,5,3,3"][..], true),
+            ("UP,L4CON,3,3,3", &["UP,INI,5,3,3", "UP,L4CON,4,3,3"], false),
+            ("UP,L4CON,3,3,3", &["UP,L4OK,5,3,3", "UP,L4CON,4,3,3"], true),
+            ("UP,INI,0,3,3", &["UP,L4OK,1,3,3"], true),
+            ("DOWN,L4OK,1,3,3", &["DOWN,L4OK,1,3,3"], false),
+            ("DOWN,L4OK,1,3,3", &["DOWN,L4OK,2,3,3"], true),
+            ("DOWN,L4OK,1,3,3", &["DOWN,L4CON,0,3,3", "DOWN,L4OK,2,3,3"], false),
+            ("UP,L4OK,1,4294967295,4294967295", &["UP,L4OK,4294967295,4294967295,4294967295"], true),
+        ] {
+            let mut streaks = server_states(&layout, Some(&read(before)), |_| false, &BTreeSet::new()).streaks;
+            let mut readings: Vec<_> = afterwards.iter().map(|row| read(row)).collect();
+            readings.iter_mut().for_each(|servers| streaks.add_to(servers));
+            assert_eq!(readings.last().unwrap()[0].is_well(), is_well, "{before}, then {afterwards:?}");
+        }
     }
 
     #[test]

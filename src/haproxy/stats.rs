@@ -24,14 +24,34 @@ pub struct ServerStats {
     /// The Python agent's socket does not show it.
     pub endpoint: Option<SocketAddr>,
     pub state: State,
-    /// haproxy's count towards `rise` and `fall`, for a server that it checks.
-    pub health: Option<u32>,
+    /// For a server that haproxy checks.
+    pub streak: Option<Streak>,
     /// `None` until this process has finished a check.
     pub last_check: Option<String>,
     /// Whether that one succeeded.
     pub has_passed: bool,
     pub first_check: FirstCheck,
     pub traffic: Counters,
+}
+
+/// The checks in a row that disagree with a server's state, and how many would change it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Streak {
+    pub length: u32,
+    pub needed: u32,
+}
+
+impl Streak {
+    /// haproxy has one count, which runs from 0 to `rise + fall - 1`. A server that begins up begins it lower than the
+    /// top, so the count tells of failures only if the server `has_failed` its last check.
+    fn parse(state: State, has_failed: bool, [health, rise, fall]: [&str; 3]) -> Option<Self> {
+        let [health, rise, fall]: [u32; 3] = [health.parse().ok()?, rise.parse().ok()?, fall.parse().ok()?];
+        Some(match state {
+            State::Up if !has_failed => Self { length: 0, needed: fall },
+            State::Up => Self { length: rise.saturating_add(fall).saturating_sub(health).max(1) - 1, needed: fall },
+            State::Down | State::Maintenance => Self { length: health, needed: rise },
+        })
+    }
 }
 
 /// Of this process.
@@ -45,6 +65,17 @@ pub enum FirstCheck {
 impl ServerStats {
     pub fn target(&self) -> Target {
         Target { backend: self.backend.clone(), name: self.name.clone() }
+    }
+
+    /// Whether it is up, or would be if haproxy had counted its whole streak.
+    pub fn is_well(&self) -> bool {
+        (self.state == State::Up) != self.is_due_to_turn()
+    }
+
+    pub fn is_due_to_turn(&self) -> bool {
+        self.state != State::Maintenance
+            && self.first_check == FirstCheck::Done
+            && self.streak.is_some_and(|streak| streak.length >= streak.needed)
     }
 }
 
@@ -63,7 +94,7 @@ impl<'a> ByMember<'a> {
     /// The least healthy. What was found at another address says nothing of this one.
     pub fn find(&self, member: &str, endpoint: SocketAddr) -> Option<&'a ServerStats> {
         let same = self.0.get(member)?.iter().filter(|server| server.endpoint.is_none_or(|seen| seen == endpoint));
-        same.min_by_key(|server| (server.state == State::Up, server.health.unwrap_or(u32::MAX))).copied()
+        same.min_by_key(|server| server.is_well()).copied()
     }
 }
 
@@ -74,7 +105,7 @@ pub enum State {
     Maintenance,
 }
 
-const COLUMNS: [&str; 14] = [
+const COLUMNS: [&str; 16] = [
     "# pxname",
     "svname",
     "type",
@@ -88,6 +119,8 @@ const COLUMNS: [&str; 14] = [
     "check_desc",
     "check_code",
     "check_health",
+    "check_rise",
+    "check_fall",
     "addr",
 ];
 
@@ -116,6 +149,8 @@ impl Stats {
                 words,
                 code,
                 health,
+                rise,
+                fall,
                 addr,
             ] = positions.map(|position| position.and_then(|position| row.get(position).copied()).unwrap_or_default());
             let count = |field: &str| field.parse().unwrap_or(0);
@@ -128,22 +163,24 @@ impl Stats {
             };
             let result = check.trim_start_matches("* ");
             let is_checked = !matches!(result, "" | "INI" | "UNK");
+            let has_passed = result.contains("OK");
+            // A streak is appended, as in "DOWN 1/2".
+            let state = match status.split(' ').next() {
+                Some("DOWN") => State::Down,
+                Some("MAINT") => State::Maintenance,
+                _ => State::Up,
+            };
             match kind {
                 "0" => stats.listeners.extend(proxy.parse().ok().map(|id| (id, traffic))),
                 "2" => stats.servers.push(ServerStats {
                     backend: proxy.to_owned(),
                     name: name.to_owned(),
-                    // A check under way is appended, as in "DOWN 1/2".
-                    state: match status.split(' ').next() {
-                        Some("DOWN") => State::Down,
-                        Some("MAINT") => State::Maintenance,
-                        _ => State::Up,
-                    },
-                    health: health.parse().ok(),
+                    state,
+                    streak: Streak::parse(state, is_checked && !has_passed, [health, rise, fall]),
                     endpoint: addr.parse().ok(),
                     last_check: is_checked
                         .then(|| if matches!(code, "" | "0") { words.to_owned() } else { format!("{words} ({code})") }),
-                    has_passed: result.contains("OK"),
+                    has_passed,
                     first_check: match (is_checked, result == check) {
                         (true, _) => FirstCheck::Done,
                         (false, true) => FirstCheck::NotBegun,
@@ -186,10 +223,10 @@ mod tests {
     #[test]
     fn columns_are_found_by_name_and_a_members_commas_shift_none() {
         let stats = Stats::parse(
-            "# pxname,svname,scur,stot,bin,bout,ereq,status,type,check_status,check_code,last_chk,check_desc,check_health,\n\
+            "# pxname,svname,scur,stot,bin,bout,ereq,status,type,check_status,check_code,last_chk,check_desc,check_health,check_rise,check_fall\n\
              http,FRONTEND,1,20,1480,1720,2,OPEN,0,,,,,,\n\
-             web,m1,0,3,4,5,,DOWN 1/2,2,* L7STS,503,\"a, \"\"b\"\",\",Layer7 wrong status,1,\n\
-             web,m2,0,0,0,0,,UP,2,INI,,,Initializing,2,\n\
+             web,m1,0,3,4,5,,DOWN 1/2,2,* L7STS,503,\"a, \"\"b\"\",\",Layer7 wrong status,1,2,3\n\
+             web,m2,0,0,0,0,,UP,2,INI,,,Initializing,2,2,3\n\
              web,m3,0,0,0,0,,MAINT,2,,,,,,\n\
              cut short",
         );
@@ -201,12 +238,13 @@ mod tests {
             request_errors: 2,
         };
         assert_eq!(stats.listeners, [("http".parse().unwrap(), counters)]);
-        let servers: Vec<_> = stats.servers.iter().map(|s| (s.state, s.health, s.last_check.as_deref())).collect();
+        let streak = |server: &ServerStats| server.streak.map(|streak| (streak.length, streak.needed));
+        let servers: Vec<_> = stats.servers.iter().map(|s| (s.state, streak(s), s.last_check.as_deref())).collect();
         assert_eq!(
             servers,
             [
-                (State::Down, Some(1), Some("Layer7 wrong status (503)")),
-                (State::Up, Some(2), None),
+                (State::Down, Some((1, 2)), Some("Layer7 wrong status (503)")),
+                (State::Up, Some((0, 3)), None),
                 (State::Maintenance, None, None)
             ]
         );

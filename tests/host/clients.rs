@@ -46,6 +46,15 @@ fn each_cookie_pool_keeps_a_browser_with_its_member(host: &Host, haproxy: &str) 
 
     agent.apply("lb", &file(json!({})));
     assert_eq!([visit("late", "/"), visit("late", "/")], [&*late[0]; 2]);
+
+    // A cookie of the former name gives way to one of the present name.
+    let cookie =
+        || host.client.get(&vip(80), "/").head.header("set-cookie").unwrap().split(';').next().unwrap().to_owned();
+    let (present, other) = (cookie(), cookie());
+    let former = other.replace("SRV", &format!("SRV_{}", hex::encode(&openssl::sha::sha256(b"web")[..6])));
+    let with = |cookies: &str| host.client.try_get(&vip(80), "/", &[&format!("Cookie: {cookies}")]).unwrap();
+    assert_ne!(with(&former).member(), with(&present).member());
+    assert_eq!(with(&format!("{former}; {present}")).member(), with(&present).member());
 }
 
 fn an_offer_to_change_transport_is_declined(host: &Host, haproxy: &str) {
@@ -74,6 +83,13 @@ fn an_offer_to_change_transport_is_declined(host: &Host, haproxy: &str) {
     // 2.2 cannot choose a member's protocol for one request.
     let to_http2_member = if haproxy == haproxy_version("2.2") { "HTTP/2.0 " } else { "HTTP/1.1 websocket" };
     assert_eq!(ask(80, websocket), to_http2_member);
+
+    // Neither kind of request may get the other's connection, from the same client or from another.
+    let url = format!("--silent --fail --write-out ';' http://{}/", vip(80));
+    for _ in 0..3 {
+        let answers = host.client.sh(&format!("curl {url} --next {websocket} {url}"));
+        assert_eq!(answers, format!("HTTP/2.0 ;{to_http2_member};"));
+    }
 }
 
 fn a_client_that_closes_its_half_is_answered_and_a_server_may_speak_first(host: &Host, haproxy: &str) {

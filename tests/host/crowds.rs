@@ -120,7 +120,7 @@ fn http2_requests_take_no_other_listeners_descriptors(host: &Host, haproxy: &str
         Head::read(&mut BufReader::new(&stream))?;
         arrived.send(stream).map_err(io::Error::other)
     });
-    let agent = start_with_descriptors(haproxy, 20_000);
+    let agent = start_with_descriptors(&format!("{haproxy}[DEFAULT]\nperiodic_interval = 3600"), 20_000);
     let pki = Pki::new();
     pki.issue("site");
     let file = |limit: i32| {
@@ -144,7 +144,11 @@ fn http2_requests_take_no_other_listeners_descriptors(host: &Host, haproxy: &str
             (h2load, Vec::from_iter((0..served).map(|_| requests.recv_timeout(PATIENCE).unwrap())))
         });
         assert_others_serve(host);
-        if limit > 0 {
+        if limit < 0 {
+            // The agent was paused while the crowd came, so it takes another client to draw its attention.
+            let has_grown = || agent.log().contains("made room for more connections on terminated_https_443");
+            wait_for("the listener to grow", || host.client.connect(&vip(443)).is_ok() && has_grown());
+        } else {
             let refused =
                 format!("curl --silent --insecure --output /dev/null --write-out %{{http_code}} https://{VIP}/");
             assert_eq!(host.client.sh(&refused), "503");

@@ -13,6 +13,7 @@ on_each_haproxy!(
     an_idle_clients_next_request_follows_the_change,
     a_slow_answer_outlasts_a_change_and_the_next_request_follows_it,
     a_sticky_clients_open_connection_keeps_its_member,
+    a_session_that_begins_in_a_replaced_process_keeps_its_member,
     a_session_outlasts_any_number_of_renewals_and_idle_clients_hold_no_process,
     a_member_that_is_added_live_is_like_one_from_the_file,
 );
@@ -107,6 +108,34 @@ fn a_sticky_clients_open_connection_keeps_its_member(host: &Host, haproxy: &str)
     assert_eq!([next_request(host, &mut held, "/").member()], own[..]);
 }
 
+fn a_session_that_begins_in_a_replaced_process_keeps_its_member(host: &Host, haproxy: &str) {
+    let (arrived, logins) = mpsc::channel();
+    let _members = [1, 2].map(|n| {
+        let arrived = arrived.clone();
+        host.servers.add_address(&format!("192.0.2.2{n}/24"));
+        Member::custom(&host.servers, &format!("192.0.2.2{n}:8000"), move |mut stream| {
+            let is_login = Head::read(&mut BufReader::new(&stream))?.word(1) == "/login";
+            write!(stream, "HTTP/1.0 200 OK\r\nX-Member: m{n}\r\n")?;
+            if is_login { arrived.send(stream).map_err(io::Error::other) } else { stream.write_all(b"\r\n") }
+        })
+    });
+    let agent = Agent::start(haproxy);
+    let mut web = Web { pool: "session_persistence: {type: APP_COOKIE, cookie_name: sid}", ..Web::of(&[1, 2]) };
+    web.apply(&agent);
+    let visit = |path: &str| {
+        let head = host.client.sh(&format!("curl -s -D - -b {SCRATCH}/jar -c {SCRATCH}/jar http://{WEB}{path}"));
+        Head(head).header("x-member").unwrap().to_owned()
+    };
+    let own = std::thread::scope(|scope| {
+        let login = scope.spawn(|| visit("/login"));
+        let mut stream = logins.recv_timeout(PATIENCE).unwrap();
+        web.reload(&agent);
+        stream.write_all(b"Set-Cookie: sid=1234\r\nContent-Length: 0\r\n\r\n").unwrap();
+        login.join().unwrap()
+    });
+    assert_eq!([(); 4].map(|()| visit("/")), [&*own; 4]);
+}
+
 /// HTTP on port 80, TLS on 443 and an echo on 81.
 fn three_listeners(pki: &Pki) -> String {
     let patient = json!({"timeout_client_data": 3_600_000, "timeout_member_data": 3_600_000});
@@ -138,12 +167,18 @@ fn a_session_outlasts_any_number_of_renewals_and_idle_clients_hold_no_process(ho
     };
     renew();
     let (mut sessions, mut idle) = (Vec::new(), Vec::new());
+    let mut slow = hold(host);
+    // The kernel times a socket in ticks, and tells by them who spoke last.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    slow.0.get_mut().write_all(b"GET / HTTP/1.1\r\nHo").unwrap();
     for round in 0..20 {
         sessions.extend((round < 10).then(|| session(host)));
         idle.push(hold(host));
         assert!(renew()["warning"].is_null());
     }
     assert!(idle.iter_mut().all(is_closed));
+    slow.0.get_mut().write_all(b"st: a\r\n\r\n").unwrap();
+    assert_eq!(Head::read(&mut slow.0).unwrap().word(1), "200");
     wait_for_eq("the processes", || haproxy_pids("web").len(), 1 + sessions.len());
     assert!(sessions.iter_mut().all(|session| session.echo("still here").unwrap() == "still here"));
 }

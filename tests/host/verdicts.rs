@@ -3,16 +3,19 @@
 use std::io::{self, BufReader, Write};
 use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::changes::{VIP as WEB, Web, start_members};
+use crate::changes::{VIP as WEB, Web, server_name, start_members};
 use crate::support::*;
 
 on_each_haproxy!(
     a_member_that_joins_is_checked_at_once_and_gets_nothing_until_it_passes,
     replacing_every_member_fails_no_request,
     reloads_in_a_row_do_not_keep_a_silent_member_in,
+    checks_count_across_reloads,
+    a_member_serves_until_its_successor_has_passed,
     healthy_tls_members_pass_and_serve,
 );
 
@@ -30,7 +33,8 @@ fn checks_at(host: &Host, address: &str) -> (Member, Receiver<TcpStream>) {
 }
 
 fn answer(mut check: TcpStream, status: u16) {
-    write!(check, "HTTP/1.0 {status} Checked\r\nContent-Length: 0\r\n\r\n").unwrap();
+    // A reload may have abandoned it.
+    let _ = write!(check, "HTTP/1.0 {status} Checked\r\nContent-Length: 0\r\n\r\n");
 }
 
 fn a_member_that_joins_is_checked_at_once_and_gets_nothing_until_it_passes(host: &Host, haproxy: &str) {
@@ -108,6 +112,74 @@ fn reloads_in_a_row_do_not_keep_a_silent_member_in(host: &Host, haproxy: &str) {
         second()
     };
     wait_for_eq("the second member", after_a_reload, "ERROR");
+}
+
+fn checks_count_across_reloads(host: &Host, haproxy: &str) {
+    let members = start_members::<2>(host);
+    let agent = Agent::start(haproxy);
+    let pool = "healthmonitor: {type: HTTP, delay: 600, timeout: 600, max_retries: 3, max_retries_down: 3}";
+    let mut web = Web { pool, ..Web::of(&[1, 2]) };
+    web.apply(&agent);
+    let second = || pool_status(&agent.status("web"), "web").remove(2);
+    wait_for_eq("the second member", second, "ONLINE");
+
+    // Each process makes one check.
+    for (passes, expected) in [
+        (&[false, false, true, false, false][..], &["m1", "m2"][..]),
+        (&[false], &["m1"]),
+        (&[true, true, false, true, true], &["m1"]),
+        (&[true], &["m1", "m2"]),
+    ] {
+        for &is_healthy in passes {
+            members[1].set_healthy(is_healthy);
+            web.reload(&agent);
+            agent.only_haproxy("web");
+            let verdict = || agent.server_column("web", "check_status").remove(&server_name(2)).unwrap();
+            wait_for_eq("the check", verdict, if is_healthy { "L7OK" } else { "L7STS" });
+        }
+        wait_for_eq("the second member", second, if expected.len() == 2 { "ONLINE" } else { "ERROR" });
+        members[1].set_healthy(true);
+        assert_eq!(host.client.members_answering(WEB, 6), expected, "{passes:?}");
+    }
+}
+
+fn a_member_serves_until_its_successor_has_passed(host: &Host, haproxy: &str) {
+    let _members = start_members::<3>(host);
+    let (_port, checks) = checks_at(host, "192.0.2.22:8001");
+    let agent = Agent::start(haproxy);
+    let (backup, successor) = ((3, "backup: true"), (2, "monitor_port: 8001"));
+    let file = |members: &[(u8, &'static str)], generation| {
+        Web { pool: RARELY, generation, members: members.iter().copied().collect() }.text()
+    };
+
+    for (generation, in_two_steps, kills) in [0, 1].into_iter().flat_map(|it| [(it, true, false), (it, false, true)]) {
+        let case = format!("generation {generation}, in two steps: {in_two_steps}");
+        agent.apply("web", &file(&[(1, ""), backup], 0));
+        host.client.wait_for_member(WEB, "m1");
+        if in_two_steps {
+            agent.apply("web", &file(&[(1, ""), successor, backup], 0));
+        }
+        agent.write("web", &file(&[successor, backup], generation));
+        let mut under_way = vec![checks.recv_timeout(PATIENCE).unwrap()];
+        if kills {
+            agent.kill();
+            agent.launch();
+        }
+        // A change that counted on another member would be over by then.
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_secs(2) {
+            assert_eq!(host.client.get(WEB, "/").member(), "m1", "{case}");
+        }
+        wait_for("the successor to serve", || {
+            under_way.drain(..).chain(checks.try_iter()).for_each(|check| answer(check, 200));
+            let reply = host.client.get(WEB, "/");
+            assert!(reply.status == 200 && reply.member() != "m3", "{case}: {reply:?}");
+            reply.member() == "m2"
+        });
+        agent.wait_until_applied("web");
+        agent.only_haproxy("web");
+        checks.try_iter().for_each(|check| answer(check, 200));
+    }
 }
 
 fn healthy_tls_members_pass_and_serve(host: &Host, haproxy: &str) {

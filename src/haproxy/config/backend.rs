@@ -25,6 +25,9 @@ pub struct BackendView<'a> {
     cookie: Option<String>,
     /// The name that an inserted cookie had before another pool came or went.
     former_cookie: Option<String>,
+    /// Names the member of a session that began in a replaced process.
+    handover_cookie: Option<String>,
+    names_connections: bool,
     /// What to ask members for over TLS when the client has named nothing.
     server_name: Option<&'a str>,
     /// The backend that declares the pool's stick table.
@@ -77,6 +80,8 @@ impl<'a> BackendView<'a> {
             persistence,
             cookie,
             former_cookie: (persistence == Some("HTTP_COOKIE")).then_some(former),
+            handover_cookie: (persistence == Some("APP_COOKIE")).then(|| names::own_cookie(&pool.id)),
+            names_connections: servers::names_connections(backend, capabilities),
             server_name: servers::domain_name(pool).filter(|_| pool.tls.is_some()),
             table: &backend.primary,
             carried_clients: site.carries_clients.then(|| names::sticky_map(&pool.id)),

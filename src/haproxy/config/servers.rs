@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::names::Backend;
+use super::names::{Backend, Mode};
 use super::tls::{self, TlsFiles};
 use crate::haproxy::capabilities::Capabilities;
-use crate::model::{Check, Id, Member, Persistence, Pool, PoolProtocol};
+use crate::model::{Alpn, Check, Id, Member, Persistence, Pool, PoolProtocol};
 
 /// A consistent hash multiplies a server's number by 4,096 in 32 bits, so larger ones would land on one another.
 const NUMBERS: u32 = (1 << 20) - 1;
@@ -33,6 +33,16 @@ pub fn domain_name(pool: &Pool) -> Option<&str> {
     let name = pool.monitor_of_haproxy()?.http()?.domain_name.as_deref()?.trim_end_matches('.');
     // TLS has no way to ask for an address.
     Some(name).filter(|name| !name.is_empty() && name.parse::<IpAddr>().is_err())
+}
+
+/// Whether WebSockets need connections of another name, so that their protocol is not taken for every request's.
+pub fn names_connections(backend: &Backend, capabilities: &Capabilities) -> bool {
+    offers_both_protocols(backend) && capabilities.remembers_alpn()
+}
+
+fn offers_both_protocols(backend: &Backend) -> bool {
+    let offers = |protocol| backend.pool.tls.as_ref().is_some_and(|tls| tls.options.alpn.contains(&protocol));
+    backend.variant.mode == Mode::Http && offers(Alpn::Http2) && offers(Alpn::Http11)
 }
 
 /// Hashes and stick tables go by haproxy's numeric `id`. Taken from the member's own, it is the same whether the server
@@ -81,6 +91,13 @@ fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut 
         words += &tls::server_options(reencryption, files);
         // As in Octavia, members are asked for the name that the client asked for, and verified against it.
         words += if domain_name(pool).is_some() { " sni var(txn.server_name)" } else { " sni ssl_fc_sni" };
+    }
+    // Few members take a WebSocket over HTTP/2, and haproxy would send it on such a connection if one were idle.
+    if offers_both_protocols(backend) && capabilities.chooses_websocket_protocol() {
+        words += " ws h1";
+    }
+    if names_connections(backend, capabilities) {
+        words += " pool-conn-name var(txn.connection_name)";
     }
     if let Some(monitor) = pool.monitor_of_haproxy() {
         words += &format!(" check inter {}s rise {} fall {}", monitor.delay, monitor.rise, monitor.fall);

@@ -106,6 +106,7 @@ impl Proxy {
     }
 
     async fn reload(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
+        self.await_verdicts(Some(&Layout::parse(&rendered.config))).await;
         let Some(rehearsal) = self.rehearsal(goal)? else { return self.launch(goal, rendered).await };
         let interim = self.render(&rehearsal)?;
         self.launch(Goal { lb: &rehearsal, ..goal }, &interim).await?;
@@ -203,7 +204,7 @@ impl Proxy {
             unchecked.retain(|(target, _)| missed.contains(target));
         }
         self.welcome(plan.joining.keys().cloned().collect());
-        if !plan.joining.is_empty() && !plan.losses.is_empty() {
+        if !self.newcomers.is_empty() && !plan.losses.is_empty() {
             self.await_verdicts(Some(&Layout::parse(config))).await;
             // It may have timed out meanwhile.
             session = self.session().await?;

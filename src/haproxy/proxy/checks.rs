@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 use tracing::debug;
 
 use super::{Goal, Proxy};
+use crate::haproxy::carry::Streaks;
 use crate::haproxy::config::CHECK_SPREAD;
 use crate::haproxy::config::names::pool_of;
 use crate::haproxy::layout::{Layout, Target};
@@ -21,6 +22,8 @@ use crate::task::{Task, spawn_owned};
 const BRIEFLY: Duration = Duration::from_secs(1);
 /// The same for one that it does.
 const AT_MOST: Duration = Duration::from_secs(30);
+/// How the id of a pool's copy begins.
+const REHEARSAL: &str = "rehearsal-";
 
 /// The servers that have passed no check since they joined. One is enough for them, even after a failure, because a
 /// new port may be wired late.
@@ -32,8 +35,12 @@ pub struct Newcomers {
 }
 
 impl Newcomers {
+    pub fn is_empty(&self) -> bool {
+        self.servers.is_empty()
+    }
+
     pub fn contains(&self, server: &ServerStats) -> bool {
-        !self.servers.is_empty() && self.servers.contains(&server.target())
+        !self.is_empty() && self.servers.contains(&server.target())
     }
 
     pub fn is_untried(&self, server: &ServerStats) -> bool {
@@ -46,15 +53,59 @@ impl Proxy {
         if joined.is_empty() {
             return;
         }
-        let wake = self.wake.clone();
-        let reminders = spawn_owned(async move {
-            for _ in 0..AT_MOST.as_secs() {
-                sleep(Duration::from_secs(1)).await;
+        self.newcomers.servers.extend(joined);
+        self.newcomers.watch = Some((Instant::now(), self.remind_every(Duration::from_secs(1))));
+    }
+
+    /// Finds the servers that the last agent held back, and did not live to admit.
+    pub(super) fn adopt_newcomers(&mut self) {
+        let may_be_new = |server: &&ServerStats| {
+            server.first_check != FirstCheck::Done || self.doubt.is_some() || is_rehearsal(&server.backend)
+        };
+        let down = self.servers.iter().filter(|server| server.state == State::Down && server.streak.is_some());
+        self.welcome(down.filter(may_be_new).map(ServerStats::target).collect());
+    }
+
+    pub(super) fn resume_streaks(&mut self, streaks: Streaks) {
+        // Checks are a second apart at least, and one that ends a streak must be seen.
+        let reminders = (!streaks.is_empty()).then(|| self.remind_every(Duration::from_millis(500)));
+        if let Some(serving) = self.serving_state() {
+            (serving.streaks, serving.reminders) = (streaks, reminders);
+        }
+    }
+
+    fn remind_every(&self, pause: Duration) -> Task {
+        let (wake, began) = (self.wake.clone(), Instant::now());
+        spawn_owned(async move {
+            while began.elapsed() < AT_MOST {
+                sleep(pause).await;
                 wake();
             }
-        });
-        self.newcomers.servers.extend(joined);
-        self.newcomers.watch = Some((Instant::now(), reminders));
+        })
+    }
+
+    /// Gives the verdicts that haproxy would have reached but for a reload, as of the last reading.
+    pub(super) async fn complete_streaks(&mut self) {
+        for index in 0..self.servers.len() {
+            if self.servers[index].is_due_to_turn() {
+                self.turn(index).await;
+            }
+        }
+    }
+
+    /// Takes a server that is up out, or one that is down in.
+    async fn turn(&mut self, index: usize) -> bool {
+        let (command, state) = match &self.servers[index] {
+            up if up.state == State::Up => (Command::HoldBack(up.target()), State::Down),
+            down => (Command::Admit(down.target()), State::Up),
+        };
+        let has_turned = self.ask(&command.to_string()).await.is_ok_and(|reply| command.succeeded(&reply));
+        if has_turned {
+            let server = &mut self.servers[index];
+            server.state = state;
+            server.streak.iter_mut().for_each(|streak| streak.length = 0);
+        }
+        has_turned
     }
 
     /// The servers whose first check has not begun although it was due.
@@ -72,7 +123,7 @@ impl Proxy {
 
     /// Lets in the newcomers that have passed a check, as of the last reading.
     pub(super) async fn admit_newcomers(&mut self) {
-        if self.newcomers.servers.is_empty() {
+        if self.newcomers.is_empty() {
             return;
         }
         let mut waiting = BTreeSet::new();
@@ -81,11 +132,8 @@ impl Proxy {
             if server.state != State::Down || !self.newcomers.contains(server) {
                 continue;
             }
-            let admission = Command::Admit(server.target());
-            if server.has_passed && self.ask(&admission.to_string()).await.is_ok_and(|it| admission.succeeded(&it)) {
-                self.servers[index].state = State::Up;
-            } else {
-                waiting.insert(server.target());
+            if !(server.has_passed && self.turn(index).await) {
+                waiting.insert(self.servers[index].target());
             }
         }
         self.newcomers.watch.take_if(|_| waiting.is_empty());
@@ -101,7 +149,7 @@ impl Proxy {
         is_due
     }
 
-    /// Waits longer for the newcomers of a backend that has no other server to count on in the `coming` layout.
+    /// Waits longer for the newcomers of a backend that would otherwise lose its last server to the `coming` layout.
     pub(super) async fn await_verdicts(&mut self, coming: Option<&Layout<'_>>) {
         let mut pause = Duration::from_millis(2);
         while let Some(waited) = self.newcomers.watch.as_ref().map(|(joined, _)| joined.elapsed()) {
@@ -110,11 +158,14 @@ impl Proxy {
             }
             let stays = |server: &&ServerStats| {
                 let wanted = coming.and_then(|layout| layout.servers.get(&server.target()));
-                server.state == State::Up && wanted.is_some_and(|it| !it.disabled && it.weight > 0)
+                wanted.is_some_and(|it| !it.disabled && it.weight > 0 && !it.has("backup"))
             };
-            let served: BTreeSet<_> = self.servers.iter().filter(stays).map(|server| &server.backend).collect();
+            let up = || self.servers.iter().filter(|server| server.state == State::Up);
+            let serving: BTreeSet<_> = up().map(|server| &server.backend).collect();
+            let served: BTreeSet<_> = up().filter(stays).map(|server| &server.backend).collect();
             let is_awaited = |server: &ServerStats| {
-                let is_needed = coming.is_some() && !served.contains(&server.backend);
+                let is_at_stake = serving.contains(&server.backend) || is_rehearsal(&server.backend);
+                let is_needed = coming.is_some() && is_at_stake && !served.contains(&server.backend);
                 let patience = if is_needed && server.first_check == FirstCheck::UnderWay { AT_MOST } else { BRIEFLY };
                 self.newcomers.is_untried(server) && waited < patience
             };
@@ -139,14 +190,16 @@ impl Proxy {
         let listeners = goal.lb.open_listeners().filter(|listener| ports.contains(&listener.port));
         let in_use: BTreeSet<&Id> = listeners.flat_map(|listener| listener.pool_ids()).collect();
         let would_be_empty = |pool: &&Pool| {
-            let states = || pool.members.iter().filter(|it| it.admin_state_up && it.weight > 0).map(state);
+            let usable = || pool.members.iter().filter(|it| it.admin_state_up && it.weight > 0);
+            let has_primary = usable().any(|member| !member.backup);
+            let states = || usable().filter(|member| member.backup != has_primary).map(state);
             (pool.admin_state_up && pool.monitor_of_haproxy().is_some() && in_use.contains(&pool.id))
                 && states().any(|state| state.is_none())
                 && states().all(|state| state != Some(State::Up))
         };
         let mut copies = Vec::new();
         for pool in goal.lb.pools.iter().filter(would_be_empty) {
-            let id = format!("rehearsal-{}", hex::encode(&crate::digest::sha256(pool.id.as_bytes())[..8])).parse()?;
+            let id = format!("{REHEARSAL}{}", hex::encode(&crate::digest::sha256(pool.id.as_bytes())[..8])).parse()?;
             copies.push(Pool { id, persistence: None, ..pool.clone() });
         }
         Ok((!copies.is_empty())
@@ -168,7 +221,7 @@ impl Proxy {
         loop {
             let Stats { servers, .. } = Stats::parse(&session.ask(stats::OF_LISTENERS_AND_SERVERS).await?);
             let is_unfinished = |it: &&ServerStats| {
-                it.health.is_some() && it.state != State::Maintenance && it.first_check != FirstCheck::Done
+                it.streak.is_some() && it.state != State::Maintenance && it.first_check != FirstCheck::Done
             };
             let unfinished = servers.iter().filter(is_unfinished).filter(|it| members.contains(&*it.name));
             let unfinished: Vec<_> =
@@ -185,4 +238,8 @@ impl Proxy {
             sleep(Duration::from_millis(20)).await;
         }
     }
+}
+
+fn is_rehearsal(backend: &str) -> bool {
+    backend.starts_with(REHEARSAL)
 }

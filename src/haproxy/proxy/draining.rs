@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, warn};
 
-use super::idle::{self, Busy};
+use super::idle::{self, Begun, Busy};
 use crate::haproxy::config::names::retired_list;
 use crate::haproxy::runtime::{RuntimeError, Session};
 use crate::haproxy::stats::{self, Stats};
@@ -100,13 +100,14 @@ impl Old {
     }
 
     /// Gives the number of idle connections that are left, because they have not paused for so long yet.
-    async fn close_idle(&self, ports: BTreeSet<u16>, pause: Duration) -> usize {
+    async fn close_idle(&self, ports: BTreeSet<u16>, pause: Duration, begun: Begun) -> usize {
         if ports.is_empty() || self.process.has_exited() {
             return 0;
         }
         let Some(busy) = self.busy().await.or_else(|| self.noted.clone()) else { return 0 };
         let process = self.process.clone();
-        let closed = async { anyhow::Ok(spawn_blocking(move || idle::close(&process, &ports, &busy, pause)).await??) };
+        let closed =
+            async { anyhow::Ok(spawn_blocking(move || idle::close(&process, &ports, &busy, pause, begun)).await??) };
         let pid = self.process.pid();
         closed
             .await
@@ -156,7 +157,7 @@ impl Draining {
                     if deadline.is_some_and(|at| at <= Instant::now()) {
                         wake();
                     }
-                    followed.close_idle(followed.all_ports(), LONG_PAUSE).await;
+                    followed.close_idle(followed.all_ports(), LONG_PAUSE, Begun::Spared).await;
                 }
             };
             // The second never ends, and has nothing to finish once the process has.
@@ -185,7 +186,9 @@ impl Draining {
         // What is not silent by then is sending the head of a request.
         let (began, ports) = (Instant::now(), due.values().copied().collect::<BTreeSet<_>>());
         let mut pause = Duration::from_millis(5);
-        while self.old.close_idle(ports.clone(), SHORT_PAUSE).await > 0 && began.elapsed() < SHORT_PAUSE * 5 / 4 {
+        while self.old.close_idle(ports.clone(), SHORT_PAUSE, Begun::Closed).await > 0
+            && began.elapsed() < SHORT_PAUSE * 5 / 4
+        {
             sleep(pause).await;
             pause = (pause * 2).min(SHORT_PAUSE / 10);
         }
@@ -198,7 +201,7 @@ impl Draining {
 
     /// Closes the connections that are idle, without waiting for any to become so.
     pub async fn close_idle(&self) {
-        self.old.close_idle(self.old.all_ports(), SHORT_PAUSE).await;
+        self.old.close_idle(self.old.all_ports(), SHORT_PAUSE, Begun::Spared).await;
     }
 
     /// `None` if it cannot be asked.

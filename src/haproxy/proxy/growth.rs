@@ -56,9 +56,11 @@ impl Proxy {
         let Some(Supervised { process, state, .. }) = &mut self.supervisor.current else { return };
         state.doorbell.get_or_insert_with(|| {
             let (process, wake) = (process.clone(), self.wake.clone());
-            let can_grow = !growth(self.files.config().unwrap_or_default()).thresholds.is_empty();
+            let threshold = growth(self.files.config().unwrap_or_default()).thresholds.into_values().min();
             let work = async move {
-                if can_grow && let Err(cause) = ring_while_clients_wait(process, wake).await {
+                if let Some(threshold) = threshold
+                    && let Err(cause) = ring_when_crowded(process, threshold, wake).await
+                {
                     warn!("cannot watch haproxy's listeners, so they grow only at a poll: {cause}");
                 }
             };
@@ -67,7 +69,7 @@ impl Proxy {
     }
 }
 
-async fn ring_while_clients_wait(process: Arc<Process>, wake: Wake) -> io::Result<()> {
+async fn ring_when_crowded(process: Arc<Process>, threshold: u64, wake: Wake) -> io::Result<()> {
     let searched = process.clone();
     let listeners = tokio::task::spawn_blocking(move || listening_sockets(&searched)).await??;
     loop {
@@ -82,6 +84,11 @@ async fn ring_while_clients_wait(process: Arc<Process>, wake: Wake) -> io::Resul
         }
         drop(watch);
         sleep(BETWEEN_LOOKS).await;
+        // A few HTTP/2 clients can fill a listener with requests, and none of them waits to be accepted.
+        let counted = process.clone();
+        if tokio::task::spawn_blocking(move || counted.descriptors()).await??.len() as u64 >= threshold * 2 {
+            wake();
+        }
     }
 }
 

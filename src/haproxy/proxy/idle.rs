@@ -34,9 +34,23 @@ impl Busy {
     }
 }
 
+/// What becomes of a silent connection whose client spoke last, and so may be part of the way through a request's head.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Begun {
+    /// haproxy's own deadline for a head bounds the wait.
+    Spared,
+    Closed,
+}
+
 /// Closes the connections to `ports` that were not `busy`, and have been silent since then and for `pause`. Gives the
 /// number of those that only lack the pause.
-pub fn close(process: &Process, ports: &BTreeSet<u16>, busy: &Busy, pause: Duration) -> io::Result<usize> {
+pub fn close(
+    process: &Process,
+    ports: &BTreeSet<u16>,
+    busy: &Busy,
+    pause: Duration,
+    begun: Begun,
+) -> io::Result<usize> {
     let mut left = 0;
     for number in process.descriptors()? {
         let Some(socket) = process.copy_of(number)?.map(TcpStream::from) else { continue };
@@ -46,8 +60,9 @@ pub fn close(process: &Process, ports: &BTreeSet<u16>, busy: &Busy, pause: Durat
         }
         let since = Timestamp::now().duration_since(busy.at).unsigned_abs();
         match silence(&socket)? {
-            silence if silence + CLOCK_TICK < since => {}
-            silence if silence < pause => left += 1,
+            (_, Speaker::Client) if begun == Begun::Spared => {}
+            (silence, _) if silence + CLOCK_TICK < since => {}
+            (silence, _) if silence < pause => left += 1,
             // haproxy takes this for the client's goodbye, and still answers a request that has just arrived.
             _ => drop(socket.shutdown(Shutdown::Read)),
         }
@@ -55,8 +70,13 @@ pub fn close(process: &Process, ports: &BTreeSet<u16>, busy: &Busy, pause: Durat
     Ok(left)
 }
 
-/// How long ago data last passed in either direction. Zero while some waits to be sent.
-fn silence(socket: &TcpStream) -> nix::Result<Duration> {
+enum Speaker {
+    Client,
+    Haproxy,
+}
+
+/// How long ago data last passed, and from whom. Zero while some waits to be sent.
+fn silence(socket: &TcpStream) -> nix::Result<(Duration, Speaker)> {
     let (mut length, mut unsent) = (size_of::<libc::tcp_info>() as libc::socklen_t, 0 as libc::c_int);
     // SAFETY: `tcp_info` is only integers, for which zeros are valid. The kernel writes at most `length` bytes to it,
     // and one int to `unsent`.
@@ -67,7 +87,8 @@ fn silence(socket: &TcpStream) -> nix::Result<Duration> {
         info
     };
     let milliseconds = if unsent > 0 { 0 } else { info.tcpi_last_data_recv.min(info.tcpi_last_data_sent) };
-    Ok(Duration::from_millis(milliseconds.into()))
+    let speaker = if info.tcpi_last_data_recv < info.tcpi_last_data_sent { Speaker::Client } else { Speaker::Haproxy };
+    Ok((Duration::from_millis(milliseconds.into()), speaker))
 }
 
 #[cfg(test)]

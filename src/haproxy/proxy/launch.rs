@@ -59,6 +59,7 @@ impl Proxy {
 
         let replaced = self.supervisor.replace(process, |new| (new.is_known, new.withheld) = (true, goal.down.clone()));
         self.welcome(states.joining);
+        self.resume_streaks(states.streaks);
         let mut is_corrected = false;
         if let Some(replaced) = replaced {
             if let Some(old) = &mut handover.session

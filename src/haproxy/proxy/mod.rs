@@ -29,6 +29,7 @@ use self::draining::Draining;
 use self::files::Files;
 pub use self::installation::Installation;
 use self::predecessors::Cut;
+use super::carry::Streaks;
 use super::layout::Layout;
 use super::live::Retired;
 use super::runtime::{RuntimeError, Session, Socket};
@@ -112,6 +113,9 @@ struct Serving {
     silences: u8,
     /// Watches for clients that have to wait.
     doorbell: Option<Task>,
+    streaks: Streaks,
+    /// Has those looked at more often.
+    reminders: Option<Task>,
 }
 
 impl From<&Process> for Serving {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tracing::{debug, info, warn};
 
-use super::{Goal, Observation, Proxy, Tended, access_log, draining};
+use super::{Goal, Observation, Proxy, Serving, Tended, access_log, draining};
 use crate::haproxy::config::names::{ACCESS_LOG_SOCKET, JAIL};
 use crate::haproxy::layout::{Layout, Server};
 use crate::haproxy::runtime::RuntimeError;
@@ -115,6 +115,7 @@ impl Proxy {
         }
         serving.is_known = true;
         self.note_servers(servers);
+        self.adopt_newcomers();
     }
 
     async fn respawn(&mut self, goal: Goal<'_>) -> Result<Tended> {
@@ -144,6 +145,7 @@ impl Proxy {
         let stats = self.read_stats().await?;
         self.note_crowds(&stats);
         self.note_servers(stats.servers);
+        self.complete_streaks().await;
         self.admit_newcomers().await;
         Ok(stats.listeners)
     }
@@ -182,11 +184,15 @@ impl Proxy {
         answer
     }
 
-    /// A new process has a member's state from the state file, but not the words of the check behind it.
+    /// A new process has a member's state from the state file, but not the checks behind it.
     pub(super) fn note_servers(&mut self, mut servers: Vec<ServerStats>) {
-        if servers.iter().any(|server| server.health.is_some() && server.last_check.is_none()) {
+        if let Some(Serving { streaks, reminders, .. }) = self.serving_state() {
+            streaks.add_to(&mut servers);
+            reminders.take_if(|_| streaks.is_empty());
+        }
+        if servers.iter().any(|server| server.streak.is_some() && server.last_check.is_none()) {
             let earlier: BTreeMap<_, _> = self.servers.iter().map(|server| (&server.name, server)).collect();
-            for server in servers.iter_mut().filter(|server| server.health.is_some() && server.last_check.is_none()) {
+            for server in servers.iter_mut().filter(|server| server.streak.is_some() && server.last_check.is_none()) {
                 let same =
                     earlier.get(&server.name).filter(|it| (it.state, it.endpoint) == (server.state, server.endpoint));
                 server.last_check = same.and_then(|earlier| earlier.last_check.clone());
