@@ -77,8 +77,12 @@ impl Bundle {
 
     fn add_pkcs7(&mut self, mut ber: &[u8]) -> Result<(), BadCertificate> {
         let whole = der::from_ber(&mut ber).ok_or(DamagedPkcs7)?;
-        let signed_data = asn1::parse_single(&whole).ok().and_then(|whole| der::at::<Tlv>(whole, &[1, 0]));
-        for field in der::children(signed_data.ok_or(DamagedPkcs7)?) {
+        let whole = asn1::parse_single(&whole).map_err(|_| DamagedPkcs7)?;
+        let content = der::at::<Tlv>(whole, &[1, 0]).ok_or(DamagedPkcs7)?;
+        if der::oid(whole, &[0]).is_some_and(|kind| kind == scan::NETSCAPE_SEQUENCE) {
+            return der::children(content).try_for_each(|item| self.add_certificate(item.full_data()));
+        }
+        for field in der::children(content) {
             der::children(field).try_for_each(|item| match der::tag(field) {
                 FIRST_FIELD => self.add_certificate(item.full_data()),
                 SECOND_FIELD => self.add_revocations(item.full_data().to_vec()),

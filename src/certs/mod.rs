@@ -8,7 +8,6 @@ mod assemble;
 mod bundle;
 mod chain;
 mod decrypt;
-mod der;
 mod key;
 mod pem;
 mod pkcs12;
@@ -23,6 +22,7 @@ mod tests;
 use openssl::x509::X509Crl;
 
 use self::bundle::Bundle;
+use crate::model::der;
 use crate::model::x509::{MIN_RSA_BITS, without_stray_errors};
 
 pub use self::assemble::{Part, Parts};
@@ -35,6 +35,8 @@ pub use self::store::{FetchError, Store};
 pub enum BadCertificate {
     #[error("it is not PEM, DER, PKCS#7 or PKCS#12")]
     UnknownFormat,
+    #[error("it is a key in Microsoft's {0} form; convert it with `openssl rsa -inform {0}`")]
+    MicrosoftKey(&'static str),
     #[error("it is larger than {limit} bytes")]
     TooLarge { limit: usize },
     #[error("it holds more than {limit} certificates")]

@@ -4,10 +4,14 @@ use asn1::Tlv;
 use encoding_rs::Encoding;
 use openssl::x509::{X509Crl, X509Req};
 
-use super::BadCertificate::{self, DamagedDer, DamagedPem, UnknownFormat};
+use super::BadCertificate::{self, DamagedDer, DamagedPem, MicrosoftKey, UnknownFormat};
 use super::der::{self, BIT_STRING, INTEGER, OCTET_STRING, OID, SEQUENCE};
 use super::key::{ENCRYPTED_PKCS8, PKCS1, PKCS8, SEC1};
 use super::pem::{self, Block, CERTIFICATE, CRL, PKCS7, PKCS12, TRUSTED_CERTIFICATE};
+
+const SIGNED_DATA: &str = "1.2.840.113549.1.7.2";
+/// A list of certificates, in the same envelope as PKCS#7.
+pub const NETSCAPE_SEQUENCE: &str = "2.16.840.1.113730.2.5";
 
 /// Text that Windows has saved as UTF-16 becomes UTF-8, and any byte-order mark goes.
 pub fn without_byte_order_mark(bytes: &[u8]) -> Vec<u8> {
@@ -19,6 +23,11 @@ pub fn without_byte_order_mark(bytes: &[u8]) -> Vec<u8> {
 
 /// A DER value gets the label that PEM has for it.
 pub fn blocks(bytes: &[u8]) -> Result<Vec<Block>, BadCertificate> {
+    match bytes {
+        [0x1e, 0xf1, 0xb5, 0xb0, ..] => return Err(MicrosoftKey("PVK")),
+        [7, 2, 0, 0, _, _, _, _, b'R', b'S', b'A', b'2', ..] => return Err(MicrosoftKey("MSBLOB")),
+        _ => {}
+    }
     // Decoding UTF-8 would spoil any DER that follows the text.
     let is_utf8 = bytes.starts_with("\u{feff}".as_bytes());
     let bytes = if is_utf8 { bytes.to_vec() } else { without_byte_order_mark(bytes) };
@@ -73,7 +82,7 @@ fn is_trust_settings(value: Tlv) -> bool {
 pub fn label_of(value: Tlv) -> Option<&'static str> {
     let tags: Vec<u8> = der::children(value).take(7).map(der::tag).collect();
     Some(match tags[..] {
-        [OID, ..] if der::oid(value, &[0])? == "1.2.840.113549.1.7.2" => PKCS7,
+        [OID, ..] if [SIGNED_DATA, NETSCAPE_SEQUENCE].contains(&&*der::oid(value, &[0])?) => PKCS7,
         [INTEGER, ..] if der::at(value, &[0]) == Some(3_u8) => PKCS12,
         [SEQUENCE, SEQUENCE, BIT_STRING] if X509Crl::from_der(value.full_data()).is_ok() => CRL,
         [SEQUENCE, SEQUENCE, BIT_STRING] if X509Req::from_der(value.full_data()).is_ok() => "CERTIFICATE REQUEST",

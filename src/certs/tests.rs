@@ -181,7 +181,11 @@ fn every_form_of_chain_and_key_gives_the_same_identity() {
         |form: &str| pki.openssl(&format!("x509 -in middle.crt -addtrust serverAuth -setalias m -outform {form}"));
     let utf16 = format!("\u{feff}{}", text(pki.read("middle.crt ca.crt")));
     let streamed = "cms -sign -stream -nodetach -in ca.crt -signer middle.pem -certfile ca.crt -outform der";
+    pki.replace("both.crt", &pki.read("middle.crt ca.crt"));
+    let netscape = pki.openssl("nseq -toseq -in both.crt");
     let chains = [
+        pem::take(&mut &netscape[..]).unwrap().der,
+        netscape,
         [der("middle"), der("ca")].concat(),
         [pki.read("ca.crt"), der("middle"), b"\n".to_vec()].concat(),
         [trusted("pem"), der("ca")].concat(),
@@ -205,6 +209,14 @@ fn every_form_of_chain_and_key_gives_the_same_identity() {
         let (key, passphrase) = (Some(pki.openssl(key)), Some(b"x".to_vec()));
         let found = Parts { certificate: der("leaf"), key, intermediates: Some(chain), passphrase }.identity();
         assert_eq!(found.map(|it| it.chain_pem), Ok(text(pki.read("leaf.crt middle.crt ca.crt"))), "{place}");
+    }
+    for (form, options) in [("PVK", "-pvk-none"), ("MSBLOB", "")] {
+        let key = pki.openssl(&format!("rsa -in leaf.key -outform {form} {options}"));
+        assert_eq!(identity(&key, None), Err(MicrosoftKey(form)));
+        pki.replace("microsoft", &key);
+        assert!(
+            identity(&[der("leaf"), pki.openssl(&format!("rsa -inform {form} -in microsoft"))].concat(), None).is_ok()
+        );
     }
     let sec1 = [der("middle"), pki.openssl("ec -in middle.key -outform der")].concat();
     assert_eq!(identity(&sec1, None).unwrap().chain_pem, text(pki.read("middle.crt")));

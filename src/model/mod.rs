@@ -7,6 +7,7 @@ mod certificate;
 mod circles;
 mod credential;
 mod culprits;
+pub mod der;
 mod describe;
 mod effective;
 #[cfg(test)]

@@ -71,7 +71,12 @@ fn convert(input: &mut &[u8], depth_left: usize) -> Option<Vec<u8>> {
         }
         tag = if is_string { OCTET_STRING } else { tag };
     }
-    let mut der = asn1::write_single(&content.as_slice()).ok()?;
+    write(tag, &[&content])
+}
+
+/// A value that holds these, one after another.
+pub fn write(tag: u8, parts: &[&[u8]]) -> Option<Vec<u8>> {
+    let mut der = asn1::write_single(&parts.concat().as_slice()).ok()?;
     der[0] = tag;
     Some(der)
 }
