@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Label;
-use super::authority::Authority;
+use super::authority::Authorities;
 use super::credential::Credential;
 use super::x509::Derived;
 
@@ -32,7 +32,7 @@ pub struct Trust {
     pub ca_pem: String,
     pub crl_pem: Option<String>,
     #[serde(skip)]
-    pub(super) authorities: Derived<Vec<Authority>>,
+    pub(super) authorities: Derived<Authorities>,
 }
 
 impl Trust {

@@ -53,7 +53,8 @@ pub struct Credential {
     pub period: Period,
     /// Big-endian, without leading zeros.
     pub serial: Vec<u8>,
-    title: String,
+    pub(super) algorithm: Option<Id>,
+    pub(super) title: String,
     /// Each one's title, and the period of each certificate that it has in the chain.
     intermediates: Vec<(String, Vec<Period>)>,
 }
@@ -89,13 +90,15 @@ impl Credential {
             }
             rest = others;
         }
+        let algorithm = leaf.public_key().ok()?.id();
         Some(Self {
+            algorithm: Some(algorithm),
             names: names
                 .unwrap_or_else(|| x509::common_names(leaf))
                 .iter()
                 .flat_map(|it| ServerName::new(it))
                 .collect(),
-            key: match leaf.public_key().ok()?.id() {
+            key: match algorithm {
                 Id::EC => KeyKind::Ecdsa,
                 Id::RSA => KeyKind::Rsa,
                 _ => KeyKind::Other,

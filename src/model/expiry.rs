@@ -11,12 +11,13 @@ const CLIENT: &str = "tls_container_ref";
 /// Of each listener or pool. A bundle of public roots can have dozens.
 const MOST_TROUBLES: usize = 3;
 
-/// Each certificate of `new` that would take the place of one in `served` that is in better order.
+/// Each certificate of `new` that would take the place of one in `served` that is in better order, or that
+/// would leave a listener with no handshake to offer.
 pub fn setbacks(new: &LoadBalancer, served: Option<&LoadBalancer>, now: i64) -> Vec<Fault> {
-    let Some(served) = served else { return Vec::new() };
+    let mut found = dead_ends(new, served);
+    let Some(served) = served else { return found };
     let validity = |identity: &Identity| identity.credential().validity(now);
     let is_worse = |new: &Identity, old: &Identity| new != old && validity(new) > validity(old);
-    let mut found = Vec::new();
     let mut refuse = |object, field, identity: &Identity| {
         let why = identity.credential().lapse(now).unwrap_or_default();
         found.push(Fault { object, field, reason: format!("{why}, so it does not replace the one in service") });
@@ -50,13 +51,31 @@ pub fn setbacks(new: &LoadBalancer, served: Option<&LoadBalancer>, now: i64) -> 
     found
 }
 
+/// One that is recorded already passes, or the other listeners of its load balancer would stay down after a reboot.
+fn dead_ends(new: &LoadBalancer, served: Option<&LoadBalancer>) -> Vec<Fault> {
+    let is_new = |own: &(&Id, &Termination)| served.into_iter().flat_map(terminations).all(|old| old != *own);
+    let unusable = terminations(new).filter(|(_, tls)| tls.identities().all(|it| tls.mismatch(it).is_some()));
+    let fault = |(id, tls): (&Id, &Termination)| {
+        Some(Fault { object: Kind::Listener.of(id), field: DEFAULT, reason: tls.mismatch(&tls.default)? })
+    };
+    unusable.filter(is_new).filter_map(fault).collect()
+}
+
 /// What is served as it was given, although the other side of a handshake may fail by it.
 pub fn tls_warnings(lb: &LoadBalancer, now: i64) -> Vec<String> {
     let lapsed = identities(lb).filter_map(|(object, field, identity)| {
         Some(format!("{object}: {field}: {}", identity.credential().lapse(now)?))
     });
     let mut warnings: Vec<String> = lapsed.collect();
+    for (id, tls) in terminations(lb) {
+        let mismatches = with_fields(tls).filter_map(|(field, identity)| Some((field, tls.mismatch(identity)?)));
+        let object = Kind::Listener.of(id);
+        warnings.extend(mismatches.take(MOST_TROUBLES).map(|(field, why)| format!("{object}: {field}: {why}")));
+    }
     for (object, [authorities, revocations], trust, verified) in trusts(lb) {
+        if let Some(loophole) = trust.loophole() {
+            warnings.push(format!("{object}: {revocations}: {loophole}, so a revoked certificate could pass"));
+        }
         let troubles = trust.troubles(verified, now);
         warnings.extend(troubles.iter().take(MOST_TROUBLES).map(|(file, why)| {
             let field = if *file == TrustFile::Authorities { authorities } else { revocations };
@@ -88,11 +107,13 @@ fn only_in<'a>(one: &'a Termination, other: &Termination) -> Vec<&'a Identity> {
     one.identities().filter(|own| other.identities().all(|it| it != *own)).collect()
 }
 
+fn with_fields(tls: &Termination) -> impl Iterator<Item = (&'static str, &Identity)> {
+    std::iter::once(DEFAULT).chain(std::iter::repeat(SNI)).zip(tls.identities())
+}
+
 fn identities(lb: &LoadBalancer) -> impl Iterator<Item = (ObjectRef, &'static str, &Identity)> {
-    let of_listeners = terminations(lb).flat_map(|(id, tls)| {
-        let fields = std::iter::once(DEFAULT).chain(std::iter::repeat(SNI));
-        fields.zip(tls.identities()).map(|(field, identity)| (Kind::Listener.of(id), field, identity))
-    });
+    let of_listeners = terminations(lb)
+        .flat_map(|(id, tls)| with_fields(tls).map(|(field, identity)| (Kind::Listener.of(id), field, identity)));
     of_listeners.chain(lb.pools.iter().filter_map(|pool| Some((Kind::Pool.of(&pool.id), CLIENT, client_of(pool)?))))
 }
 

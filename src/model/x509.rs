@@ -24,13 +24,19 @@ pub fn pem(label: &str, der: &[u8]) -> String {
 }
 
 /// Facts that are worked out from PEM when they are first needed. They are neither stored nor compared.
-#[derive(Clone, derive_more::Debug)]
+#[derive(derive_more::Debug)]
 #[debug("..")]
 pub struct Derived<T>(Arc<OnceLock<T>>);
 
 impl<T> Derived<T> {
     pub(super) fn get(&self, derive: impl FnOnce() -> T) -> &T {
         self.0.get_or_init(|| without_stray_errors(derive))
+    }
+}
+
+impl<T> Clone for Derived<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
     }
 }
 
@@ -99,8 +105,16 @@ pub fn name(certificate: &X509Ref) -> Option<String> {
 
 /// For messages, which must tell even nameless authorities apart.
 pub(super) fn title(certificate: &X509Ref) -> String {
-    let last_entry = || certificate.subject_name().entries().last()?.data().to_string().ok();
-    format!("{:?}", name(certificate).or_else(last_entry).unwrap_or_default().chars().take(64).collect::<String>())
+    name(certificate).map_or_else(|| title_of_name(certificate.subject_name()), |name| quoted(&name))
+}
+
+pub(super) fn title_of_name(name: &X509NameRef) -> String {
+    let entry = name.entries_by_nid(Nid::COMMONNAME).next().or_else(|| name.entries().last());
+    quoted(&entry.and_then(|it| it.data().to_string().ok()).unwrap_or_default())
+}
+
+fn quoted(name: &str) -> String {
+    format!("{:?}", name.chars().take(64).collect::<String>())
 }
 
 pub(super) fn common_names(certificate: &X509Ref) -> Vec<String> {

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::provider;
 use crate::support::*;
+use crate::tls::{Lab, WEB};
 
-const WEB: &str = "192.0.2.21:8000";
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
 /// How far off a test puts an instant that it will wait for.
@@ -23,23 +23,12 @@ on_each_haproxy!(
     only_a_valid_certificate_replaces_a_valid_one,
     certificates_take_over_by_themselves_when_their_time_comes,
     a_trust_that_would_lock_everyone_out_works_or_is_named,
+    nobody_whom_any_list_revokes_is_served,
+    what_openssl_would_reject_is_named,
+    a_listener_needs_a_cipher_for_its_key,
 );
 
-struct Lab<'a> {
-    host: &'a Host,
-    pki: Pki,
-    agent: Agent,
-    _member: Member,
-}
-
 impl Lab<'_> {
-    /// Has the intermediate `middle` under `ca`, and a plain member.
-    fn new(host: &Host, agent: Agent) -> Lab<'_> {
-        let pki = Pki::new();
-        pki.authority("middle", "ca");
-        Lab { host, pki, agent, _member: host.http_member("web", WEB) }
-    }
-
     /// Its subject is `O=label`, so that a client can tell which one it got.
     fn issue(&self, label: &str, issuer: &str, names: &str, more: &str) {
         let names = names.split(' ').map(|name| format!("DNS:{name}")).collect::<Vec<_>>().join(",");
@@ -54,23 +43,16 @@ impl Lab<'_> {
         json!(self.pki.path(&name))
     }
 
-    fn listener(&self, port: u16, default: &str, sni: &[&str]) -> Value {
+    fn serving(&self, port: u16, default: &str, sni: &[&str]) -> Value {
         let path = |label: &str| self.pki.path(&format!("{label}.pem"));
         let sni: Vec<_> = sni.iter().map(|label| path(label)).collect();
         let certificates = json!({"default_tls_container_ref": path(default), "sni_container_refs": sni});
         listener("TERMINATED_HTTPS", port, "web", certificates)
     }
 
-    fn file(&self, listeners: &[Value]) -> String {
-        balancer(json!({"listeners": listeners, "pools": [pool("web", "HTTP", &[WEB], json!({}))]}))
-    }
-
     /// Whether a client that trusts only `ca` gets the member's answer from `shop.example`.
     fn answers(&self, port: u16, options: &str) -> bool {
-        let mut curl = self.host.client.command("curl");
-        curl.current_dir(self.pki.path("")).args(["-sf", "--cacert", "ca.crt", "--resolve"]);
-        curl.arg(format!("shop.example:{port}:{VIP}")).arg(format!("https://shop.example:{port}/"));
-        run(curl.args(options.split_whitespace())).ok().is_ok()
+        self.status(port, "/", options) == Some(200)
     }
 
     /// The label of the certificate for `name`, which other options of `s_client` may follow.
@@ -80,6 +62,25 @@ impl Lab<'_> {
         let report = run(&mut openssl).stderr;
         let label = report.lines().find_map(|line| line.strip_prefix("Peer certificate")?.rsplit('=').next());
         label.unwrap_or(&report).trim().to_owned()
+    }
+
+    /// A listener that demands a certificate from these authorities.
+    fn asking(&self, port: u16, authorities: &str, lists: &str) -> Value {
+        let lists = if lists.is_empty() { json!({}) } else { json!({"client_crl_container_ref": self.joined(lists)}) };
+        let trust =
+            json!({"client_authentication": "MANDATORY", "client_ca_tls_container_ref": self.joined(authorities)});
+        merged(self.serving(port, "shop.example", &[]), merged(trust, lists))
+    }
+
+    /// Leaves the agent nothing but its state. `edit` can make the record one that only an older release would write.
+    fn reboot(&self, edit: impl FnOnce(String) -> String) {
+        self.agent.stop();
+        let record = self.agent.state.join("v2/lb/record.json");
+        std::fs::write(&record, edit(std::fs::read_to_string(&record).unwrap())).unwrap();
+        haproxy_pids("lb").into_iter().for_each(|pid| signal(pid, nix::sys::signal::Signal::SIGKILL));
+        wait_for("haproxy to end", || haproxy_pids("lb").is_empty());
+        sh("ip netns del qlbaas-lb");
+        self.agent.launch();
     }
 
     fn validate(&self) -> Finished {
@@ -127,7 +128,7 @@ fn every_form_is_served_with_its_chain_and_a_bad_file_is_blamed(host: &Host, hap
         listener(2, ["rsa.crt", "rsa.der", "middle.p7b"]),
         listener(3, ["pss.crt", "pss.p8", "middle.trusted"]),
         listener(4, ["ed25519.p12", "ed25519.p12", "middle.txt"]),
-        merged(lab.listener(5, "ec", &[]), json!({"default_tls_container_ref": lab.joined("ec.pem middle.cer")})),
+        merged(lab.serving(5, "ec", &[]), json!({"default_tls_container_ref": lab.joined("ec.pem middle.cer")})),
     ];
     lab.agent.apply("lb", &lab.file(&listeners));
     assert_eq!([1, 2, 3, 4, 5].map(|port| lab.answers(port, "")), [true; 5]);
@@ -166,7 +167,7 @@ fn a_name_gets_the_certificate_that_the_manual_says(host: &Host, haproxy: &str) 
     lab.pki.create("by-cn", "-CA ca.crt -CAkey ca.key -subj /CN=cn.test/O=by-cn");
     lab.issue("cn-ignored", "ca", "other.test", "-subj /CN=cn.test/O=cn-ignored -days 90");
     let sni: Vec<_> = certificates[1..].iter().map(|it| it.0).chain(["by-cn", "cn-ignored"]).collect();
-    lab.agent.apply("lb", &lab.file(&[lab.listener(443, "default", &sni)]));
+    lab.agent.apply("lb", &lab.file(&[lab.serving(443, "default", &sni)]));
 
     for (name, client, expected) in [
         ("renewed.example", "", "renewal"),
@@ -205,7 +206,7 @@ fn only_a_valid_certificate_replaces_a_valid_one(host: &Host, haproxy: &str) {
     let file = |default, sni: &[&str], client: &str, name: &str| {
         let tls = json!({"tls_enabled": true, "tls_container_ref": pki.path(&format!("{client}.pem"))});
         let pools = [pool("web", "HTTP", &[WEB], json!({})), pool("inner", "HTTP", &[WEB], tls)];
-        let listeners = [lab.listener(443, default, sni), lab.listener(444, "stale", &[])];
+        let listeners = [lab.serving(443, default, sni), lab.serving(444, "stale", &[])];
         balancer(json!({"name": name, "listeners": listeners, "pools": pools}))
     };
 
@@ -229,15 +230,8 @@ fn only_a_valid_certificate_replaces_a_valid_one(host: &Host, haproxy: &str) {
         assert!(lab.answers(443, "") && lab.served(443, "admin.example") == "admin");
     }
 
-    let reboot = || {
-        agent.stop();
-        haproxy_pids("lb").into_iter().for_each(|pid| signal(pid, nix::sys::signal::Signal::SIGKILL));
-        wait_for("haproxy to end", || haproxy_pids("lb").is_empty());
-        sh("ip netns del qlbaas-lb");
-        agent.launch();
-    };
     agent.refuse("lb", &file("stale", &["admin"], "shop", ""));
-    reboot();
+    lab.reboot(|record| record);
     wait_for("the valid certificate to serve again", || lab.answers(443, ""));
 
     // Neither the one in service nor those that hide nothing hold up a change.
@@ -251,10 +245,10 @@ fn certificates_take_over_by_themselves_when_their_time_comes(host: &Host, hapro
     for (label, names) in [("shop", "shop.example"), ("next", "shop.example"), ("wild", "*.example")] {
         lab.issue(label, "ca", names, "");
     }
-    agent.apply("lb", &lab.file(&[lab.listener(443, "shop", &[])]));
+    agent.apply("lb", &lab.file(&[lab.serving(443, "shop", &[])]));
     pki.redate("next", "ca", SOON, DAY);
     // The client would reject the certificate if this returned before its time.
-    agent.apply("lb", &lab.file(&[lab.listener(443, "next", &[])]));
+    agent.apply("lb", &lab.file(&[lab.serving(443, "next", &[])]));
     assert!(lab.answers(443, ""));
     assert_eq!(lab.served(443, "shop.example"), "next");
 
@@ -268,7 +262,7 @@ fn certificates_take_over_by_themselves_when_their_time_comes(host: &Host, hapro
     pki.redate("middle", "ca", -DAY, SOON + 1);
     let rootless = json!({"client_authentication": "MANDATORY", "client_ca_tls_container_ref": pki.path("middle.crt")});
     let listeners =
-        [merged(lab.listener(444, "shop", &["wild"]), trust), merged(lab.listener(445, "next", &[]), rootless)];
+        [merged(lab.serving(444, "shop", &["wild"]), trust), merged(lab.serving(445, "next", &[]), rootless)];
     agent.apply("lb", &lab.file(&listeners));
     // Time passes for the last good version of a refused file too.
     pki.redate("next", "ca", -DAY, -HOUR);
@@ -327,7 +321,7 @@ fn a_trust_that_would_lock_everyone_out_works_or_is_named(host: &Host, haproxy: 
             let lists = if lists.is_empty() { json!({}) } else { json!({crl: lab.joined(lists)}) };
             merged(lists, json!({ca: lab.joined(authorities)}))
         };
-        let asking = merged(lab.listener(port, "shop", &[]), json!({"client_authentication": "MANDATORY"}));
+        let asking = merged(lab.serving(port, "shop", &[]), json!({"client_authentication": "MANDATORY"}));
         listeners.push(merged(asking, trust(["client_ca_tls_container_ref", "client_crl_container_ref"])));
         listeners.push(listener("HTTP", 100 + port, &format!("p{port}"), json!({})));
         let verifying = merged(trust(["ca_tls_container_ref", "crl_container_ref"]), json!({"tls_enabled": true}));
@@ -357,6 +351,173 @@ fn a_trust_that_would_lock_everyone_out_works_or_is_named(host: &Host, haproxy: 
         assert!(!lab.answers(99, "--cert cousin.pem"));
         assert_eq!(host.client.get(&vip(199), "/").status, 503);
     });
+}
+
+const AUTHORITY: &str = "-addext basicConstraints=critical,CA:true";
+const KEY_ID: &str = "authorityKeyIdentifier = keyid:always";
+
+fn limited(to: &str) -> String {
+    format!("issuingDistributionPoint = critical, {to}")
+}
+
+fn nobody_whom_any_list_revokes_is_served(host: &Host, haproxy: &str) {
+    let lab = Lab::new(host, Agent::start(haproxy));
+    let Lab { pki, agent, .. } = &lab;
+    pki.create("rekeyed", &format!("-subj /CN=ca {AUTHORITY}"));
+    for (label, issuer) in [("good", "ca"), ("first", "ca"), ("second", "ca"), ("third", "rekeyed")] {
+        lab.issue(label, issuer, "client.example", "");
+    }
+    let delta = "2.5.29.27 = critical, DER:02:01:01";
+    for (name, period, revoked, extensions) in [
+        ("base", [-2 * HOUR, DAY], "first", KEY_ID),
+        ("empty-delta", [-HOUR, DAY], "", delta),
+        ("delta", [-HOUR, DAY], "second", delta),
+        ("newer-empty", [-HOUR, DAY], "", ""),
+        ("newer-other", [-HOUR, DAY], "second", ""),
+        ("newer-both", [-HOUR, DAY], "first second", ""),
+        ("early-both", [HOUR, DAY], "first second", ""),
+        ("peers", [-HOUR, DAY], "first", &limited("onlyuser:TRUE")),
+        ("authorities", [-HOUR, DAY], "middle", &limited("onlyCA:TRUE")),
+        ("reasons", [-HOUR, DAY], "second", &limited("onlysomereasons:keyCompromise")),
+        ("part", [-HOUR, DAY], "second", &limited("fullname:URI:http://ca.example/2.crl")),
+        ("indirect", [-HOUR, DAY], "second", &limited("indirectCRL:TRUE")),
+        ("number-127", [-DAY, -HOUR], "first", "2.5.29.20 = DER:02:01:7F"),
+        ("number-128", [-HOUR, DAY], "second", "2.5.29.20 = DER:02:02:00:80"),
+        ("delta-129", [-HOUR, DAY], "first", &format!("{delta}\n2.5.29.20 = DER:02:02:00:81")),
+    ] {
+        pki.write_list(name, "ca", period, revoked, extensions);
+    }
+    pki.write_list("rekeyed", "rekeyed", [-HOUR, DAY], "third", KEY_ID);
+
+    // Whether `good`, `first` and `second` are served.
+    let cases = [
+        ("ca.crt", "base.crl empty-delta.crl", [true, false, true]),
+        ("ca.crt", "newer-empty.crl base.crl", [true, false, true]),
+        ("ca.crt", "base.crl delta.crl newer-both.crl", [true, false, false]),
+        ("ca.crt", "peers.crl authorities.crl", [true, false, true]),
+        ("ca.crt rekeyed.crt", "base.crl rekeyed.crl", [true, false, true]),
+        ("ca.crt", "base.crl early-both.crl", [false; 3]),
+        ("ca.crt", "number-127.crl number-128.crl", [true, true, false]),
+    ];
+    let listeners: Vec<_> = cases.iter().zip(1..).map(|(case, port)| lab.asking(port, case.0, case.1)).collect();
+    let warning = agent.apply("lb", &lab.file(&listeners))["warning"].to_string();
+    assert!(warning.contains("_6: ") && warning.matches("listener ").count() == 1, "{warning}");
+    let served = |port| ["good", "first", "second"].map(|it| lab.answers(port, &format!("--cert {it}.pem")));
+    cases.iter().zip(1..).for_each(|(case, port)| assert_eq!(served(port), case.2, "{case:?}"));
+    assert!(!lab.answers(5, "--cert third.pem"));
+
+    for (lists, cause) in [
+        ("base.crl newer-other.crl", "none holds all that they revoke"),
+        ("base.crl reasons.crl", "none holds all that they revoke"),
+        ("base.crl part.crl", "none holds all that they revoke"),
+        ("base.crl indirect.crl", "ignores the indirect list of \"ca\""),
+        ("empty-delta.crl", "cannot add the delta list of \"ca\""),
+        ("number-128.crl delta-129.crl", "cannot add the delta list of \"ca\""),
+        ("delta.crl base.crl", "cannot add the delta list of \"ca\""),
+    ] {
+        let reason = agent.refuse("lb", &lab.file(&[lab.asking(1, "ca.crt", lists)]));
+        assert!(reason.contains(cause) && reason.contains("give one full"), "{lists}: {reason}");
+    }
+    assert!(lab.validate().stderr.contains("cannot add the delta list"));
+
+    // A record that already has such lists serves by the full one, and says so.
+    let escaped = |file| String::from_utf8(pki.read(file)).unwrap().replace('\n', "\\n");
+    lab.reboot(|record| record.replace(&escaped("empty-delta.crl"), &escaped("delta.crl")));
+    lab.wait_for_text("warning", "cannot add the delta list");
+    wait_for("the record to serve", || lab.answers(1, "--cert good.pem"));
+    assert!(!lab.answers(1, "--cert first.pem"));
+}
+
+fn what_openssl_would_reject_is_named(host: &Host, haproxy: &str) {
+    let lab = Lab::new(host, Agent::start(haproxy));
+    let Lab { pki, agent, .. } = &lab;
+    let unknown = "1.2.3.4=critical,DER:05:00";
+    pki.create("rekeyed", &format!("-subj /CN=ca {AUTHORITY}"));
+    pki.create("odd", &format!("-subj /CN=odd {AUTHORITY} -addext {unknown} {RSA}"));
+    pki.create("short", &format!("-subj /CN=short {AUTHORITY},pathlen:0 -newkey ed25519"));
+    pki.authority("deep", "short");
+    for issuer in ["ca", "middle", "rekeyed", "odd", "short", "deep"] {
+        lab.issue(&format!("of-{issuer}"), issuer, "client.example", "");
+    }
+    for (name, issuer, period, extensions) in [
+        ("ca", "ca", [-HOUR, DAY], KEY_ID),
+        ("middle", "middle", [-HOUR, DAY], ""),
+        ("rekeyed", "rekeyed", [-HOUR, DAY], KEY_ID),
+        ("expired", "rekeyed", [-DAY, -HOUR], KEY_ID),
+        ("keyless", "ca", [-60, DAY], ""),
+        ("peers", "ca", [-HOUR, DAY], &limited("onlyuser:TRUE")),
+        ("authorities", "ca", [-HOUR, DAY], &limited("onlyCA:TRUE")),
+        ("part", "ca", [-HOUR, DAY], &limited("fullname:URI:http://ca.example/1.crl")),
+        ("indirect", "ca", [-HOUR, DAY], &limited("indirectCRL:TRUE")),
+        ("odd", "ca", [-HOUR, DAY], unknown),
+    ] {
+        pki.write_list(name, issuer, period, "", extensions);
+    }
+    pki.replace("crowd.crt", &pki.crowd(900));
+    let cases = [
+        ("ca.crt rekeyed.crt", "ca.crl rekeyed.crl", "rekeyed", ""),
+        ("ca.crt rekeyed.crt", "ca.crl", "rekeyed", "there is none from \"ca\" with serial number"),
+        ("ca.crt rekeyed.crt", "ca.crl expired.crl", "rekeyed", "expired at"),
+        ("ca.crt rekeyed.crt", "keyless.crl rekeyed.crl", "rekeyed", "CRL signature failure"),
+        ("ca.crt", "part.crl", "ca", "CRL scope"),
+        ("ca.crt", "authorities.crl", "ca", "CRL scope"),
+        ("ca.crt middle.crt", "authorities.crl middle.crl", "middle", ""),
+        ("ca.crt middle.crt", "peers.crl middle.crl", "middle", "CRL scope"),
+        ("ca.crt", "indirect.crl", "ca", "a list is indirect"),
+        ("ca.crt", "odd.crl", "ca", "unhandled critical CRL extension"),
+        ("odd.crt", "", "odd", "unhandled critical extension"),
+        ("short.crt", "", "short", ""),
+        ("short.crt deep.crt", "", "deep", "path length constraint exceeded"),
+        ("crowd.crt ca.crt", "", "ca", ""),
+    ];
+    let listeners: Vec<_> = cases.iter().zip(1..).map(|(case, port)| lab.asking(port, case.0, case.1)).collect();
+    let status = agent.apply("lb", &lab.file(&listeners));
+    let (warnings, validated) = (status["warning"].as_str().unwrap(), lab.validate());
+    for (case @ &(_, _, issuer, cause), port) in cases.iter().zip(1..) {
+        assert_eq!(lab.answers(port, &format!("--cert of-{issuer}.pem")), cause.is_empty(), "{case:?}");
+        let warning = warnings.split("; ").find(|it| it.starts_with(&format!("listener terminated_https_{port}:")));
+        let is_named = warning.map(|it| it.contains(cause) && validated.stderr.contains(it));
+        assert_eq!(is_named, (!cause.is_empty()).then_some(true), "{case:?}: {warning:?}");
+    }
+}
+
+fn a_listener_needs_a_cipher_for_its_key(host: &Host, haproxy: &str) {
+    let lab = Lab::new(host, Agent::start(haproxy));
+    for (label, key) in [("ec", ""), ("rsa", RSA), ("pss", "-newkey rsa-pss"), ("ed", "-newkey ed25519")] {
+        lab.issue(label, "ca", "shop.example", key);
+    }
+    let (for_rsa, for_ec) = ("ECDHE-RSA-AES128-GCM-SHA256", "ECDHE-ECDSA-AES128-GCM-SHA256");
+    let listener = |port, default, sni: &[&str], version: &str, ciphers: &str| {
+        merged(lab.serving(port, default, sni), json!({"tls_versions": [version], "tls_ciphers": ciphers}))
+    };
+    let cause = "no cipher can use the ECDSA key";
+    let reason = lab.agent.refuse("lb", &lab.file(&[listener(1, "ec", &[], "TLSv1.2", for_rsa)]));
+    assert!(reason.contains(cause) && lab.validate().stderr.contains(cause), "{reason}");
+    let listeners = [
+        listener(1, "ec", &[], "TLSv1.2", for_ec),
+        listener(2, "ed", &[], "TLSv1.2", for_ec),
+        listener(3, "pss", &[], "TLSv1.2", for_rsa),
+        listener(4, "rsa", &["ec"], "TLSv1.2", for_rsa),
+        merged(listener(5, "ec", &[], "", for_rsa), json!({"tls_versions": ["TLSv1.2", "TLSv1.3"]})),
+    ];
+    let warning = lab.agent.apply("lb", &lab.file(&listeners))["warning"].to_string();
+    assert!(warning.contains("_4: sni_container_refs: no cipher can use the ECDSA key"), "{warning}");
+    for (default, version, ciphers, cause) in [
+        ("ec", "TLSv1.2", for_rsa, "no cipher can use the ECDSA key"),
+        ("rsa", "TLSv1.2", for_ec, "no cipher can use the RSA key"),
+        ("pss", "TLSv1.2", "AES128-SHA", "no cipher can use the RSA-PSS key"),
+        ("ec", "TLSv1.1", &format!("AES128-SHA:{for_ec}"), "such as ECDHE-ECDSA-AES128-SHA "),
+        ("ed", "TLSv1.1", "HIGH", "TLSv1.1 cannot use the Ed25519 key"),
+    ] {
+        let reason = lab.agent.refuse("lb", &lab.file(&[listener(1, default, &[], version, ciphers)]));
+        assert!(reason.contains(cause), "{reason}");
+    }
+    assert_eq!([1, 2, 3, 4, 5].map(|port| lab.answers(port, "")), [true; 5]);
+
+    // A record that already has such a listener serves its others, and says so.
+    lab.reboot(|record| record.replace(for_ec, for_rsa));
+    lab.wait_for_text("warning", "_1: default_tls_container_ref: no cipher can use the ECDSA key");
+    wait_for("the record to serve", || lab.answers(3, ""));
 }
 
 #[test]

@@ -9,21 +9,22 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const WEB: &str = "192.0.2.21:8000";
+pub const WEB: &str = "192.0.2.21:8000";
 
-struct Lab<'a> {
-    host: &'a Host,
-    pki: Pki,
-    agent: Agent,
+pub struct Lab<'a> {
+    pub host: &'a Host,
+    pub pki: Pki,
+    pub agent: Agent,
     _member: Member,
 }
 
 impl Lab<'_> {
-    /// Has a certificate for `shop.example`, and a plain member.
-    fn new(host: &Host) -> Lab<'_> {
+    /// Has a certificate for `shop.example` and the intermediate `middle`, both from `ca`, and a plain member.
+    pub fn new(host: &Host, agent: Agent) -> Lab<'_> {
         let pki = Pki::new();
         pki.issue("shop.example");
-        Lab { host, pki, agent: Agent::start(""), _member: host.http_member("web", WEB) }
+        pki.authority("middle", "ca");
+        Lab { host, pki, agent, _member: host.http_member("web", WEB) }
     }
 
     fn listener(&self, port: u16, pool: &str, more: Value) -> Value {
@@ -31,7 +32,7 @@ impl Lab<'_> {
         listener("TERMINATED_HTTPS", port, pool, merged(certificate, more))
     }
 
-    fn file(&self, listeners: &[Value]) -> String {
+    pub fn file(&self, listeners: &[Value]) -> String {
         balancer(json!({"listeners": listeners, "pools": [pool("web", "HTTP", &[WEB], json!({}))]}))
     }
 
@@ -43,7 +44,7 @@ impl Lab<'_> {
         run(curl.args(options.split_whitespace())).ok().ok()
     }
 
-    fn status(&self, port: u16, path: &str, options: &str) -> Option<u16> {
+    pub fn status(&self, port: u16, path: &str, options: &str) -> Option<u16> {
         self.curl(port, path, options)?.split(' ').nth(1)?.parse().ok()
     }
 
@@ -63,13 +64,12 @@ impl Lab<'_> {
 #[test]
 fn a_listener_offers_exactly_its_current_certificates_and_renewal_drops_nothing() {
     isolated(|host| {
-        let lab = Lab::new(host);
+        let lab = Lab::new(host, Agent::start(""));
         let Lab { pki, agent, .. } = &lab;
         let replace = |name: &str, bytes: Vec<u8>| {
             fs::write(pki.path("new"), bytes).unwrap();
             fs::rename(pki.path("new"), pki.path(name)).unwrap();
         };
-        pki.create("middle", "-CA ca.crt -CAkey ca.key -subj /CN=middle -addext basicConstraints=critical,CA:true");
         pki.create(
             "chained",
             "-CA middle.crt -CAkey middle.key -subj /O=nameless -addext subjectAltName=DNS:shop.example",
@@ -129,7 +129,7 @@ fn a_listener_offers_exactly_its_current_certificates_and_renewal_drops_nothing(
 #[test]
 fn versions_ciphers_alpn_and_hsts_are_as_asked() {
     isolated(|host| {
-        let lab = Lab::new(host);
+        let lab = Lab::new(host, Agent::start(""));
         let rejecting =
             json!([{"action": "REJECT", "rules": [{"type": "PATH", "compare_type": "EQUAL_TO", "value": "/no"}]}]);
         let hsts = json!({"hsts_max_age": 600, "hsts_include_subdomains": true, "hsts_preload": true, "l7policies": rejecting});
@@ -169,7 +169,7 @@ fn versions_ciphers_alpn_and_hsts_are_as_asked() {
 #[test]
 fn clients_are_authenticated_and_described_to_rules_and_members() {
     isolated(|host| {
-        let lab = Lab::new(host);
+        let lab = Lab::new(host, Agent::start(""));
         let pki = &lab.pki;
         ["alice", "bob", "revoked"].into_iter().for_each(|name| pki.issue(name));
         pki.revoke("revoked");
@@ -236,7 +236,7 @@ fn clients_are_authenticated_and_described_to_rules_and_members() {
 #[test]
 fn members_are_reached_over_tls_and_verified() {
     isolated(|host| {
-        let lab = Lab::new(host);
+        let lab = Lab::new(host, Agent::start(""));
         let pki = &lab.pki;
         ["balancer", "revoked"].into_iter().for_each(|name| pki.issue(name));
         pki.revoke("revoked");

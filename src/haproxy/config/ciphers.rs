@@ -1,15 +1,9 @@
 //! TLS versions and cipher lists, as OpenSSL will take them.
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 
-use openssl::error::ErrorStack;
-use openssl::ssl::{Ssl, SslContext, SslMethod};
+use crate::model::{TlsOptions, TlsVersion, select_ciphers as select};
 
-use crate::model::{TlsOptions, TlsVersion};
-
-/// Takes out the ciphers that encrypt nothing, or that need something other than an RSA or ECDSA certificate.
-const USABLE: &str = "!eNULL:!aNULL:!aDSS:!PSK:!SRP";
 const SSL_R_INVALID_COMMAND: i32 = 280;
 
 /// Those of TLS 1.3.
@@ -97,11 +91,4 @@ fn oldest_version(ciphers: &[&str]) -> Option<TlsVersion> {
     let list = ciphers.join(":");
     select(&list).ok()?;
     Some(if select(&format!("{list}:!TLSv1.2")).is_ok() { TlsVersion::Tls10 } else { TlsVersion::Tls12 })
-}
-
-/// Fails if the list is malformed, or leaves no usable cipher for TLS 1.2 or older.
-fn select(list: &str) -> Result<(), ErrorStack> {
-    static CONTEXT: LazyLock<Result<SslContext, ErrorStack>> =
-        LazyLock::new(|| Ok(SslContext::builder(SslMethod::tls())?.build()));
-    Ssl::new(CONTEXT.as_ref().map_err(Clone::clone)?)?.set_cipher_list(&format!("{list}:{USABLE}"))
 }

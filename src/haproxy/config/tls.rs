@@ -9,6 +9,9 @@ use super::{names, quote};
 use crate::digest::sha256;
 use crate::model::{Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust, Verified, x509};
 
+/// The authorities' names go to clients as a hint, in one message. TLS has room for 64 KiB, and Java takes 32.
+const MOST_BYTES_OF_NAMES: usize = 32_000;
+
 /// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
 /// overwrites a file that the last good configuration needs.
 pub struct TlsFiles<'a> {
@@ -40,6 +43,9 @@ pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
     if let Some(authentication) = &termination.client_authentication {
         words += if authentication.required { " verify required" } else { " verify optional" };
         words += &trust_options(&authentication.trust, Verified::Clients, files);
+        if authentication.trust.size_of_names() > MOST_BYTES_OF_NAMES {
+            words += " no-ca-names";
+        }
     }
     words
 }
@@ -63,8 +69,8 @@ pub fn alpn(options: &TlsOptions) -> Option<String> {
 
 fn trust_options(trust: &Trust, verified: Verified, files: &mut TlsFiles) -> String {
     let mut words = format!(" ca-file {}", files.add("ca", &trust.anchored_pem(verified, x509::now())));
-    if let Some(crl) = &trust.crl_pem {
-        words += &format!(" crl-file {}", files.add("crl", crl));
+    if let Some(crl) = trust.sifted_crl_pem() {
+        words += &format!(" crl-file {}", files.add("crl", &crl));
     }
     words
 }

@@ -73,7 +73,14 @@ impl Converter<'_> {
         };
         let ca_pem = self.pem(&at.field(ca.0), name, certs::authorities);
         let crl_pem = crl.1.and_then(|name| self.pem(&at.field(crl.0), name, certs::revocations));
-        Some(Trust::new(ca_pem?, crl_pem))
+        let trust = Trust::new(ca_pem?, crl_pem);
+        if let Some(name) = crl.1
+            && let Some(loophole) = trust.loophole()
+        {
+            let cause = format!("{name:?}: {loophole}, so a revoked certificate could pass");
+            return self.refuse(&at.field(crl.0), cause, "give one full, current list from each authority");
+        }
+        Some(trust)
     }
 
     fn pem(&mut self, at: &Route, name: &str, check: fn(&[u8]) -> Result<String, BadCertificate>) -> Option<String> {

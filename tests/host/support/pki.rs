@@ -7,8 +7,8 @@ use std::process::Command;
 use openssl::asn1::Asn1Time;
 use openssl::hash::MessageDigest;
 use openssl::pkey::PKey;
-use openssl::x509::X509;
 use openssl::x509::extension::{BasicConstraints, SubjectAlternativeName};
+use openssl::x509::{X509, X509Name};
 use tempfile::TempDir;
 
 const CONFIG: &str = "[ca]\ndefault_ca = own\n[own]\ndatabase = index\ndefault_md = sha256\ndefault_crl_days = 30\n\
@@ -68,15 +68,37 @@ impl Pki {
 
     /// Writes `NAME.crl` from the authority `NAME`, empty and current between so many seconds from now.
     pub fn publish_list(&self, name: &str, from: i64, until: i64) {
+        self.write_list(name, name, [from, until], "", "");
+    }
+
+    /// Writes `NAME.crl`, which lists the certificates in `revoked`. `extensions` are lines of OpenSSL's configuration.
+    pub fn write_list(&self, name: &str, issuer: &str, period: [i64; 2], revoked: &str, extensions: &str) {
         fs::write(self.path("index"), "").unwrap();
-        let time = |offset| {
+        fs::write(self.path("list.cnf"), format!("{CONFIG}[list]\n{extensions}\n")).unwrap();
+        let [from, until] = period.map(|offset| {
             let instant = jiff::Timestamp::from_second(jiff::Timestamp::now().as_second() + offset).unwrap();
             instant.strftime("%Y%m%d%H%M%SZ").to_string()
+        });
+        let authority = format!("ca -config list.cnf -cert {issuer}.crt -keyfile {issuer}.key");
+        revoked.split_whitespace().for_each(|name| _ = self.openssl(&format!("{authority} -revoke {name}.crt")));
+        let dates = format!("-crl_lastupdate {from} -crl_nextupdate {until}");
+        self.replace(&format!("{name}.crl"), &self.openssl(&format!("{authority} -gencrl -crlexts list {dates}")));
+    }
+
+    /// That many roots with long names.
+    #[allow(dead_code, reason = "the unit tests do not need it")]
+    pub fn crowd(&self, count: usize) -> Vec<u8> {
+        let key = PKey::generate_ed25519().unwrap();
+        let root = |number| {
+            let (mut name, mut root) = (X509Name::builder().unwrap(), X509::builder().unwrap());
+            name.append_entry_by_text("CN", &format!("{number:064}")).unwrap();
+            let (name, [from, until]) = (name.build(), [0, 30].map(|days| Asn1Time::days_from_now(days).unwrap()));
+            root.set_subject_name(&name).and(root.set_issuer_name(&name)).and(root.set_pubkey(&key)).unwrap();
+            root.set_not_before(&from).and(root.set_not_after(&until)).unwrap();
+            root.sign(&key, MessageDigest::null()).unwrap();
+            root.build().to_pem().unwrap()
         };
-        let dates = format!("-crl_lastupdate {} -crl_nextupdate {}", time(from), time(until));
-        let list =
-            self.openssl(&format!("ca -config openssl.cnf -cert {name}.crt -keyfile {name}.key -gencrl {dates}"));
-        self.replace(&format!("{name}.crl"), &list);
+        (0..count).flat_map(root).collect()
     }
 
     /// In one step.

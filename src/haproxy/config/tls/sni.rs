@@ -19,7 +19,7 @@ pub fn lines(termination: &Termination, now: i64) -> Vec<(&Identity, String)> {
     if all.len() == 1 {
         return vec![(all[0], String::new())];
     }
-    let chosen = choose(&all, now);
+    let chosen = choose(termination, &all, now);
     let key = |place: usize| all[place].credential().key;
     let mut names = vec![Vec::new(); all.len()];
     let mut exceptions = BTreeMap::<(usize, ServerName), Vec<String>>::new();
@@ -63,16 +63,17 @@ fn one_line(filters: impl Iterator<Item = String>) -> String {
 }
 
 /// For each name, the place in `all` of the best certificate, and of the one for clients that cannot use its ECDSA key.
-fn choose<'a>(all: &[&'a Identity], now: i64) -> BTreeMap<&'a ServerName, Vec<usize>> {
+fn choose<'a>(termination: &Termination, all: &[&'a Identity], now: i64) -> BTreeMap<&'a ServerName, Vec<usize>> {
     let mut holders = BTreeMap::<&ServerName, Vec<usize>>::new();
     for (place, identity) in all.iter().enumerate() {
         identity.credential().names.iter().for_each(|name| holders.entry(name).or_default().push(place));
     }
-    let validity: Vec<_> = all.iter().map(|identity| identity.credential().validity(now)).collect();
+    let fitness: Vec<_> =
+        all.iter().map(|it| (termination.mismatch(it).is_some(), it.credential().validity(now))).collect();
     let rank = |&(is_wildcard, place): &(bool, usize)| {
         let (it, chain) = (all[place].credential(), &all[place].chain_pem);
         let (latest, highest) = (Reverse((it.period.until, it.period.from)), Reverse((it.serial.len(), &it.serial)));
-        (validity[place], is_wildcard, it.key, latest, place != 0, highest, Reverse(chain.len()), chain)
+        (fitness[place], is_wildcard, it.key, latest, place != 0, highest, Reverse(chain.len()), chain)
     };
     let best_for = |name: &ServerName, exact: &[usize]| {
         let wild = name.wildcard().and_then(|wildcard| holders.get(&wildcard)).into_iter().flatten();
