@@ -3,11 +3,10 @@
 use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto, socket_with};
@@ -18,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::tally::CheckResult::{self, Failed, Passed};
 use super::tally::Tally;
 use crate::model::{Check, HttpCheck, HttpVersion, Monitor};
-use crate::net::{Namespace, sysctl};
+use crate::net::{Namespace, RollCall, sysctl};
 
 const LONGEST_STATUS_LINE: usize = 512;
 
@@ -67,6 +66,7 @@ pub async fn run(subject: &Subject, monitor: &Monitor, so_far: &Tally) -> Result
             timeout(patience, ping(&socket, endpoint)).await
         }
         Check::UdpConnect => {
+            let roll_call = namespace.run(move || RollCall::begin(endpoint.ip())).await?;
             let socket = subject.datagrams(open_for_udp).await?;
             // A member that is out has no clients to show that its own port is still closed.
             let also = Some(subject.service).filter(|it| *it != endpoint && so_far.health.down && !so_far.is_joining);
@@ -74,7 +74,7 @@ pub async fn run(subject: &Subject, monitor: &Monitor, so_far: &Tally) -> Result
                 biased;
                 finished = udp(&socket, endpoint, also) => Ok(finished),
                 is_refusing = subject.sit_out_silence(so_far.health.down, patience) => {
-                    Ok(Ok(judge_silence(&socket, is_refusing?)?))
+                    Ok(Ok(subject.judge_silence(roll_call, is_refusing?).await?))
                 }
             }
         }
@@ -118,6 +118,18 @@ impl Subject {
         }
         sleep_until(began + patience).await;
         Ok(false)
+    }
+
+    /// A UDP service need not answer what it does not understand, but its host must be there. No error need say that
+    /// it is not: clients' packets push the check's own out of the queue that waits for the host's MAC.
+    async fn judge_silence(&self, roll_call: RollCall, is_refusing: bool) -> Result<CheckResult> {
+        Ok(if is_refusing {
+            Failed("refuses other datagrams".into())
+        } else if self.namespace.run(move || roll_call.is_unanswered()).await? {
+            Failed("no answer to address resolution".into())
+        } else {
+            Passed("not refused".into())
+        })
     }
 
     async fn is_refusing(&self, lately: Duration) -> Result<bool> {
@@ -181,25 +193,6 @@ async fn udp(socket: &UdpSocket, endpoint: SocketAddr, also: Option<SocketAddr>)
     }
     socket.recv(&mut [0]).await?;
     Ok(Passed("answered".into()))
-}
-
-/// A UDP service need not answer what it does not understand.
-fn judge_silence(socket: &UdpSocket, is_refusing: bool) -> nix::Result<CheckResult> {
-    Ok(if is_refusing {
-        Failed("refuses other datagrams".into())
-    } else if has_unsent_bytes(socket)? {
-        Failed("no answer to address resolution".into())
-    } else {
-        Passed("not refused".into())
-    })
-}
-
-/// A datagram to a dead neighbour waits for its MAC for longer than most checks last, and would pass as not refused.
-fn has_unsent_bytes(socket: &UdpSocket) -> nix::Result<bool> {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: this request, SIOCOUTQ on a socket, writes one int, and `bytes` outlives the call.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) })?;
-    Ok(bytes > 0)
 }
 
 async fn http(socket: TcpSocket, endpoint: SocketAddr, check: &HttpCheck) -> io::Result<CheckResult> {

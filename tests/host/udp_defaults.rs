@@ -243,6 +243,39 @@ fn the_kernels_own_ration_of_errors_hides_no_closed_port_and_no_host_behind_a_ro
     });
 }
 
+#[test]
+fn a_host_that_is_gone_is_found_idle_or_loaded_and_a_silent_one_that_filters_pings_stays() {
+    isolated(|host| {
+        let quiet = Machine::new("quiet", "br-lb", &["192.0.2.21/24", "2001:db8::23/64"]);
+        let gone = Machine::new("gone", "br-lb", &["192.0.2.22/24", "2001:db8::24/64"]);
+        let _silent = [&quiet, &gone].map(|machine| machine.run(|| UdpSocket::bind("[::]:5353")).unwrap());
+        quiet.sh("cd /proc/sys/net; echo 1 | tee ipv4/icmp_echo_ignore_all ipv6/icmp/echo_ignore_all");
+        let agent = Agent::start("");
+        agent.apply("dns", &monitored(OFTEN, &[A, B, C, D]));
+        // Left to itself, the kernel would never doubt a neighbour within this test.
+        Machine::existing("qlbaas-dns")
+            .sh("echo 3600000 | tee /proc/sys/net/ipv[46]/neigh/ns-*/base_reachable_time_ms");
+        wait_for_eq("the members", || statuses(&agent), ["ONLINE"; 4]);
+        let vanish = || {
+            gone.sh("ip link set eth0 arp off; nft 'add table inet t
+                     add chain inet t c { type filter hook input priority 0; policy drop; }'");
+            agent.wait_for_members_down("dns", &["b", "d"]);
+        };
+        vanish();
+        gone.sh("ip link set eth0 arp on; nft flush ruleset");
+        agent.wait_for_members_down("dns", &[]);
+
+        let client = Client::new(host);
+        let flows = [VIP, VIP, VIP6, VIP6].map(|vip| client.flow(vip));
+        let send = || {
+            flows.iter().cycle().take(40).for_each(|flow| drop(flow.0.send(&[0; 1200])));
+            std::thread::sleep(Duration::from_millis(5));
+        };
+        during(send, vanish);
+        assert_eq!(agent.log().matches(" is down").count(), 4, "{}", agent.log());
+    });
+}
+
 /// A "port unreachable" about an IPv4 datagram between these ends.
 fn port_unreachable(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
     let octets = |end: SocketAddr| match end.ip() {
