@@ -1,9 +1,10 @@
 //! UDP under load, and members that only the agent checks.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -374,6 +375,69 @@ fn a_dns_server_answers_more_flows_than_there_are_ports_and_slow_flows_are_kept(
         let status =
             agent.wait_for_status("dns", "to count the flows", |it| statistic(it, "total_connections") > 80_000);
         assert_eq!(statistic(&status, "request_errors"), 0);
+    });
+}
+
+#[test]
+fn slow_answers_reach_their_own_clients_through_a_busy_listener() {
+    isolated(|host| {
+        let (_a, agent) = (host.udp_member("a", "192.0.2.21:5353"), Agent::start(""));
+        host.servers.add_address("192.0.2.22/24");
+        let slow = host.servers.run(|| UdpSocket::bind("192.0.2.22:5353")).unwrap();
+        slow.set_read_timeout(Some(PATIENCE)).unwrap();
+        let chain = "type nat hook prerouting priority 0; udp length 12 dnat to 192.0.2.22;";
+        host.servers.sh(&format!("nft 'add table ip t; add chain ip t c {{ {chain} }}'"));
+        agent.apply("dns", &file("", ROUND_ROBIN, &[A]));
+        // However slow the machine, the listener is as busy as can be.
+        Machine::existing("qlbaas-dns").sh("for set in $(nft list sets | grep -o 'busy_[0-9]*'); do
+                                                nft add element inet lbaas $set { 53 }; done");
+
+        let flood = |ports| assert_eq!(one_packet_flows(host, "192.0.2.100", ports, b"who", PATIENCE), 500);
+        flood(1000..1500);
+        let client = Client::new(host);
+        let ask = |number: u32| {
+            let flow = client.flow(VIP);
+            flow.0.send(&number.to_be_bytes()).unwrap();
+            let mut query = [0; 4];
+            let (_, sender) = slow.recv_from(&mut query).unwrap();
+            (flow, query, sender)
+        };
+        let due = Instant::now() + Duration::from_millis(4500);
+        let asked: Vec<_> = (0..20).map(ask).collect();
+        let blocks: BTreeSet<_> = asked.iter().map(|(_, _, sender)| sender.port() / 128).collect();
+        assert_eq!(blocks.len(), 20, "the ports do not fill evenly");
+        let mut firsts = (21_000..65_000).step_by(500).cycle();
+        let others = || firsts.next().into_iter().for_each(|first| flood(first..first + 500));
+        during(others, || {
+            // This is the member's slowness, and no wait of the test's.
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            asked.iter().for_each(|(_, query, sender)| drop(slow.send_to(query, sender)));
+        });
+        for (flow, query, _) in &asked {
+            let mut answer = [0; 4];
+            flow.0.recv(&mut answer).unwrap();
+            assert_eq!(answer, *query);
+        }
+    });
+}
+
+#[test]
+fn an_answer_that_finds_no_flow_is_counted_and_holds_no_port() {
+    isolated(|host| {
+        let machine = Machine::new("slow", "br-lb", &["192.0.2.21/24", "2001:db8::23/64"]);
+        let member = machine.run(|| UdpSocket::bind("[::]:5353")).unwrap();
+        member.set_read_timeout(Some(PATIENCE)).unwrap();
+        let (client, agent) = (Client::new(host), Agent::start(""));
+        agent.apply("dns", &file("", ROUND_ROBIN, &[A, C]));
+        let senders = [VIP, VIP6].map(|vip| {
+            client.flow(vip).0.send(b"who").unwrap();
+            member.recv_from(&mut [0; 8]).unwrap().1
+        });
+        let namespace = Machine::existing("qlbaas-dns");
+        namespace.sh("conntrack -F");
+        senders.iter().for_each(|sender| drop(member.send_to(b"late", sender)));
+        wait_for_eq("the errors", || statistic(&agent.status("dns"), "request_errors"), 2);
+        assert_eq!(namespace.sh("conntrack -L -p udp -f ipv4; conntrack -L -p udp -f ipv6"), "");
     });
 }
 

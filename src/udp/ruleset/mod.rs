@@ -10,6 +10,7 @@
 mod draw;
 mod json;
 mod lifetime;
+mod ports;
 #[cfg(test)]
 mod tests;
 mod witness;
@@ -95,14 +96,13 @@ impl Ruleset {
         let (arrivals, passages) = (ruleset.chain("listeners", arrivals), ruleset.chain("passages", passages));
 
         let witness = ruleset.witness(services);
+        let ports = ruleset.source_ports(services);
 
         let is_translated = || json!({ "match": { "op": "in", "left": ct("status"), "right": "dnat" } });
         let untracked_tcp = || vec![is(meta("l4proto"), "tcp"), json!({ "notrack": null })];
         let no_redirect = |protocol, kind| vec![is(payload(protocol, "type"), kind), json!({ "drop": null })];
         let sent = vec![untracked_tcp(), no_redirect("icmp", "redirect"), no_redirect("icmpv6", "nd-redirect")];
-        // Left to itself, the kernel gives clients with low ports, as those of NTP have, only a few hundred.
-        let any_port = json!({ "masquerade": { "flags": "fully-random", "port": { "range": [1024, 65535] } } });
-        let masquerade = vec![is_translated(), is(meta("l4proto"), "udp"), any_port];
+        let masquerade = ports.into_iter().map(|rule| [vec![is_translated()], rule].concat()).collect();
         let returned = vec![vec![is(ct("direction"), "reply"), jump(&witness)], vec![is_translated(), goto(&replies)]];
         let hook = |name, kind, hook, priority, rules| {
             let policy = if hook == "forward" { "drop" } else { "accept" };
@@ -116,8 +116,9 @@ impl Ruleset {
             hook("mark_replies", "filter", "prerouting", -150, returned),
             hook("balance", "nat", "prerouting", -100, vec![vec![goto(&arrivals)]]),
             hook("forward", "filter", "forward", 0, vec![vec![is_translated(), jump(&passages)]]),
+            hook("late", "filter", "input", 0, ports::late_answers(services)),
             // Members answer to us, whatever their own routes say.
-            hook("hide_client", "nat", "postrouting", 100, vec![masquerade]),
+            hook("hide_client", "nat", "postrouting", 100, masquerade),
         ];
         ruleset
     }
