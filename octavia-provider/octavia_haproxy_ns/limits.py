@@ -173,6 +173,11 @@ def rule(fields: Json) -> None:
     if fields["type"] == "SSL_VERIFY_RESULT":
         number = re.fullmatch("[0-9]{1,9}", fields["value"])
         _require(number, "value must be OpenSSL's result as a number; 0 is success")
+    if fields["type"] == "HOST_NAME" or (fields["type"] == "HEADER" and str(fields.get("key")).lower() == "host"):
+        labels = fields["value"].split(".")
+        partial = {"REGEX": fields["value"], "STARTS_WITH": labels[-1], "CONTAINS": labels[0] + labels[-1]}
+        reason = "value cannot match, as clients send such a name in its xn-- form; write that"
+        _require(partial.get(fields["compare_type"], "").isascii(), reason)
 
 
 def pool(fields: Json) -> None:

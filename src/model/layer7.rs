@@ -62,6 +62,11 @@ impl RuleType {
 }
 
 impl Rule {
+    pub fn is_on_host(&self) -> bool {
+        let names_host = self.key.as_deref().is_some_and(|key| key.eq_ignore_ascii_case("host"));
+        self.kind == RuleType::HostName || self.kind == RuleType::Header && names_host
+    }
+
     pub(super) fn check(&self, judge: &mut Judge) {
         use RuleType::*;
         let kind = self.kind;

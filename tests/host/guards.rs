@@ -14,6 +14,11 @@ const API: &str = "192.0.2.22:8000";
 on_each_haproxy!(
     no_spelling_of_a_barred_path_reaches_it_on_a_real_server,
     a_path_is_judged_in_every_reading_and_forwarded_as_sent,
+    a_broad_policy_counts_as_the_default_pool_does,
+    a_reject_ignores_letter_case_and_a_final_slash,
+    a_file_server_gives_out_no_barred_file,
+    an_allow_list_admits_the_escaped_slashes_that_it_can_vouch_for,
+    the_first_of_many_policies_wins,
     a_host_is_judged_in_every_spelling,
     headers_and_cookies_are_judged_as_members_read_them,
     a_regular_expression_that_gives_up_lets_nothing_through,
@@ -65,8 +70,13 @@ type Case<'a> = (Vec<Value>, &'a [(&'a str, &'a [&'a str])]);
 fn check(host: &Host, haproxy: &str, cases: &[Case]) -> (Agent, [Member; 2]) {
     let listeners: Vec<_> = cases.iter().map(|(policies, _)| json!({"l7policies": policies})).collect();
     let running = serve(host, haproxy, &listeners);
+    assert_outcomes(host, cases, 80);
+    running
+}
+
+fn assert_outcomes(host: &Host, cases: &[Case], first_port: u16) {
     let mut wrong = Vec::new();
-    for ((_, outcomes), port) in cases.iter().zip(80..) {
+    for ((_, outcomes), port) in cases.iter().zip(first_port..) {
         for (expected, request) in outcomes.iter().flat_map(|(it, all)| all.iter().map(move |each| (*it, each))) {
             let lines: Vec<_> = request.lines().collect();
             let (target, headers) = (lines[0], &lines[1..]);
@@ -84,7 +94,6 @@ fn check(host: &Host, haproxy: &str, cases: &[Case]) -> (Agent, [Member; 2]) {
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-    running
 }
 
 fn no_spelling_of_a_barred_path_reaches_it_on_a_real_server(host: &Host, haproxy: &str) {
@@ -113,7 +122,8 @@ fn no_spelling_of_a_barred_path_reaches_it_on_a_real_server(host: &Host, haproxy
     agent.apply("lb", &balancer(json!({"listeners": listeners, "pools": pools})));
 
     let starts = ["/", "//", "/./", "/%2f", "/%2e/", "/public/../", "/public/%2E%2e/", "/public/..%2F", "/public//../"];
-    let middles = ["admin/", "%61dmin/", "ADMIN/", "admin//", "admin%2F", "admin/./", r"admin\", "admin;a/"];
+    let middles =
+        ["admin/", "%61dmin/", "ADM%C4%B0N/", "ADMIN/", "admin//", "admin%2F", "admin/./", r"admin\", "admin;a/"];
     let ends = ["keys", "key%73", "keys?/public/", "keys#", "keys.", "keys%20", "keys/.", "keys/a/..", "keys%00"];
     let spellings = starts.iter().flat_map(|a| middles.iter().flat_map(move |b| ends.map(|c| format!("{a}{b}{c}"))));
     let spellings: Vec<_> = spellings.chain(["http://a/admin/keys".to_owned()]).collect();
@@ -187,6 +197,148 @@ fn a_path_is_judged_in_every_reading_and_forwarded_as_sent(host: &Host, haproxy:
     wait_for_eq("what passes without a default pool", outcomes, ["api", "400", "503"]);
 }
 
+fn a_broad_policy_counts_as_the_default_pool_does(host: &Host, haproxy: &str) {
+    let path = |comparison, value| rule("PATH", comparison, value);
+    let issues = path("REGEX", "^/api/v4/projects/[^/]+/issues");
+    let narrow = [issues.clone(), rule("FILE_TYPE", "EQUAL_TO", "jsp"), path("STARTS_WITH", "/v2/")];
+    let before = |broad: &[Value]| {
+        let broad = broad.iter().map(|it| to_pool("web", it.clone()));
+        narrow.iter().map(|it| to_pool("api", it.clone())).chain(broad).collect::<Vec<_>>()
+    };
+    let escaped = "/api/v4/projects/a%2Fb/issues\nHost: a";
+    #[rustfmt::skip]
+    let anywhere: &[(&str, &[&str])] = &[
+        ("api", &[escaped, "/x.jsp;jsessionid=1\nHost: a", "//v2/a\nHost: a"]),
+        ("web", &["/a//b;c\nHost: a"]),
+        ("400", &["/admin;.jsp\nHost: a", "/v2/../admin\nHost: a", "//admin/v2/a\nHost: a"]),
+    ];
+    #[rustfmt::skip]
+    let cases: &[Case] = &[
+        (before(&[path("STARTS_WITH", "/")]), anywhere),
+        (before(&[path("REGEX", "^/.*$")]), anywhere),
+        (before(&[rule("HOST_NAME", "EQUAL_TO", "a")]), anywhere),
+        (before(&[path("STARTS_WITH", "/api/")]), &[
+            ("api", &[escaped, "/api/x.jsp;jsessionid=1"]), ("400", &["/api/a;.jsp"]),
+        ]),
+    ];
+    let (agent, _members) = check(host, haproxy, cases);
+
+    // The same, where the broad policy's pool is not the default pool, and where there is none.
+    let pools = [("web", WEB), ("api", API), ("other", WEB)].map(|(name, at)| pool(name, "HTTP", &[at], json!({})));
+    for (default_pool, first_port) in [(json!("other"), 90), (Value::Null, 100)] {
+        let listeners = cases.iter().zip(first_port..).map(|((policies, _), port)| {
+            json!({"protocol": "HTTP", "protocol_port": port, "default_pool": default_pool, "l7policies": policies})
+        });
+        agent.apply("lb", &balancer(json!({"listeners": listeners.collect::<Vec<_>>(), "pools": pools})));
+        assert_outcomes(host, cases, first_port);
+        assert_eq!(host.client.get(&vip(first_port + 3), "//v2/api/a").status, 400, "two pools could have it");
+    }
+}
+
+fn a_reject_ignores_letter_case_and_a_final_slash(host: &Host, haproxy: &str) {
+    let path = |comparison, value| reject(rule("PATH", comparison, value));
+    #[rustfmt::skip]
+    let cases: &[Case] = &[
+        (vec![path("EQUAL_TO", "/secret.txt"), path("EQUAL_TO", "/dir/"), path("REGEX", r"^/a\.key$"),
+              reject(rule("FILE_TYPE", "EQUAL_TO", "sql")), reject(rule("FILE_TYPE", "STARTS_WITH", "php"))], &[
+            ("403", &["/secret.txt%2F", "/secret.txt/", "/secret.txt//", "/db.sql%2f", "/db.sql%2f.%2f", "/dir",
+                      "/A.key%2f", "/a.php5/"]),
+            ("web", &["/", "/secret.txt/a", "/mysql/", "/dir/a"]),
+        ]),
+        (vec![path("STARTS_WITH", "/admin/"), path("EQUAL_TO", "/keys"), path("STARTS_WITH", "/café"),
+              path("EQUAL_TO", "/Äİ"), path("REGEX", "^/men%C3%BC"), path("REGEX", r"^/private\P{L}")], &[
+            ("403", &["/adm%C4%B0n/", "/%E2%84%AAey%C5%BF", "/CAF%C3%89", "//CAF%C3%89", "/%C3%A4i", "/%C3%84%C4%B0",
+                      "/MEN%c3%bc", "/MEN%c3%9c", "/PR%C4%B0VATE/"]),
+            ("web", &["/cafe", "/menu", "/%C4%B0stanbul", "/privateer"]),
+        ]),
+        (vec![path("REGEX", "^/(?!public/$)")], &[("web", &["/public/"]), ("403", &["/public"])]),
+    ];
+    check(host, haproxy, cases);
+}
+
+fn a_file_server_gives_out_no_barred_file(host: &Host, haproxy: &str) {
+    let agent = Agent::start(haproxy);
+    let root = std::path::Path::new(SCRATCH).join("site");
+    fs::create_dir_all(root.join("public/private")).unwrap();
+    for file in ["secret.txt", "db.sql", "public/a", "public/private/a"] {
+        fs::write(root.join(file), file).unwrap();
+    }
+    let arguments = ["-m", "http.server", "-b", "192.0.2.21", "-d", root.to_str().unwrap(), "8000"];
+    let _server = Server::start(&host.servers, WEB, "python3", &arguments);
+    let guards = [
+        (rule("PATH", "EQUAL_TO", "/secret.txt"), "/secret.txt%2F"),
+        (rule("FILE_TYPE", "EQUAL_TO", "sql"), "/db.sql%2f"),
+        (rule("PATH", "REGEX", r"\.sql$"), "/db.sql%2f.%2f"),
+        (not(rule("PATH", "REGEX", "^/public/[^/]+$")), "/public/private%2Fa"),
+    ];
+    let policies = guards.iter().map(|(guard, _)| json!({"l7policies": [reject(guard.clone())]}));
+    let listeners: Vec<_> = policies.zip(80..).map(|(more, port)| listener("HTTP", port, "web", more)).collect();
+    agent.apply("lb", &balancer(json!({"listeners": listeners, "pools": [pool("web", "HTTP", &[WEB], json!({}))]})));
+    for ((guard, path), port) in guards.iter().zip(80..) {
+        let status = |address: &str, path| host.client.get(address, path).status;
+        let found = [status(WEB, *path), status(&vip(port), *path), status(&vip(port), "/public/a")];
+        assert_eq!(found, [200, 403, 200], "{path} and {guard}");
+    }
+}
+
+fn an_allow_list_admits_the_escaped_slashes_that_it_can_vouch_for(host: &Host, haproxy: &str) {
+    let unless = |pattern| vec![reject(not(rule("PATH", "REGEX", pattern)))];
+    let named: &[&str] = &["/projects/a%2Fb/issues", "/projects/a%2fb/issues"];
+    let outcomes: &[(&str, &[&str])] = &[
+        ("web", named),
+        ("403", &["/projects%2Fa/b/issues", "/projects/a%2Fb/keys", "/projects/a/b%2Fissues"]),
+        ("400", &["/projects/..%2Fadmin/issues", "/projects/a%01b/issues"]),
+    ];
+    let cases: &[Case] = &[
+        (unless("^/projects/.+/issues$"), outcomes),
+        (unless(r"^/projects/[-\w/]+/issues$"), outcomes),
+        (unless(r"^/projects/[\w%/]+/issues$"), outcomes),
+        (unless(r"^/projects/\w+(%2[fF]\w+)?/issues$"), outcomes),
+        (unless(r"^/\w+%2F\w+$"), &[("web", &["/a%2Fb"]), ("403", &["/a/b", "/a%2Fb%2Fc"])]),
+        (unless("^/projects/[^/]+/issues$"), &[("403", &["/projects/a%2Fkeys/issues", "/projects/a/issues/"])]),
+    ];
+    check(host, haproxy, cases);
+}
+
+fn the_first_of_many_policies_wins(host: &Host, haproxy: &str) {
+    let act = |number: usize, rules: Value| {
+        let policy = [to_pool("api", Value::Null), reject(Value::Null), to_pool("web", Value::Null)];
+        let mut policy = policy[number % 3].clone();
+        policy["rules"] = rules;
+        policy
+    };
+    let each = |rules: &dyn Fn(usize) -> Value| (0..200).rev().map(|it| act(it, rules(it))).collect::<Vec<_>>();
+    let path = |comparison, value: &str| rule("PATH", comparison, value);
+    let name = |value: &str| rule("HOST_NAME", "EQUAL_TO", value);
+    let in_order = |rules: &[(usize, Value)]| rules.iter().map(|(it, rule)| act(*it, json!([rule]))).collect();
+    let numbered: &[(&str, &[&str])] = &[
+        ("api", &["/0", "/3/", "/12/", "/198/", "/120/a%2Fb", "//99/"]),
+        ("403", &["/1/", "/19/", "/199/", "/%31/"]),
+        ("web", &["/2/", "/11/", "/197/", "/a"]),
+    ];
+    let long = "a".repeat(7000);
+    let [matched, unknown] = ["/b", "/c"].map(|end| format!("/{long}{end}"));
+    #[rustfmt::skip]
+    let cases: &[Case] = &[
+        (each(&|it| json!([path("STARTS_WITH", &format!("/{it}"))])), numbered),
+        (each(&|it| json!([path("REGEX", &format!("^/{it}(/.*)?"))])), numbered),
+        (each(&|it| json!([name(&format!("h{}", it / 10)), path("EQUAL_TO", &format!("/{}", it % 10))])), &[
+            ("api", &["/3\nHost: h0", "/8\nHost: H19"]), ("403", &["/9\nHost: h19"]), ("web", &["/3\nHost: h20"]),
+        ]),
+        // The last policy of each is like the first, and must not get ahead of the one between.
+        (in_order(&[(0, path("STARTS_WITH", "/a")), (1, path("STARTS_WITH", "/k")), (0, path("STARTS_WITH", "/K"))]),
+         &[("403", &["/K"])]),
+        (in_order(&[(0, path("REGEX", "^/a")), (1, path("REGEX", "^/b[(]|/c")), (0, path("REGEX", "^/c"))]),
+         &[("403", &["/c"])]),
+        (in_order(&[(0, path("REGEX", "^/a")), (1, path("REGEX", "^/bc?d")), (0, path("REGEX", "^/bd"))]),
+         &[("403", &["/bd"])]),
+        (in_order(&[(0, name("a")), (1, name("B.")), (0, name("b"))]), &[("403", &["/\nHost: b"])]),
+        (in_order(&[(1, path("REGEX", "^/a+/b")), (1, path("REGEX", "^/(?:a|b|cd?)*/z"))]),
+         &[("403", &[&matched, "/A/B"]), ("400", &[&unknown])]),
+    ];
+    check(host, haproxy, cases);
+}
+
 fn a_host_is_judged_in_every_spelling(host: &Host, haproxy: &str) {
     let name = |comparison, value| rule("HOST_NAME", comparison, value);
     #[rustfmt::skip]
@@ -210,6 +362,12 @@ fn a_host_is_judged_in_every_spelling(host: &Host, haproxy: &str) {
                       "/\nHost: D.example."]),
             ("web", &["/\nHost: b.example"]),
         ]),
+        (vec![reject(name("REGEX", r"^admin\.example\.$")), reject(name("EQUAL_TO", "[2001:db8::10]")),
+              reject(name("EQUAL_TO", "[2001:0db8::0:11]:8"))], &[
+            ("403", &["/\nHost: admin.example", "/\nHost: admin.example.", "/\nHost: [2001:db8:0::10]",
+                      "/\nHost: [2001:DB8::0.0.0.16]:80", "/\nHost: [2001:db8::11]:8"]),
+            ("web", &["/\nHost: [2001:db8::11]", "/\nHost: admin.exampl"]),
+        ]),
     ];
     let (_agent, [web, _api]) = check(host, haproxy, cases);
 
@@ -224,6 +382,7 @@ fn a_host_is_judged_in_every_spelling(host: &Host, haproxy: &str) {
 }
 
 fn headers_and_cookies_are_judged_as_members_read_them(host: &Host, haproxy: &str) {
+    let escapes = format!("/\nCookie: role=\"{}\\141\"", r"a\\".repeat(4000));
     let padded = format!("/\nCookie: role={}%61dmin", "%".repeat(12_000));
     #[rustfmt::skip]
     let cases: &[Case] = &[
@@ -234,7 +393,20 @@ fn headers_and_cookies_are_judged_as_members_read_them(host: &Host, haproxy: &st
         ]),
         (vec![reject(not(rule("HEADER X-Role", "STARTS_WITH", "user.")))], &[
             ("403", &["/", "/\nX-Role: admin\nX-Role: user.a", "/\nX-Role: user.a\nX-Role: users\nX-Role: user.a"]),
-            ("web", &["/\nX-Role: user.a", "/\nX-Role: user.a\nX-Role: user.b", "/\nX-Role: a, user.a"]),
+            ("web", &["/\nX-Role: user.a", "/\nX-Role: user.a\nX-Role: user.b", "/\nX-Role: user.a (b, c)"]),
+            ("403", &["/\nX-Role: a, user.a"]),
+        ]),
+        (vec![reject(not(rule("HEADER X-Role", "EQUAL_TO", "user")))], &[
+            ("403", &["/\nX-Role: admin,user", "/\nX-Role: user, admin"]), ("web", &["/\nX-Role: user, user"]),
+        ]),
+        (vec![reject(not(rule("HEADER Accept-Encoding", "EQUAL_TO", "gzip")))], &[
+            ("web", &["/\nAccept-Encoding: br, gzip"]), ("403", &["/\nAccept-Encoding: br"]),
+        ]),
+        (vec![reject(rule("COOKIE role", "EQUAL_TO", "admin")), reject(rule("COOKIE ROLE", "EQUAL_TO", "a"))], &[
+            ("400", &["/\nCookie: Role=admin", "/\nCookie: role=\"\\141dmin\"", "/\nCookie: a=b role=admin",
+                      &escapes]),
+            ("403", &["/\nCookie: role=a; role=%61dmin; role=b", "/\nCookie: role=a; role=\"admin\"; role=b"]),
+            ("web", &["/\nCookie: ROLE=b; role=\"a\\054\\\"b\"; c=\"\\141\"; myRole=admin"]),
         ]),
         (vec![reject(rule("COOKIE role", "EQUAL_TO", "admin"))], &[
             ("403", &["/\nCookie: role=user; role=admin", "/\nCookie: role=admin\nCookie: role=user",
@@ -248,6 +420,7 @@ fn headers_and_cookies_are_judged_as_members_read_them(host: &Host, haproxy: &st
             ("403", &["/", "/\nCookie: role=user; role=admin", "/\nCookie: role=admin; role=user",
                       "/\nCookie: role=user,admin",
                       "/\nCookie: role=user; a=\"; role=admin"]),
+            ("400", &["/\nCookie: ROLE=admin; role=user"]),
             ("web", &["/\nCookie: role=user", "/\nCookie: role=user; a=%20; role=guest"]),
         ]),
     ];

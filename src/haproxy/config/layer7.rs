@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::batches::{self, Batch};
 use super::names::Routes;
 use super::quote;
 use super::readings::{self, Reading};
@@ -18,12 +19,14 @@ pub struct Layer7View<'a> {
     policies: Vec<PolicyView<'a>>,
     needs: Needs,
     header_aliases: Vec<String>,
+    cookie_aliases: Vec<String>,
     /// Of the path. Empty if no rule looks at it.
     readings: Vec<Reading>,
     /// A redirect has no host of its own, and must not get one from the path.
     redirects_to_own_path: bool,
 }
 
+/// A batch of policies.
 #[derive(Default, Serialize)]
 struct PolicyView<'a> {
     number: usize,
@@ -37,6 +40,8 @@ struct PolicyView<'a> {
     action: String,
     /// Only on the first policy that leads there.
     backend: Option<&'a str>,
+    /// The number of its pool, if it is broad enough to count as the default pool does.
+    fallback: Option<usize>,
 }
 
 impl<'a> Layer7View<'a> {
@@ -46,10 +51,13 @@ impl<'a> Layer7View<'a> {
         let mut numbers: BTreeMap<_, _> = listener.default_pool.iter().map(|pool| (pool, 0)).collect();
         let enabled = listener.policies.iter().filter(|policy| policy.admin_state_up);
         // As in Octavia, a policy is passed over when it has no enabled rule or its pool is disabled.
-        for (policy, number) in enabled.zip(1..).filter(|(it, _)| it.rules.iter().any(|rule| rule.admin_state_up)) {
+        let has_rules = |policy: &Policy| policy.rules.iter().any(|rule| rule.admin_state_up);
+        for batch in batches::gather(enabled.zip(1..).filter(|(policy, _)| has_rules(policy))) {
+            let number = batch.number;
             let redirect =
                 |kind, target, code| format!("redirect {kind} {} code {code}", quote::literal_format(target));
-            let (action, backend) = match &policy.action {
+            let mut fallback = None;
+            let (action, backend) = match batch.action {
                 Action::Reject => ("deny".to_owned(), None),
                 Action::RedirectToUrl { url, code } => (redirect("location", url, code), None),
                 // The path brings its own slash.
@@ -63,30 +71,42 @@ impl<'a> Layer7View<'a> {
                 Action::RedirectToPool(pool) => {
                     let Some(&backend) = routes.get(&(&listener.id, pool)) else { continue };
                     let noted = *numbers.entry(pool).or_insert(number);
+                    fallback = batch.is_broad().then_some(noted);
                     (format!("set-var(txn.policy) int({noted})"), (noted == number).then_some(backend))
                 }
             };
-            policies.push(PolicyView { action, backend, ..conditions(listener, policy, number, &mut needs) });
+            policies.push(PolicyView { action, backend, fallback, ..conditions(listener, &batch, &mut needs) });
         }
         let readings = if needs.path { readings::all(needs.parameters) } else { Vec::new() };
-        Layer7View { policies, header_aliases: needs.header_aliases(), needs, readings, redirects_to_own_path }
+        let (header_aliases, cookie_aliases) = (needs.header_aliases(), needs.cookie_aliases());
+        Layer7View { policies, header_aliases, cookie_aliases, needs, readings, redirects_to_own_path }
     }
 }
 
-/// All of a policy's view but its action.
-fn conditions<'a>(listener: &Listener, policy: &Policy, number: usize, needs: &mut Needs) -> PolicyView<'a> {
+/// All of a batch's view but its action.
+fn conditions<'a>(listener: &Listener, batch: &Batch, needs: &mut Needs) -> PolicyView<'a> {
+    let number = batch.number;
     let mut view = PolicyView { number, ..PolicyView::default() };
     let gave_up_name = format!("policy{number}.gave_up");
-    let (mut sure, mut unsure) = (Vec::new(), Vec::new());
-    for (rule, position) in policy.rules.iter().filter(|rule| rule.admin_state_up).zip(1..) {
+    let (mut sure, mut unsure, mut doubt) = (Vec::new(), Vec::new(), Vec::new());
+    for (rules, position) in batch.rules().zip(1..) {
         let name = format!("policy{number}.rule{position}");
-        let Tests { matches, gave_up, dissents, is_repeated } =
-            needs.tests(rule, policy.action == Action::Reject, listener.port.get());
+        let tests = rules.iter().map(|rule| needs.tests(rule, *batch.action == Action::Reject, listener.port.get()));
+        let Tests { matches, starts, gave_up, dissents, is_repeated } = tests.reduce(Tests::or).unwrap_or_default();
         let mut declare =
             |name: &str, tests: &[String]| view.acls.extend(tests.iter().map(|it| format!("{name} {it}")));
-        declare(&name, &matches);
+        declare(&name, &matches.lines());
         declare(&gave_up_name, &gave_up);
-        let term = if !rule.invert {
+        if rules.len() > 1 {
+            // If one pattern matches, it makes no difference what another would have done.
+            doubt.push(format!("!{name}"));
+            if let Some(starts) = starts {
+                let start = format!("{name}.start");
+                declare(&start, &starts.lines());
+                sure.push(start);
+            }
+        }
+        let term = if !rules[0].invert {
             name
         } else if dissents.is_empty() {
             format!("!{name}")
@@ -100,7 +120,8 @@ fn conditions<'a>(listener: &Listener, policy: &Policy, number: usize, needs: &m
         };
         if gave_up.is_empty() { &mut sure } else { &mut unsure }.push(term);
     }
-    view.doubt = (!unsure.is_empty()).then(|| [&sure[..], &[gave_up_name]].concat().join(" "));
+    let doubt = [&sure[..], &[gave_up_name], &doubt].concat();
+    view.doubt = (!unsure.is_empty()).then(|| doubt.join(" "));
     view.condition = [sure, unsure].concat().join(" ");
     view
 }

@@ -4,6 +4,8 @@
 //! words: tenant text has been through `quote` before a template, ours or an operator's, can see it.
 
 mod backend;
+mod barring;
+mod batches;
 mod capacity;
 mod ciphers;
 mod frontend;

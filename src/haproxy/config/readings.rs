@@ -17,9 +17,9 @@ pub struct Reading {
     decoded: String,
     /// The same, with the escapes left in that cannot change the path's structure or spell a plain character.
     escaped: String,
-    /// It may choose a pool for a request that the readings before it left to the default pool.
+    /// It may choose a pool for a request that the readings before it left to the fallback.
     may_choose: bool,
-    /// It may match no policy although a reading before it chose a pool.
+    /// It may lead to the fallback although a reading before it chose a pool. Any may if the path has no parameter.
     may_abstain: bool,
 }
 

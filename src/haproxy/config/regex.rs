@@ -28,6 +28,78 @@ pub fn sure_to_match(pattern: &str) -> String {
     prefixed(if is_tried_once { r"(?!\A)|\z|" } else { r"\z|" }, pattern)
 }
 
+/// Whether the matcher could reach a limit. Watching for that costs more than the match, so simple patterns go without:
+/// those with a few choices and at most one repetition, of a single character, that is tried from one place.
+pub fn may_give_up(pattern: &str) -> bool {
+    let syntax = syntax(pattern).replace("(?:", "(").replace("(?i)", "");
+    let is_intricate = ["(?", "(*", ")*", ")+", "){", r"\g", r"\Q", r"\E", r"\c", r"\X", r"\R"];
+    let repetitions = syntax.matches(['*', '+', '{']).count();
+    is_intricate.iter().any(|construct| syntax.contains(construct))
+        || syntax.matches(['(', '|', '?']).count() > 6
+        || repetitions > usize::from(compile(pattern, false).is_ok_and(|compiled| compiled.is_tried_once))
+}
+
+/// Whether a pattern that matches a text also matches whatever starts with that text.
+pub fn is_open_ended(pattern: &str) -> bool {
+    let syntax = syntax(pattern).replace(".*$", "").replace("(?:", "(").replace("(?i)", "");
+    !["$", "(?", "(*", r"\z", r"\Z", r"\b", r"\B"].iter().any(|construct| syntax.contains(construct))
+}
+
+/// The ASCII text with which every match starts the subject. It is empty if in doubt.
+pub fn start(pattern: &str) -> String {
+    let Some(atoms) = atoms(pattern).filter(|atoms| atoms.first() == Some(&"^")) else { return String::new() };
+    let mut depth = 0;
+    for atom in &atoms {
+        match *atom {
+            "(" => depth += 1,
+            ")" => depth -= 1,
+            "|" if depth == 0 => return String::new(),
+            _ => {}
+        }
+    }
+    let letter = |atom: &&str| match *atom.as_bytes() {
+        [byte] if byte.is_ascii_alphanumeric() || b"/-_~".contains(&byte) => Some(char::from(byte)),
+        [b'\\', byte] if byte.is_ascii_punctuation() => Some(char::from(byte)),
+        _ => None,
+    };
+    let mut start: String = atoms[1..].iter().map_while(letter).collect();
+    if matches!(atoms.get(1 + start.len()), Some(&("?" | "*" | "{"))) {
+        start.pop();
+    }
+    start
+}
+
+/// The pattern's classes, escapes and other characters. `None` if it has syntax that could hide or fake any of them.
+pub fn atoms(pattern: &str) -> Option<Vec<&str>> {
+    let syntax = syntax(pattern).replace("(?:", "(");
+    if ["(?", "(*", "[:", "[]", "[^]", r"\Q", r"\E", r"\c"].iter().any(|construct| syntax.contains(construct)) {
+        return None;
+    }
+    let (mut atoms, mut from, mut in_class, mut is_escaped) = (Vec::new(), 0, false, false);
+    for (at, character) in pattern.char_indices() {
+        if !is_escaped && matches!(character, '[' | ']') {
+            in_class = character == '[';
+        }
+        is_escaped = !is_escaped && character == '\\';
+        if !in_class && !is_escaped {
+            let to = at + character.len_utf8();
+            atoms.push(&pattern[from..to]);
+            from = to;
+        }
+    }
+    Some(atoms)
+}
+
+/// The pattern with `_` for each escaped punctuation mark, so that the marks that are left have a meaning.
+pub fn syntax(pattern: &str) -> String {
+    let (mut characters, mut syntax) = (pattern.chars().peekable(), String::new());
+    while let Some(character) = characters.next() {
+        let is_escape = character == '\\' && characters.next_if(char::is_ascii_punctuation).is_some();
+        syntax.push(if is_escape { '_' } else { character });
+    }
+    syntax
+}
+
 /// For a converter, where plain groups capture, with the meaning that it has in an ACL.
 pub fn without_captures(pattern: &str) -> String {
     prefixed("(?n)", pattern)

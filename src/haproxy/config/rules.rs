@@ -2,17 +2,35 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
+use super::batches::MOST_POLICIES;
 use super::quote::{self, regsub};
-use super::{regex, spelling};
+use super::{barring, regex, spelling};
 use crate::model::{Comparison, Rule, RuleType};
+
+/// Headers in which ordinary clients list things that all hold at once, so that no item overrules another.
+const LISTS: [&str; 9] = [
+    "accept",
+    "accept-charset",
+    "accept-encoding",
+    "accept-language",
+    "cache-control",
+    "connection",
+    "te",
+    "upgrade",
+    "via",
+];
 
 /// What a listener's rules look at. `templates/request.j2` prepares that and no more.
 #[derive(Default, Serialize)]
 pub struct Needs {
     pub path: bool,
     escaped_path: bool,
+    split_path: bool,
+    /// Its sample.
+    folded_path: Option<String>,
     path_on_one_line: bool,
     pub parameters: bool,
     host: bool,
@@ -38,7 +56,9 @@ struct Cookie {
 /// The parts of a rule's condition. The tests of each are alternatives.
 #[derive(Default)]
 pub struct Tests {
-    pub matches: Vec<String>,
+    pub matches: Alternatives,
+    /// Cheaper than `matches`, and true whenever that is.
+    pub starts: Option<Alternatives>,
     /// The matcher reached a limit, so `matches` means nothing.
     pub gave_up: Vec<String>,
     /// For an inverted rule: one of several values does not match, and a member may take that one.
@@ -46,6 +66,10 @@ pub struct Tests {
     /// A condition without which `dissents` does not count.
     pub is_repeated: Option<String>,
 }
+
+/// Tests, each with the values that it accepts.
+#[derive(Default)]
+pub struct Alternatives(Vec<(String, Vec<String>)>);
 
 /// Samples to compare with a value.
 struct Comparing {
@@ -61,17 +85,24 @@ impl Needs {
     pub fn tests(&mut self, rule: &Rule, rejects: bool, port: u16) -> Tests {
         let key = rule.key.as_deref().unwrap_or_default();
         let keyed = |fetch: &str| format!("{fetch}({})", quote::token_argument(key));
-        let only = |test: String| Tests { matches: vec![test], ..Tests::default() };
+        let only = |test: String| Tests { matches: Alternatives(vec![(test, Vec::new())]), ..Tests::default() };
         match rule.kind {
-            RuleType::Path | RuleType::FileType => self.path(rule, rejects && !rule.invert).tests(),
+            RuleType::Path | RuleType::FileType if rejects && rule.invert => self.allowed_path(rule),
+            RuleType::Path | RuleType::FileType => self.path(rule, rejects).tests(),
             RuleType::HostName => self.host(rule, port).tests(),
-            RuleType::Header if key.eq_ignore_ascii_case("host") => self.host(rule, port).tests(),
+            RuleType::Header if rule.is_on_host() => self.host(rule, port).tests(),
             RuleType::Header => {
-                self.headers.insert(key.to_ascii_lowercase());
-                let is_repeated = format!("{{ {} -m int gt 1 }}", quote::word(&keyed("req.fhdr_cnt")));
+                let name = key.to_ascii_lowercase();
                 // The first sees each item of a list, and the second a whole value that has a comma in it.
-                let tests = Comparing::new(rule, vec![keyed("req.hdr"), keyed("req.fhdr")]).tests();
-                Tests { dissents: dissents(rule, &[keyed("req.fhdr")]), is_repeated: Some(is_repeated), ..tests }
+                let samples = vec![keyed("req.hdr"), keyed("req.fhdr")];
+                let several = |count| format!("{{ {} -m int gt 1 }}", quote::word(&keyed(count)));
+                let is_repeated = match dissents(rule, &samples[..1]).pop() {
+                    Some(item) if !LISTS.contains(&&*name) => format!("{} {{ {item} }}", several("req.hdr_cnt")),
+                    _ => several("req.fhdr_cnt"),
+                };
+                self.headers.insert(name);
+                let dissents = dissents(rule, &samples[1..]);
+                Tests { dissents, is_repeated: Some(is_repeated), ..Comparing::new(rule, samples).tests() }
             }
             RuleType::Cookie => self.cookie(rule, key, keyed("req.cook")),
             RuleType::SslConnHasCert => only("ssl_c_used".to_owned()),
@@ -96,32 +127,86 @@ impl Needs {
         spellings.into_iter().map(pattern).collect()
     }
 
-    /// Some members ignore letter case, so a rule that `bars` a path does too.
+    /// Patterns for what only some members read as a cookie that a rule has, or as another value of it.
+    pub fn cookie_aliases(&self) -> Vec<String> {
+        // Python writes these escapes itself, and would read any other too.
+        let usual = r#"[^\\"]++|\\(?:["\\]|054|073|0[0-3][0-7]|177|[23][0-7]{2})"#;
+        let pattern = |name: &String| {
+            let known = self.cookies.keys().filter(|it| it.eq_ignore_ascii_case(name)).map(|it| regex::literal(it));
+            let (known, name) = (known.collect::<Vec<_>>().join("|"), regex::literal(name));
+            let other_case = format!(r"(?<![^;,\s])(?!{known})(?i:{name})\s*+=");
+            let after_space = format!(r"[^;,\s]\s++{name}=");
+            let escaped = format!(r#"(?<![^;,\s]){name}\s*+=\s*+"(?:{usual})*+\\"#);
+            quote::word(&format!("{other_case}|{after_space}|{escaped}"))
+        };
+        self.cookies.keys().map(pattern).collect()
+    }
+
+    /// Every reading has to be allowed, so a pattern that takes an escaped slash in one takes it in the others.
+    fn allowed_path(&mut self, rule: &Rule) -> Tests {
+        let tests = self.path(rule, false).tests();
+        let (sample, wider) = match spelling::path_pattern(&rule.value) {
+            Some(pattern) => ("var(txn.path)", spelling::with_escaped_slashes(&pattern)),
+            None => ("var(txn.split_path)", spelling::with_decoded_slashes(&rule.value)),
+        };
+        let Some(wider) = wider.filter(|_| rule.comparison == Comparison::Regex) else { return tests };
+        self.split_path |= sample.contains("split_path");
+        tests.or(Comparing { texts: vec![wider.into()], ..Comparing::new(rule, vec![sample.to_owned()]) }.tests())
+    }
+
+    /// Some members ignore letter case and a final slash, so a rule that bars a path does too.
     fn path(&mut self, rule: &Rule, bars: bool) -> Comparing {
         self.path = true;
         self.parameters |= rule.value.contains(';');
         let mut comparing = Comparing::new(rule, vec!["var(txn.path)".to_owned()]);
+        let decoded = percent_decode_str(&rule.value).decode_utf8_lossy();
+        if bars {
+            self.folded_path = Some(quote::word(&barring::folded_path()));
+        }
         if rule.comparison == Comparison::Regex {
             self.path_on_one_line = true;
+            let mut folded = barring::folded_sample(&decoded);
             match spelling::path_pattern(&rule.value) {
                 Some(pattern) => comparing.texts = vec![pattern.into()],
-                None => (self.escaped_path, comparing.samples) = (true, vec!["var(txn.escaped_path)".to_owned()]),
+                None => {
+                    (self.escaped_path, comparing.samples) = (true, vec!["var(txn.escaped_path)".to_owned()]);
+                    folded = "var(txn.escaped_path),lower".to_owned();
+                }
             }
             // Ignoring case would turn `[A-Z]` or `[^a-z]` into something else.
             if bars && !spelling::has_capitals(&rule.value) {
-                comparing.samples.push(format!("{},lower", comparing.samples[0]));
+                comparing.samples.push(folded);
+            }
+            if bars && barring::minds_the_end(&rule.value) {
+                comparing.samples.extend(comparing.samples.last().map(|it| barring::without_final_slash(it)));
             }
             return comparing;
         }
         match spelling::path_texts(&rule.value) {
-            Some(texts) => (comparing.texts, comparing.ignores_case) = (texts, bars),
+            Some(mut texts) if bars => {
+                let folded = barring::folded_sample(&decoded);
+                if decoded.is_ascii() {
+                    comparing.samples = vec![folded];
+                } else {
+                    comparing.samples.push(folded);
+                    texts.extend(
+                        texts.clone().iter().flat_map(|it| str::from_utf8(it)).map(|it| barring::folded(it).into()),
+                    );
+                }
+                texts.extend(texts.clone().iter().filter_map(|text| barring::twin(rule, text)));
+                (comparing.texts, comparing.ignores_case) = (texts, true);
+            }
+            Some(texts) => comparing.texts = texts,
             None => (comparing.samples, comparing.ignores_case) = (vec!["path".to_owned()], true),
         }
         match (rule.kind, rule.comparison) {
             // A file's type is the end of its path.
             (RuleType::FileType, Comparison::EqualTo) => comparing.comparison = Comparison::EndsWith,
             (RuleType::FileType, Comparison::StartsWith | Comparison::Contains) => {
-                comparing.samples[0] += &format!(",field(-1,/),{},field(-1,.)", regsub(r"^[^.]*+\z", "", ""));
+                for sample in &mut comparing.samples {
+                    let path = if bars { barring::without_final_slash(sample) } else { sample.clone() };
+                    *sample = format!("{path},field(-1,/),{},field(-1,.)", regsub(r"^[^.]*+\z", "", ""));
+                }
             }
             _ => {}
         }
@@ -135,6 +220,10 @@ impl Needs {
             comparison => spelling::host_text(&rule.value, comparison, port),
         };
         let mut samples = vec!["var(txn.host)".to_owned()];
+        let final_dots = [r"\.$", r"\.)$", r"\.\z", "[.]$"];
+        if rule.comparison == Comparison::Regex && final_dots.iter().any(|dot| text.contains(dot)) {
+            samples.push("var(txn.host),concat(.)".to_owned());
+        }
         if text.replace("(?:", "").contains(':') {
             self.port = true;
             samples.push("var(txn.host_and_port)".to_owned());
@@ -150,9 +239,42 @@ impl Needs {
         // Many members remove quotes and decode escapes. Those that are bad, or of a control character, stay.
         let (unquote, hide) = (regsub(r#"^"|"$"#, "", "g"), regsub("%(?![2-9a-f][0-9a-f])", r"\x01", "gi"));
         let decode = format!("{unquote},{hide},url_dec,{}", regsub(r"\x01", "%", "g"));
-        let decoded = ends.iter().map(|end| format!("{end},{decode}"));
+        let decoded = written.iter().map(|sample| format!("{sample},{decode}"));
         let tests = Comparing::new(rule, written.iter().cloned().chain(decoded).collect()).tests();
         Tests { dissents: dissents(rule, &written), ..tests }
+    }
+}
+
+impl Tests {
+    /// Not for tests that have `dissents`.
+    pub fn or(self, other: Tests) -> Tests {
+        Tests {
+            matches: self.matches.or(other.matches),
+            starts: self.starts.zip(other.starts).map(|(own, other)| own.or(other)),
+            gave_up: [self.gave_up, other.gave_up].concat(),
+            ..Tests::default()
+        }
+    }
+}
+
+impl Alternatives {
+    fn or(mut self, other: Alternatives) -> Alternatives {
+        for (test, values) in other.0 {
+            match self.0.iter_mut().find(|(own, _)| *own == test) {
+                Some((_, own)) => own.extend(values),
+                None => self.0.push((test, values)),
+            }
+        }
+        self
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        let lines = |(test, values): &(String, Vec<String>)| match values[..] {
+            [] => vec![test.clone()],
+            // After `--`, a value that starts with a hyphen is not a flag.
+            _ => values.chunks(MOST_POLICIES).map(|values| format!("{test} -- {}", values.join(" "))).collect(),
+        };
+        self.0.iter().flat_map(lines).collect()
     }
 }
 
@@ -187,13 +309,20 @@ impl Comparing {
             Comparison::Regex => "reg",
         };
         let (flag, letter) = if self.ignores_case { (" -i", "i") } else { ("", "") };
-        let texts = self.texts.iter().map(|text| quote::bytes(text)).collect::<Vec<_>>().join(" ");
-        // After `--`, a value that starts with a hyphen is not a flag.
-        let matches = self.samples.iter().map(|sample| format!("{}{flag} -m {method} -- {texts}", quote::word(sample)));
-        let gave_up = self.texts.iter().filter(|_| self.comparison == Comparison::Regex).flat_map(|pattern| {
-            misses(&self.samples, &regex::sure_to_match(&String::from_utf8_lossy(pattern)), letter)
-        });
-        Tests { matches: matches.collect(), gave_up: gave_up.collect(), ..Tests::default() }
+        let compare = |method: &str, values: Vec<String>| {
+            let test = |sample: &String| (format!("{}{flag} -m {method}", quote::word(sample)), values.clone());
+            Alternatives(self.samples.iter().map(test).collect())
+        };
+        let matches = compare(method, self.texts.iter().map(|text| quote::bytes(text)).collect());
+        if self.comparison != Comparison::Regex {
+            return Tests { matches, ..Tests::default() };
+        }
+        let patterns = || self.texts.iter().map(|pattern| String::from_utf8_lossy(pattern));
+        let start = |pattern: &str| Some(regex::start(pattern)).filter(|it| !it.is_empty()).map(|it| quote::word(&it));
+        let starts = patterns().map(|it| start(&it)).collect::<Option<_>>().map(|starts| compare("beg", starts));
+        let watched = patterns().filter(|pattern| regex::may_give_up(pattern));
+        let gave_up = watched.flat_map(|pattern| misses(&self.samples, &regex::sure_to_match(&pattern), letter));
+        Tests { matches, starts, gave_up: gave_up.collect(), ..Tests::default() }
     }
 }
 

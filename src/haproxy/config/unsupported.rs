@@ -1,10 +1,10 @@
 //! What haproxy would refuse, found beforehand so that it spoils one object and not the whole configuration.
 
-use super::{ciphers, layer7, regex};
+use super::{ciphers, layer7, regex, spelling};
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{
     Algorithm, Check, Comparison, Fault, Invalid, Kind, Listener, ListenerProtocol, LoadBalancer, Policy, Pool,
-    PoolProtocol, RuleType, TlsOptions,
+    PoolProtocol, TlsOptions,
 };
 
 const NO_TLS: &str = "this host's haproxy was built without TLS";
@@ -40,8 +40,11 @@ fn policy(policy: &Policy, found: &mut Vec<Fault>) {
         let reason = format!("a policy can have at most {} rules", layer7::MOST_RULES);
         found.push(Fault { object: Kind::Policy.of(&policy.id), field: "rules", reason });
     }
-    for rule in policy.rules.iter().filter(|rule| rule.comparison == Comparison::Regex) {
-        if let Err(mistake) = regex::check(&rule.value, rule.kind == RuleType::HostName) {
+    for rule in &policy.rules {
+        let is_pattern = rule.comparison == Comparison::Regex;
+        let mistake = is_pattern.then(|| regex::check(&rule.value, rule.is_on_host()).err()).flatten();
+        let in_host = || spelling::host_fault(&rule.value, rule.comparison).filter(|_| rule.is_on_host());
+        if let Some(mistake) = mistake.or_else(in_host) {
             let reason = Invalid::new(&rule.value, mistake).to_string();
             found.push(Fault { object: Kind::Rule.of(&rule.id), field: "value", reason });
         }

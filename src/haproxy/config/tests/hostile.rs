@@ -21,7 +21,7 @@ struct Texts {
 impl Texts {
     /// With only the characters left that decide which tests a rule needs.
     fn tamed(&self) -> Texts {
-        let tame = |c: char| if "%;".contains(c) || c.is_ascii_uppercase() { c } else { 'z' };
+        let tame = |c: char| if "%;é店".contains(c) || c.is_ascii_uppercase() { c } else { 'z' };
         let token = self.token.bytes().map(|byte| if b"-_".contains(&byte) { "-".into() } else { hex::encode([byte]) });
         Texts { line: self.line.chars().map(tame).collect(), token: token.collect() }
     }
@@ -59,7 +59,11 @@ fn model(cases: &[Case]) -> LoadBalancer {
             _ => Action::RedirectPrefix { prefix: format!("/a{line}").parse().unwrap(), code: 301 },
         };
         let escaped = |c: char| if c.is_ascii_punctuation() { format!("\\{c}") } else { c.into() };
-        let value = if *comparison == Comparison::Regex { line.chars().map(escaped).collect() } else { line.clone() };
+        let mut value =
+            if *comparison == Comparison::Regex { line.chars().map(escaped).collect() } else { line.clone() };
+        if *kind == RuleType::HostName && !matches!(comparison, Comparison::EqualTo | Comparison::EndsWith) {
+            value = value.replace(['é', '店'], "z");
+        }
         let key = matches!(kind, RuleType::Header | RuleType::Cookie | RuleType::SslDnField).then_some(token.as_str());
         lb.listeners[0].policies.push(policy(action, vec![rule(*kind, key, *comparison, &value)]));
     }
@@ -106,12 +110,13 @@ fn hostile_text_gains_no_directive_and_haproxy_accepts_it() {
         let rendered = render(&lb);
         prop_assert_eq!(outline(&rendered), outline(&render(&model(&cases.iter().map(tame).collect::<Vec<_>>()))));
 
-        let all_words: Vec<String> = rendered.lines().flat_map(words).collect();
+        let values = |line| words(line).into_iter().skip_while(|word| word != "--").skip(1);
+        let all_values: Vec<String> = rendered.lines().flat_map(values).collect();
         for policy in &lb.listeners[0].policies {
             let Rule { kind, comparison, value, .. } = &policy.rules[0];
             let is_name = *kind == RuleType::HostName && *comparison != Comparison::Regex;
             let value = if is_name { spelling::host_text(value, *comparison, 80) } else { value.to_string() };
-            prop_assert!(all_words.windows(2).any(|pair| pair == ["--", &value]), "{value}");
+            prop_assert!(all_values.contains(&value), "{value}");
         }
         for (renderer, haproxy) in &haproxies {
             prop_assert_eq!(unsupported(&lb, &renderer.capabilities), []);

@@ -65,6 +65,52 @@ fn a_regular_expression_is_refused_if_giving_up_on_it_could_not_be_seen() {
     }
 }
 
+#[test]
+fn a_host_in_another_script_is_refused_where_it_could_not_match() {
+    use Comparison::*;
+    for (comparison, value, advice) in [
+        (Regex, r"^bücher\.example$", Some(r"^xn--bcher-kva\.example$")),
+        (StartsWith, "büch", Some("xn--bch-hoa")),
+        (Contains, "bücher.", Some("xn--bcher-kva.")),
+        (StartsWith, "bücher.", None),
+        (Contains, ".bücher.", None),
+        (EndsWith, "bücher.example", None),
+    ] {
+        for (kind, key) in [(RuleType::HostName, None), (RuleType::Header, Some("Host"))] {
+            let mut lb = example::web();
+            lb.listeners[0].policies = vec![policy(Action::Reject, vec![rule(kind, key, comparison, value)])];
+            let found = refused(&lb, Capabilities::for_version(2, 6));
+            assert_eq!(found.first().and_then(|it| it.rsplit(' ').next()), advice, "{found:?}");
+        }
+    }
+}
+
+#[test]
+fn only_a_pattern_that_could_reach_a_limit_is_watched() {
+    let is_watched = |pattern| render(&with_patterns([pattern])).contains("gave_up");
+    for simple in [r"^/v1/[^/]+/a$", r"\.(gif|png)$", r"^/a\+\+/.*"] {
+        assert!(!is_watched(simple), "{simple}");
+    }
+    for costly in ["^/(a|b)*c", "^/.*a.*b", "a+b", r"^(?<x>a\g<x>?)", "^a?a?a?a?a?a?a?aaaaaaa", r"^(a|b)\E*"] {
+        assert!(is_watched(costly), "{costly}");
+    }
+}
+
+#[test]
+fn policies_that_act_alike_share_rules() {
+    for (comparison, start) in [(Comparison::StartsWith, ""), (Comparison::Regex, "^")] {
+        let mut lb = example::web();
+        let actions = [Action::Reject, Action::RedirectToPool(lb.pools[0].id.clone())];
+        let numbered = |(number, action): (usize, &Action)| {
+            policy(action.clone(), vec![rule(RuleType::Path, None, comparison, &format!("{start}/{number}/"))])
+        };
+        lb.listeners[0].policies = (0..2000).zip(actions.iter().cycle()).map(numbered).collect();
+        let config = render(&lb);
+        let for_a_plain_path = config.split("allow if !odd_path").next().unwrap();
+        assert_eq!(for_a_plain_path.matches(" if !decided ").count(), 42);
+    }
+}
+
 /// Without `libpcre2-dev`, the build would quietly use a copy that is not haproxy's.
 #[test]
 fn the_systems_libraries_are_the_judges() {
