@@ -322,6 +322,7 @@ fn the_first_of_many_policies_wins(host: &Host, haproxy: &str) {
     let cases: &[Case] = &[
         (each(&|it| json!([path("STARTS_WITH", &format!("/{it}"))])), numbered),
         (each(&|it| json!([path("REGEX", &format!("^/{it}(/.*)?"))])), numbered),
+        (each(&|it| json!([path("REGEX", &format!(r"/{it}\b"))])), numbered),
         (each(&|it| json!([name(&format!("h{}", it / 10)), path("EQUAL_TO", &format!("/{}", it % 10))])), &[
             ("api", &["/3\nHost: h0", "/8\nHost: H19"]), ("403", &["/9\nHost: h19"]), ("web", &["/3\nHost: h20"]),
         ]),

@@ -87,7 +87,7 @@ impl<'a> Member<'a> {
             Comparison::EqualTo | Comparison::StartsWith => {
                 Some(rule.value.chars().take_while(char::is_ascii).collect())
             }
-            Comparison::Regex => Some(regex::start(&rule.value)),
+            Comparison::Regex => rule.value.starts_with('^').then(|| regex::start(&rule.value)),
             Comparison::EndsWith | Comparison::Contains => None,
         });
         let host = plain()

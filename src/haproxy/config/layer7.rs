@@ -89,6 +89,8 @@ fn conditions<'a>(listener: &Listener, batch: &Batch, needs: &mut Needs) -> Poli
     let mut view = PolicyView { number, ..PolicyView::default() };
     let gave_up_name = format!("policy{number}.gave_up");
     let (mut sure, mut unsure, mut doubt) = (Vec::new(), Vec::new(), Vec::new());
+    // A start is one more word on the line.
+    let has_room = batch.rules().count() <= MOST_RULES / 2;
     for (rules, position) in batch.rules().zip(1..) {
         let name = format!("policy{number}.rule{position}");
         let tests = rules.iter().map(|rule| needs.tests(rule, *batch.action == Action::Reject, listener.port.get()));
@@ -100,11 +102,11 @@ fn conditions<'a>(listener: &Listener, batch: &Batch, needs: &mut Needs) -> Poli
         if rules.len() > 1 {
             // If one pattern matches, it makes no difference what another would have done.
             doubt.push(format!("!{name}"));
-            if let Some(starts) = starts {
-                let start = format!("{name}.start");
-                declare(&start, &starts.lines());
-                sure.push(start);
-            }
+        }
+        if let Some(starts) = starts.filter(|_| !rules[0].invert && has_room) {
+            let start = format!("{name}.start");
+            declare(&start, &starts.lines());
+            sure.push(start);
         }
         let term = if !rules[0].invert {
             name

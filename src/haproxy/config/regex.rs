@@ -45,9 +45,9 @@ pub fn is_open_ended(pattern: &str) -> bool {
     !["$", "(?", "(*", r"\z", r"\Z", r"\b", r"\B"].iter().any(|construct| syntax.contains(construct))
 }
 
-/// The ASCII text with which every match starts the subject. It is empty if in doubt.
+/// The ASCII text with which every match starts. It is empty if in doubt.
 pub fn start(pattern: &str) -> String {
-    let Some(atoms) = atoms(pattern).filter(|atoms| atoms.first() == Some(&"^")) else { return String::new() };
+    let Some(atoms) = atoms(pattern.strip_prefix('^').unwrap_or(pattern)) else { return String::new() };
     let mut depth = 0;
     for atom in &atoms {
         match *atom {
@@ -62,8 +62,8 @@ pub fn start(pattern: &str) -> String {
         [b'\\', byte] if byte.is_ascii_punctuation() => Some(char::from(byte)),
         _ => None,
     };
-    let mut start: String = atoms[1..].iter().map_while(letter).collect();
-    if matches!(atoms.get(1 + start.len()), Some(&("?" | "*" | "{"))) {
+    let mut start: String = atoms.iter().map_while(letter).collect();
+    if matches!(atoms.get(start.len()), Some(&("?" | "*" | "{"))) {
         start.pop();
     }
     start

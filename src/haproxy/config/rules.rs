@@ -57,7 +57,7 @@ struct Cookie {
 #[derive(Default)]
 pub struct Tests {
     pub matches: Alternatives,
-    /// Cheaper than `matches`, and true whenever that is.
+    /// Plain text that a pattern cannot match without. Looking for it costs far less.
     pub starts: Option<Alternatives>,
     /// The matcher reached a limit, so `matches` means nothing.
     pub gave_up: Vec<String>,
@@ -318,8 +318,11 @@ impl Comparing {
             return Tests { matches, ..Tests::default() };
         }
         let patterns = || self.texts.iter().map(|pattern| String::from_utf8_lossy(pattern));
-        let start = |pattern: &str| Some(regex::start(pattern)).filter(|it| !it.is_empty()).map(|it| quote::word(&it));
-        let starts = patterns().map(|it| start(&it)).collect::<Option<_>>().map(|starts| compare("beg", starts));
+        let start = |pattern: &str| {
+            let (start, method) = (regex::start(pattern), if pattern.starts_with('^') { "beg" } else { "sub" });
+            (start.len() > 1).then(|| compare(method, vec![quote::word(&start)]))
+        };
+        let starts = patterns().try_fold(Alternatives::default(), |all, pattern| Some(all.or(start(&pattern)?)));
         let watched = patterns().filter(|pattern| regex::may_give_up(pattern));
         let gave_up = watched.flat_map(|pattern| misses(&self.samples, &regex::sure_to_match(&pattern), letter));
         Tests { matches, starts, gave_up: gave_up.collect(), ..Tests::default() }
