@@ -67,12 +67,22 @@ fn an_offer_to_change_transport_is_declined(host: &Host, haproxy: &str) {
     );
     let _nginx = Server::nginx(&host.servers, "192.0.2.21:8443", &site);
     let agent = Agent::start(haproxy);
-    let listeners = [listener("HTTP", 80, "secure", json!({})), listener("HTTP", 81, "plain", json!({}))];
-    let pools = [
-        pool("secure", "HTTP", &["192.0.2.21:8443"], json!({"tls_enabled": true})),
-        pool("plain", "HTTP", &["192.0.2.21:8000"], json!({})),
+    let rules = [json!({"type": "PATH", "compare_type": "STARTS_WITH", "value": "/"})];
+    let policies = [json!({"action": "REDIRECT_TO_POOL", "redirect_pool": "secure", "rules": rules})];
+    let listeners = [
+        listener("HTTP", 80, "secure", json!({})),
+        listener("HTTP", 81, "plain", json!({})),
+        listener("HTTP", 82, "plain", json!({"l7policies": policies, "timeout_member_data": 9000})),
     ];
+    let secure = json!({
+        "tls_enabled": true,
+        "session_persistence": {"type": "SOURCE_IP"},
+        "healthmonitor": {"type": "HTTPS", "delay": 600, "timeout": 5, "max_retries": 3},
+    });
+    let pools =
+        [pool("secure", "HTTP", &["192.0.2.21:8443"], secure), pool("plain", "HTTP", &["192.0.2.21:8000"], json!({}))];
     agent.apply("lb", &balancer(json!({"listeners": listeners, "pools": pools})));
+    agent.wait_for_status("lb", "the first checks", |status| status["operating_status"] == "ONLINE");
 
     let ask = |port, options| host.client.sh(&format!("curl --silent --fail {options} http://{}/", vip(port)));
     for offer in ["--http2", "-H 'Connection: Upgrade' -H 'Upgrade: TLS/1.2'"] {
@@ -80,15 +90,13 @@ fn an_offer_to_change_transport_is_declined(host: &Host, haproxy: &str) {
     }
     let websocket = "-H 'Connection: Upgrade' -H 'Upgrade: websocket' -H 'Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA=='";
     assert_eq!(ask(81, websocket), "HTTP/1.1 websocket");
-    // 2.2 cannot choose a member's protocol for one request.
-    let to_http2_member = if haproxy == haproxy_version("2.2") { "HTTP/2.0 " } else { "HTTP/1.1 websocket" };
-    assert_eq!(ask(80, websocket), to_http2_member);
+    assert_eq!(ask(80, websocket), "HTTP/1.1 websocket");
 
     // Neither kind of request may get the other's connection, from the same client or from another.
-    let url = format!("--silent --fail --write-out ';' http://{}/", vip(80));
-    for _ in 0..3 {
+    for port in [80, 82, 80, 82, 80, 82] {
+        let url = format!("--silent --fail --write-out ';' http://{}/", vip(port));
         let answers = host.client.sh(&format!("curl {url} --next {websocket} {url}"));
-        assert_eq!(answers, format!("HTTP/2.0 ;{to_http2_member};"));
+        assert_eq!(answers, "HTTP/2.0 ;HTTP/1.1 websocket;", "{port}");
     }
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::capacity::{Capacity, Room};
 use super::layer7::Layer7View;
-use super::names::{self, Mode, Routes};
+use super::names::{self, Mode, Route, Routes};
 use super::tls::{self, TlsFiles};
 use crate::model::{Hsts, InsertHeader, Listener, ListenerProtocol, LoadBalancer, Timeouts};
 
@@ -28,7 +28,7 @@ pub struct FrontendView<'a> {
     own_headers: &'static [InsertHeader],
     headers: &'a BTreeSet<InsertHeader>,
     hsts: Option<Hsts>,
-    default_backend: Option<&'a str>,
+    default_route: Option<Route<'a>>,
 }
 
 impl<'a> FrontendView<'a> {
@@ -60,7 +60,7 @@ impl<'a> FrontendView<'a> {
             own_headers: InsertHeader::ALL,
             headers: &listener.insert_headers,
             hsts: termination.and_then(|termination| termination.hsts),
-            default_backend: listener.default_pool.as_ref().and_then(|pool| routes.get(&(&listener.id, pool)).copied()),
+            default_route: listener.default_pool.as_ref().and_then(|pool| routes.get(&(&listener.id, pool)).copied()),
         }
     }
 }

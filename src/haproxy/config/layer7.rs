@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::batches::{self, Batch};
-use super::names::Routes;
+use super::names::{Route, Routes};
 use super::quote;
 use super::readings::{self, Reading};
 use super::rules::{Needs, Tests};
@@ -39,7 +39,7 @@ struct PolicyView<'a> {
     doubt: Option<String>,
     action: String,
     /// Only on the first policy that leads there.
-    backend: Option<&'a str>,
+    route: Option<Route<'a>>,
     /// The number of its pool, if it is broad enough to count as the default pool does.
     fallback: Option<usize>,
 }
@@ -57,7 +57,7 @@ impl<'a> Layer7View<'a> {
             let redirect =
                 |kind, target, code| format!("redirect {kind} {} code {code}", quote::literal_format(target));
             let mut fallback = None;
-            let (action, backend) = match batch.action {
+            let (action, route) = match batch.action {
                 Action::Reject => ("deny".to_owned(), None),
                 Action::RedirectToUrl { url, code } => (redirect("location", url, code), None),
                 // The path brings its own slash.
@@ -69,13 +69,13 @@ impl<'a> Layer7View<'a> {
                     prefix => (redirect("prefix", prefix, code), None),
                 },
                 Action::RedirectToPool(pool) => {
-                    let Some(&backend) = routes.get(&(&listener.id, pool)) else { continue };
+                    let Some(&route) = routes.get(&(&listener.id, pool)) else { continue };
                     let noted = *numbers.entry(pool).or_insert(number);
                     fallback = batch.is_broad().then_some(noted);
-                    (format!("set-var(txn.policy) int({noted})"), (noted == number).then_some(backend))
+                    (format!("set-var(txn.policy) int({noted})"), (noted == number).then_some(route))
                 }
             };
-            policies.push(PolicyView { action, backend, fallback, ..conditions(listener, &batch, &mut needs) });
+            policies.push(PolicyView { action, route, fallback, ..conditions(listener, &batch, &mut needs) });
         }
         let readings = if needs.path { readings::all(needs.parameters) } else { Vec::new() };
         let (header_aliases, cookie_aliases) = (needs.header_aliases(), needs.cookie_aliases());

@@ -99,7 +99,7 @@ impl Renderer {
         let mut files = TlsFiles { directory, contents: BTreeMap::new() };
         let mut warnings = Vec::new();
 
-        let backends = names::backends(lb);
+        let backends = names::backends(lb, &self.capabilities);
         let routes = names::routes(&backends);
         let capacity = Capacity::new(lb, &backends, site, self.settings.max_connections.into(), &mut warnings);
         let frontend = |listener| FrontendView::new(lb, listener, &routes, &capacity, &mut files);

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::model::{Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts};
+use crate::haproxy::capabilities::Capabilities;
+use crate::model::{Alpn, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts};
 
 // In the load balancer's directory.
 pub const STATS_SOCKET: &str = "haproxy_stats.sock";
@@ -81,13 +82,15 @@ impl Variant {
 }
 
 /// A pool has one backend, and more when listeners that share it disagree about mode or member timeouts.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Backend<'a> {
     pub name: String,
     pub pool: &'a Pool,
     /// The name of the pool's first backend, which holds the stick table for all of them.
     pub primary: String,
     pub variant: Variant,
+    /// A twin that speaks only HTTP/1.1, where haproxy cannot choose that for one request.
+    pub is_for_websockets: bool,
     listeners: Vec<&'a Id>,
 }
 
@@ -97,6 +100,19 @@ impl Backend<'_> {
         let visible =
             |kind: &&Persistence| self.variant.mode == Mode::Http || matches!(kind, Persistence::SourceIp { .. });
         self.pool.persistence.as_ref().filter(visible)
+    }
+
+    pub fn offers_both_protocols(&self) -> bool {
+        let offers = |protocol| self.pool.tls.as_ref().is_some_and(|tls| tls.options.alpn.contains(&protocol));
+        self.variant.mode == Mode::Http && offers(Alpn::Http2) && offers(Alpn::Http11)
+    }
+
+    fn websocket_twin(&self) -> Self {
+        let name = match self.name.strip_prefix('.') {
+            Some(prefixed) => format!(".ws-{prefixed}"),
+            None => format!(".ws.{}", self.name),
+        };
+        Backend { name, is_for_websockets: true, ..self.clone() }
     }
 }
 
@@ -108,7 +124,7 @@ pub(super) fn frontends(lb: &LoadBalancer) -> impl Iterator<Item = &Listener> {
 }
 
 /// Every enabled pool but UDP ones has a backend, so that its members are checked before any listener uses it.
-pub(super) fn backends(lb: &LoadBalancer) -> Vec<Backend<'_>> {
+pub(super) fn backends<'a>(lb: &'a LoadBalancer, capabilities: &Capabilities) -> Vec<Backend<'a>> {
     let mut users: BTreeMap<&Id, Vec<&Listener>> = BTreeMap::new();
     for listener in frontends(lb) {
         for pool in listener.pool_ids() {
@@ -128,7 +144,14 @@ pub(super) fn backends(lb: &LoadBalancer) -> Vec<Backend<'_>> {
         users.sort_by_key(|listener| Variant::new(pool, Some(listener)).mode != Mode::Http);
         // Later versions of haproxy refuse a frontend and a backend of one name.
         let primary = if listener_ids.contains(&pool.id) { format!(".pool.{}", pool.id) } else { pool.id.to_string() };
-        let backend = |name, variant, listeners| Backend { name, pool, primary: primary.clone(), variant, listeners };
+        let backend = |name, variant, listeners| Backend {
+            name,
+            pool,
+            primary: primary.clone(),
+            variant,
+            is_for_websockets: false,
+            listeners,
+        };
 
         let first = backends.len();
         backends.push(backend(primary.clone(), Variant::new(pool, users.first().copied()), Vec::new()));
@@ -141,6 +164,10 @@ pub(super) fn backends(lb: &LoadBalancer) -> Vec<Backend<'_>> {
                 backends.push(backend(name, variant, vec![&listener.id]));
             }
         }
+    }
+    if !capabilities.chooses_websocket_protocol() {
+        let used = backends.iter().filter(|backend| backend.offers_both_protocols() && !backend.listeners.is_empty());
+        backends.extend(used.map(Backend::websocket_twin).collect::<Vec<_>>());
     }
     backends
 }
@@ -168,12 +195,27 @@ pub fn pool_of(backend: &str) -> &str {
     backend.strip_prefix('.').and_then(|rest| rest.split_once('.')).map_or(backend, |(_, pool)| pool)
 }
 
-/// The backend through which a listener reaches a pool, by their ids. A disabled pool has none.
-pub(super) type Routes<'a> = BTreeMap<(&'a Id, &'a Id), &'a str>;
+/// The backends through which a listener reaches a pool.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(super) struct Route<'a> {
+    backend: &'a str,
+    websocket_backend: Option<&'a str>,
+}
+
+/// By the ids of the listener and the pool. A disabled pool has none.
+pub(super) type Routes<'a> = BTreeMap<(&'a Id, &'a Id), Route<'a>>;
 
 pub(super) fn routes<'a>(backends: &'a [Backend]) -> Routes<'a> {
-    let of_one = |backend: &'a Backend| {
-        backend.listeners.iter().map(move |&listener| ((listener, &backend.pool.id), backend.name.as_str()))
-    };
-    backends.iter().flat_map(of_one).collect()
+    let mut routes = Routes::new();
+    for backend in backends {
+        for &listener in &backend.listeners {
+            let route = routes.entry((listener, &backend.pool.id)).or_default();
+            if backend.is_for_websockets {
+                route.websocket_backend = Some(&backend.name);
+            } else {
+                route.backend = &backend.name;
+            }
+        }
+    }
+    routes
 }

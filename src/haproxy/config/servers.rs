@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::names::{Backend, Mode};
+use super::names::Backend;
 use super::tls::{self, TlsFiles};
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{Alpn, Check, Id, Member, Persistence, Pool, PoolProtocol};
@@ -37,12 +37,7 @@ pub fn domain_name(pool: &Pool) -> Option<&str> {
 
 /// Whether WebSockets need connections of another name, so that their protocol is not taken for every request's.
 pub fn names_connections(backend: &Backend, capabilities: &Capabilities) -> bool {
-    offers_both_protocols(backend) && capabilities.remembers_alpn()
-}
-
-fn offers_both_protocols(backend: &Backend) -> bool {
-    let offers = |protocol| backend.pool.tls.as_ref().is_some_and(|tls| tls.options.alpn.contains(&protocol));
-    backend.variant.mode == Mode::Http && offers(Alpn::Http2) && offers(Alpn::Http11)
+    backend.offers_both_protocols() && capabilities.remembers_alpn()
 }
 
 /// Hashes and stick tables go by haproxy's numeric `id`. Taken from the member's own, it is the same whether the server
@@ -88,12 +83,13 @@ fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut 
         _ => "",
     });
     if let Some(reencryption) = &pool.tls {
-        words += &tls::server_options(reencryption, files);
+        let protocols: &[Alpn] = if backend.is_for_websockets { &[Alpn::Http11] } else { &reencryption.options.alpn };
+        words += &tls::server_options(reencryption, protocols, files);
         // As in Octavia, members are asked for the name that the client asked for, and verified against it.
         words += if domain_name(pool).is_some() { " sni var(txn.server_name)" } else { " sni ssl_fc_sni" };
     }
     // Few members take a WebSocket over HTTP/2, and haproxy would send it on such a connection if one were idle.
-    if offers_both_protocols(backend) && capabilities.chooses_websocket_protocol() {
+    if backend.offers_both_protocols() && capabilities.chooses_websocket_protocol() {
         words += " ws h1";
     }
     if names_connections(backend, capabilities) {
@@ -115,7 +111,7 @@ fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut 
                 None => {}
             }
         }
-        if let Some(alpn) = pool.tls.as_ref().and_then(|reencryption| tls::alpn(&reencryption.options)) {
+        if let Some(alpn) = pool.tls.as_ref().and_then(|reencryption| tls::alpn(&reencryption.options.alpn)) {
             words += &format!(" check-alpn {alpn}");
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::ciphers::Offer;
 use super::{names, quote};
 use crate::digest::sha256;
-use crate::model::{Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust, Verified, x509};
+use crate::model::{Alpn, Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust, Verified, x509};
 
 /// The authorities' names go to clients as a hint, in one message. TLS has room for 64 KiB, and Java takes 32.
 const MOST_BYTES_OF_NAMES: usize = 32_000;
@@ -39,7 +39,7 @@ pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
     // `crt-base` reaches the names in the list, but not the list's own.
     let list = quote::word(&format!("{}/{}/{list}", files.directory, names::TLS_DIRECTORY));
 
-    let mut words = format!(" ssl crt-list {list}{}", negotiation(&termination.options));
+    let mut words = format!(" ssl crt-list {list}{}", negotiation(&termination.options, &termination.options.alpn));
     if let Some(authentication) = &termination.client_authentication {
         words += if authentication.required { " verify required" } else { " verify optional" };
         words += &trust_options(&authentication.trust, Verified::Clients, files);
@@ -50,8 +50,8 @@ pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
     words
 }
 
-pub fn server_options(reencryption: &Reencryption, files: &mut TlsFiles) -> String {
-    let mut words = format!(" ssl{}", negotiation(&reencryption.options));
+pub fn server_options(reencryption: &Reencryption, protocols: &[Alpn], files: &mut TlsFiles) -> String {
+    let mut words = format!(" ssl{}", negotiation(&reencryption.options, protocols));
     match &reencryption.trust {
         Some(trust) => words += &format!(" verify required{}", trust_options(trust, Verified::Members, files)),
         None => words += " verify none",
@@ -62,8 +62,8 @@ pub fn server_options(reencryption: &Reencryption, files: &mut TlsFiles) -> Stri
     words
 }
 
-pub fn alpn(options: &TlsOptions) -> Option<String> {
-    let protocols: Vec<_> = options.alpn.iter().map(|protocol| protocol.as_str()).collect();
+pub fn alpn(protocols: &[Alpn]) -> Option<String> {
+    let protocols: Vec<_> = protocols.iter().map(|protocol| protocol.as_str()).collect();
     (!protocols.is_empty()).then(|| protocols.join(","))
 }
 
@@ -75,10 +75,10 @@ fn trust_options(trust: &Trust, verified: Verified, files: &mut TlsFiles) -> Str
     words
 }
 
-fn negotiation(options: &TlsOptions) -> String {
+fn negotiation(options: &TlsOptions, protocols: &[Alpn]) -> String {
     let Offer { oldest, newest, ciphers, suites } = Offer::new(options);
     let mut words = format!(" ssl-min-ver {} ssl-max-ver {}", version_name(oldest), version_name(newest));
-    for (keyword, value) in [("ciphers", ciphers), ("ciphersuites", suites), ("alpn", alpn(options))] {
+    for (keyword, value) in [("ciphers", ciphers), ("ciphersuites", suites), ("alpn", alpn(protocols))] {
         if let Some(value) = value {
             words += &format!(" {keyword} {value}");
         }

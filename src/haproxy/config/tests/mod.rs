@@ -151,9 +151,10 @@ fn a_backends_name_gives_its_pool() {
     lb.listeners =
         vec![listener("a.b", ListenerProtocol::Http, 80, "a.b"), listener("c", ListenerProtocol::Http, 81, "a.b")];
     lb.listeners[1].timeouts.member_connect = 1;
-    let found: Vec<_> = names::backends(&lb).into_iter().map(|backend| backend.name).collect();
+    let backends = names::backends(&lb, &Capabilities::for_version(2, 2));
+    let found: Vec<_> = backends.into_iter().map(|backend| backend.name).collect();
     assert_eq!(found, [".pool.a.b", ".port81.a.b"]);
-    assert_eq!([".pool.a.b", ".port81.a.b", "a.b"].map(names::pool_of), ["a.b"; 3]);
+    assert_eq!([".pool.a.b", ".port81.a.b", ".ws.a.b", ".ws-port81.a.b", "a.b"].map(names::pool_of), ["a.b"; 5]);
 }
 
 #[test]
