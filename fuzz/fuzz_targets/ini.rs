@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert!(!message.contains(char::is_control), "{message:?}");
     }
     if let Ok(Settings { agent, haproxy, .. }) = &loaded {
-        for value in [&agent.availability_zone, &haproxy.user_group] {
+        for value in haproxy.user_group.iter().chain([&agent.availability_zone]) {
             assert!(!value.contains(['\n', char::REPLACEMENT_CHARACTER]), "a damaged value: {value:?}");
         }
     }

@@ -25,10 +25,12 @@ pub fn run(args: &Args) -> Result<()> {
     let lb = host.with_loader(|loader| loader.load(&args.file))?.load_balancer;
     let haproxy = &host.settings.haproxy;
     let renderer = Renderer::new(haproxy, host.capabilities)?;
+    // Which uid of a range it gets depends on what else the host serves.
+    let uid = haproxy.uid_range.as_ref().map_or(NOBODY, |range| *range.start());
+    let group = haproxy.user_group.as_deref().and_then(|name| Group::from_name(name).ok()?);
     let site = Site {
-        // Which uid of a range it gets depends on what else the host serves.
-        uid: haproxy.uid_range.as_ref().map_or(NOBODY, |range| *range.start()),
-        gid: Group::from_name(&haproxy.user_group).ok().flatten().map_or(NOBODY, |group| group.gid.as_raw()),
+        uid,
+        gid: group.map_or(uid, |group| group.gid.as_raw()),
         max_descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.1,
         carries_clients: false,
         ..Site::imaginary(haproxy.loadbalancer_state_path.join("v2").join(&*lb.id))

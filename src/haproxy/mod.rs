@@ -9,5 +9,6 @@ mod proxy;
 mod runtime;
 mod stats;
 mod succession;
+pub mod users;
 
 pub use proxy::{Goal, Installation, Proxy, Rejected};

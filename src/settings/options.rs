@@ -129,10 +129,10 @@ options! {
         [haproxy] loadbalancer_state_path: PathBuf = "$state_path/lbaas", absolute_path;
         /// The haproxy program: a path, or a name to find on PATH.
         [haproxy] binary: PathBuf = "haproxy", path;
-        /// The group that haproxy runs in.
-        [haproxy] user_group: String = "nogroup", text;
-        /// Give each load balancer a uid of its own from FIRST-LAST. If empty, all run as nobody.
-        [haproxy] uid_range: Option<RangeInclusive<u32>> = "", optional(uid_range);
+        /// The group that haproxy runs in. If empty, the one with its uid's number.
+        [haproxy] user_group: Option<String> = "", optional(text);
+        /// Each load balancer gets a uid of its own from FIRST-LAST. If empty, all run as nobody.
+        [haproxy] uid_range: Option<RangeInclusive<u32>> = "70000-99999", optional(uid_range);
         /// A directory of templates that add to haproxy's configuration. They are checked at start.
         [haproxy] template_dir: Option<PathBuf> = "", optional(absolute_path);
         /// Threads of a load balancer that does not ask for a number.
@@ -147,7 +147,7 @@ options! {
         [haproxy] max_draining_time: Option<Duration> = "", optional(interval);
         /// Seconds that haproxy has to answer the agent. One that fails to twice in a row is replaced.
         [haproxy] answer_timeout: Duration = "5", interval;
-        /// Under systemd, the memory limit of each load balancer, such as 512M.
+        /// Under systemd, the memory limit of each load balancer, such as 512M. If empty, it follows its connections.
         [haproxy] memory_limit: Option<u64> = "", optional(bytes);
         /// Under systemd, the CPU limit of each load balancer, in percent of one core.
         [haproxy] cpu_limit: Option<u32> = "", optional(percent);

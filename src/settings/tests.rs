@@ -112,7 +112,7 @@ fn former_names_and_class_paths_are_read() {
     let text = "[DEFAULT]\nuser_group = haproxy\ninterface_driver = neutron.agent.linux.interface.OVSInterfaceDriver\n\
                 [oslo_messaging_rabbit]\nrabbit_use_ssl = on";
     let settings = Settings::parse(text).unwrap();
-    assert_eq!(settings.haproxy.user_group, "haproxy");
+    assert_eq!(settings.haproxy.user_group.as_deref(), Some("haproxy"));
     assert_eq!(settings.network.interface_driver, Some(InterfaceDriver::OpenVswitch));
     assert!(settings.messaging.ssl && settings.warnings.is_empty());
 }

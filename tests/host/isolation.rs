@@ -73,6 +73,25 @@ fn each_haproxy_is_jailed_under_its_own_uid_with_nothing_of_the_agents() {
 }
 
 #[test]
+fn no_haproxy_can_signal_another_by_default_even_under_another_agent() {
+    isolated(|_| {
+        // The ids prefer the same number.
+        let agents = [("Aa", "", 10), ("BB", "[haproxy]\nuser_group = daemon", 11)].map(|(id, ini, host)| {
+            let agent = Agent::start(ini);
+            agent.apply(id, &http_balancer(&format!("192.0.2.{host}"), &[]));
+            agent.only_haproxy(id)
+        });
+        let number = |pid, name| status_of(pid, name).split(' ').next().unwrap().parse::<u32>().unwrap();
+        let [first, second] = agents.map(|pid| number(pid, "Uid"));
+        assert!(first != second && [first, second].iter().all(|uid| (70_000..100_000).contains(uid)));
+        assert_eq!(agents.map(|pid| number(pid, "Gid")), [first, 1]);
+        let may_signal =
+            |pid| try_sh(&format!("setpriv --reuid {first} --regid {first} --clear-groups kill -0 {pid}")).ok().is_ok();
+        assert_eq!(agents.map(may_signal), [true, false]);
+    });
+}
+
+#[test]
 fn keys_are_roots_alone_and_go_with_their_certificate() {
     isolated(|_| {
         let agent = Agent::start("");
@@ -109,7 +128,6 @@ fn a_limit_beyond_the_descriptors_is_capped_and_a_steady_state_is_silent() {
         launch_after(&agent, "ulimit -n 1000");
         agent.apply("web", &Web::of(&[]).text().replace("default_pool", "connection_limit: 100000, default_pool"));
         agent.only_haproxy("web");
-        assert_eq!(status_of(agent.only_haproxy("web"), "Uid"), "65534 65534 65534 65534");
         assert_eq!(agent.log().matches("connections are capped").count(), 1);
 
         // Each count that arrives shows that the agent has polled again.

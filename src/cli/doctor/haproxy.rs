@@ -1,11 +1,11 @@
-//! Checks of haproxy, its group and the operator's templates.
+//! Checks of haproxy, its users and the operator's templates.
 
 use anyhow::Context;
-use nix::unistd::Group;
 
 use super::{Diagnosis, Report};
 use crate::haproxy::capabilities::{Capabilities, OLDEST};
 use crate::haproxy::config::Renderer;
+use crate::haproxy::users::Users;
 use crate::settings::Haproxy;
 use crate::supervise::find_program;
 
@@ -22,9 +22,8 @@ pub fn check(report: &mut Report, settings: &Haproxy) {
     };
     report.add("haproxy", features(capabilities));
 
-    if !Group::from_name(&settings.user_group).is_ok_and(|group| group.is_some()) {
-        let cause = format!("there is no group {} to run it in", settings.user_group);
-        report.add("haproxy", Diagnosis::failure(cause, "add the group, or set [haproxy] user_group"));
+    if let Err(cause) = Users::new(settings).and_then(|users| users.check_range()) {
+        report.add("haproxy", Diagnosis::failure(cause, "correct the setting, or the host's groups and uids"));
     }
     if let Some(directory) = &settings.template_dir {
         let checked = Renderer::new(settings, capabilities).and_then(|renderer| renderer.check_overrides(&binary));

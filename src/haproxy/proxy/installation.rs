@@ -11,9 +11,9 @@ use tokio::task::spawn_blocking;
 
 use super::Rejected;
 use super::files::CONFIG;
-use super::users::Users;
 use crate::haproxy::capabilities::Capabilities;
 use crate::haproxy::config::{self, Rendered, Renderer, Site};
+use crate::haproxy::users::Users;
 use crate::model::{self, Fault, LoadBalancer, Refusal};
 use crate::settings::{self, ChildAction};
 use crate::supervise::{self, Limits, OnDeath, Program};
@@ -44,14 +44,9 @@ impl Installation {
         let capabilities = Capabilities::detect(&binary)?;
         let renderer = Renderer::new(settings, capabilities)?;
         renderer.check_overrides(&binary)?;
-        Ok(Arc::new(Self {
-            settings: settings.clone(),
-            binary,
-            capabilities,
-            users: Users::new(settings)?,
-            program,
-            renderer,
-        }))
+        let users = Users::new(settings)?;
+        users.check_range()?;
+        Ok(Arc::new(Self { settings: settings.clone(), binary, capabilities, users, program, renderer }))
     }
 
     pub fn unsupported(&self, lb: &LoadBalancer) -> Vec<Fault> {

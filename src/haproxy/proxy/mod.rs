@@ -15,7 +15,6 @@ mod installation;
 mod launch;
 mod predecessors;
 mod upkeep;
-mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -1,0 +1,1 @@
+//! Large and truncated input: served within bounds, or refused.

@@ -1,0 +1,1 @@
+//! Logs and scrapes that nobody reads hold up nothing.

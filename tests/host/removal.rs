@@ -1,0 +1,1 @@
+//! Nothing is removed, or served twice, by accident.

@@ -1,0 +1,1 @@
+//! No disk, socket or client holds up the agent.

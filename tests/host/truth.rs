@@ -1,0 +1,1 @@
+//! What `status` and the log say is so.
