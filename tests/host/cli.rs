@@ -118,7 +118,8 @@ fn plan_foretells_a_change_and_makes_none() {
         }
         assert!(agent.cli(&["status", "web"]).stdout.contains(" ms, by a reload ("));
         assert_fails(plan("vip_address: 1"), "web.yaml:1:1: vip_address: \"1\" is not an IP address");
-        agent.apply("other", "vip_address: 192.0.2.11\nvip_network: {bridge: br-lb, cidr: 192.0.2.0/24}");
+        agent
+            .apply("other", "vip_address: 192.0.2.11\nvip_network: {bridge: br-lb, cidr: 192.0.2.0/24}\nlisteners: []");
         assert_fails(plan(&one.replace("2.10", "2.11")), "belongs to the load balancer other");
     });
 }

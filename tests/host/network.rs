@@ -225,7 +225,8 @@ fn drift_is_repaired() {
 fn the_python_agents_port_is_adopted_and_a_strangers_device_is_left_alone() {
     isolated(|_| {
         let agent = Agent::start("");
-        agent.apply("web", ROUTED);
+        let idle = format!("{ROUTED}listeners: []\n");
+        agent.apply("web", &idle);
         let outer = tap_on("br-lb");
         let inner = outer.replace("tap", "ns-");
         let indexes = format!("cat /sys/class/net/{outer}/ifindex /sys/class/net/{outer}/iflink");
@@ -243,15 +244,15 @@ fn the_python_agents_port_is_adopted_and_a_strangers_device_is_left_alone() {
         wait_for("the kernel's own address", || namespace().sh("ip address").contains("fe80::"));
         let (before, log_before) = ((settled_snapshot(), sh(&indexes)), agent.log().len());
         agent.launch();
-        agent.apply("web", &format!("{ROUTED}# The same again."));
+        agent.apply("web", &format!("{idle}# The same again."));
         assert_eq!((settled_snapshot(), sh(&indexes)), before);
         assert!(!agent.log()[log_before..].contains(&inner), "the port was changed");
 
         agent.remove("web");
         sh(&format!("ip link add {outer} type veth peer name theirs netns client"));
         let strangers = sh(&format!("ip link show {outer}"));
-        agent.expect_error("web", ROUTED, &format!("a device {outer} that is not ours"));
-        agent.expect_error("web", &ROUTED.replace("br-lb", "br-none"), "there is no bridge br-none");
+        agent.expect_error("web", &idle, &format!("a device {outer} that is not ours"));
+        agent.expect_error("web", &idle.replace("br-lb", "br-none"), "there is no bridge br-none");
         agent.remove("web");
         assert_eq!(sh(&format!("ip link show {outer}")), strangers);
         assert!(!sh("ls /run/netns").contains("qlbaas"));
@@ -268,7 +269,7 @@ fn neighbours_are_told_again_and_again_where_the_vips_are() {
         let corrected = || host.client.sh("ip neighbour").matches("fa:16:3e:00:00:10").count();
         mislead();
         let agent = Agent::start("[haproxy]\nsend_gratuitous_arp = 1000");
-        agent.apply("web", &format!("{ROUTED}{MORE_VIPS}"));
+        agent.apply("web", &format!("{ROUTED}{MORE_VIPS}listeners: []"));
         wait_for_eq("the entries that were corrected", corrected, 3);
         mislead();
         wait_for_eq("the entries that were corrected again", corrected, 3);

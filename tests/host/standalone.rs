@@ -18,7 +18,7 @@ fn web(members: &[&str]) -> String {
 
 /// A load balancer with no haproxy, which is quick to make.
 fn idle(host_number: u8) -> String {
-    format!("vip_address: 192.0.2.{host_number}\nvip_network: {{bridge: br-lb, cidr: 192.0.2.0/24}}\n")
+    format!("vip_address: 192.0.2.{host_number}\nvip_network: {{bridge: br-lb, cidr: 192.0.2.0/24}}\nlisteners: []\n")
 }
 
 fn members(host: &Host) -> [Member; 2] {
@@ -190,7 +190,7 @@ fn links_and_certificates_are_followed() {
             wait_for(name, || host.client.try_sh(subject).stdout.trim_end().ends_with(name));
         };
         let listener = "{protocol: TERMINATED_HTTPS, protocol_port: 443, default_tls_container_ref: certs/site.pem}";
-        assert!(agent.refuse("secure", &format!("{}listeners: [{listener}]", idle(11))).contains("certs/site.pem"));
+        assert!(agent.refuse("secure", &idle(11).replace("[]", &format!("[{listener}]"))).contains("certs/site.pem"));
         issue("first");
         wait_until_offered("first");
         fs::write(agent.files.join("certs/site.pem"), "no certificate").unwrap();

@@ -5,11 +5,19 @@ use std::sync::LazyLock;
 
 use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::model;
 use crate::source::spec::{Cidr, Listener, Pool, object};
 
-pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| schemars::schema_for!(LoadBalancer));
+pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    let mut schema = schemars::schema_for!(LoadBalancer);
+    // Otherwise a file that is cut short would empty its last pool. Octavia's members are read apart from their pool.
+    if let Some(Value::Array(required)) = schema.pointer_mut("/$defs/Pool/required") {
+        required.push("members".into());
+    }
+    schema
+});
 
 object! {
     /// One load balancer of `lbaas-agent standalone`. The file's name without its extension is its id.
@@ -27,7 +35,7 @@ object! {
         /// Other networks that members are on. Each gets a port, which carries no listener.
         #[serde(default)]
         pub member_networks: Vec<Network>,
-        #[serde(default)]
+        /// Write [] for none.
         pub listeners: Vec<Listener>,
         #[serde(default)]
         pub pools: Vec<Pool>,

@@ -7,6 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::convert::Loader;
+use super::cut::unfinished_listener;
 use super::format::SCHEMA;
 use super::refused::Refused;
 use crate::digest::sha256;
@@ -55,7 +56,9 @@ impl Reader<'_> {
         let document = document::parse(&bytes, syntax).map_err(|problem| vec![problem])?;
         let loader = self.loader;
         let converted = decode(&document, &SCHEMA, Origin::File).and_then(|fields| {
-            loader.convert(&id, &fields, Converter::new(Origin::File, &mut |name, _| self.read_named(name)))
+            let model =
+                loader.convert(&id, &fields, Converter::new(Origin::File, &mut |name, _| self.read_named(name)))?;
+            unfinished_listener(&document, &fields).map_or(Ok(model), |problem| Err(vec![problem]))
         });
         let locate =
             |it: Problem| Problem { position: it.position.or(Some(document::locate(&document, &it.route))), ..it };

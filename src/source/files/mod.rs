@@ -5,6 +5,7 @@
 
 mod claims;
 mod convert;
+mod cut;
 mod directory;
 mod follower;
 mod format;

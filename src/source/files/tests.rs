@@ -7,10 +7,12 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{Loader, SCHEMA, check, watch};
+use crate::certs::pki::Pki;
 use crate::model::{Action, Model};
 
 const MINIMAL: &str = include_str!("../../../examples/minimal.yaml");
 const SHOP: &str = include_str!("../../../examples/shop.yaml");
+const SECURE: &str = include_str!("../../../examples/tls/secure.yaml");
 const LOADER: Loader = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() };
 
 /// The problems come without the directory's name.
@@ -82,7 +84,7 @@ fn text_that_looks_like_a_number_or_is_unprintable_stays_as_it_was_written() {
     }
     assert_eq!(load(format!("name: !!int \"5\"\n{MINIMAL}")).unwrap().load_balancer.name.as_str(), "5");
     let name = "a\u{7f}\u{85}\u{2028}\u{feff}\u{ffff}😀 #: /";
-    let json = serde_json::json!({"name": name, "vip_address": "192.0.2.10",
+    let json = serde_json::json!({"name": name, "vip_address": "192.0.2.10", "listeners": [],
         "vip_network": {"bridge": "br-lb", "cidr": "192.0.2.0/24"}});
     for text in [json.to_string(), format!("{json:#}").replace("  ", "\t").replace(":", "\n:").replace("#\n:", "#:")] {
         assert_eq!(load_as("web.json", text).unwrap().load_balancer.name.as_str(), name);
@@ -199,6 +201,58 @@ fn what_is_empty_cut_short_or_past_a_limit_is_refused() {
 }
 
 #[test]
+fn having_none_must_be_asked_for() {
+    let upto = |end: &str| MINIMAL.split_once(end).unwrap().0;
+    for (start, field, none) in [
+        (upto("listeners:"), "listeners", "listeners: []"),
+        (upto("    members:"), "    members", "members: []"),
+        (upto("    default_pool:"), "    default_pool", "default_pool: null"),
+    ] {
+        assert!(load(start).unwrap_err().contains(&format!("write {none} for none")), "{field}");
+        assert!(load(format!("{start}{field}:\n")).unwrap_err().contains("the value is missing"), "{field}");
+        load(format!("{start}{}{none}\n", field.trim_end_matches(|c| c != ' '))).unwrap();
+    }
+    for nothing in ["", "null", "~"] {
+        assert!(load(format!("{}listeners: {nothing}\n", upto("listeners:"))).unwrap_err().contains("listeners: []"));
+    }
+    for whole in ["{protocol: TCP, protocol_port: 80}", "protocol: PROMETHEUS\n    protocol_port: 80"] {
+        load(format!("{}listeners:\n  - {whole}\n", upto("listeners:"))).unwrap();
+    }
+}
+
+#[test]
+fn a_last_field_with_no_value_is_not_taken_for_one_that_is_left_out() {
+    let start = MINIMAL.split_once("    default_pool:").unwrap().0;
+    let of_listener = ["allowed_cidrs:", "allowed_cidrs:\n      -", "l7policies:", "client_authentication:"];
+    let of_pool = ["healthmonitor:", "session_persistence:", "tls_enabled:", "admin_state_up:"];
+    let files = of_listener.map(|field| format!("{start}    default_pool: null\n    {field}"));
+    for file in files.into_iter().chain(of_pool.map(|field| format!("{MINIMAL}    {field}"))) {
+        let place = format!("web.yaml:{}:", file.lines().count());
+        assert!(load(&file).unwrap_err().starts_with(&place), "{file}");
+    }
+}
+
+/// What is left is then a whole file with fewer members or listeners, which somebody could have meant.
+#[test]
+fn an_example_that_is_cut_after_a_line_is_refused_unless_an_item_of_a_list_ends_there() {
+    let pki = Pki::new();
+    pki.issue("site");
+    let names = [("shop.crt", "site.crt"), ("shop.key", "site.key"), ("admin.p12", "site.pem"), ("ca.crt", "site.crt")];
+    let secure = names.iter().fold(SECURE.to_owned(), |text, (name, own)| {
+        text.replace(&format!("certs/{name}"), pki.path(own).to_str().unwrap())
+    });
+    let accepted_cuts = |text: &str| -> Vec<String> {
+        let whole = load(text).unwrap();
+        let cuts = text.match_indices('\n').map(|(end, _)| &text[..=end]);
+        let accepted = cuts.filter(|cut| load(cut).is_ok_and(|model| model != whole));
+        accepted.map(|cut| cut.lines().last().unwrap().trim().to_owned()).collect()
+    };
+    assert_eq!(accepted_cuts(MINIMAL), ["- {address: 192.0.2.21, protocol_port: 8000}"]);
+    assert_eq!(accepted_cuts(SHOP), [""; 0]);
+    assert_eq!(accepted_cuts(&secure), ["- {type: PATH, compare_type: STARTS_WITH, value: /}"]);
+}
+
+#[test]
 fn the_files_of_a_directory_are_checked_against_each_other() {
     let directory = tempfile::tempdir().unwrap();
     for name in ["a.yaml", "b.yml", "c.json", "c.yaml", "d e.yaml", ".f.yaml", "g.yaml~", "#h.yaml#", "README"] {
@@ -243,7 +297,8 @@ fn a_trail_has_each_link_and_ends_at_the_file_or_at_what_is_missing() {
 #[test]
 fn the_schema_has_the_fields_and_words_that_the_parser_takes() {
     let schema = SCHEMA.as_value();
-    assert_eq!(schema["required"], serde_json::json!(["vip_address", "vip_network"]));
+    assert_eq!(schema["required"], serde_json::json!(["vip_address", "vip_network", "listeners"]));
+    assert_eq!(schema["$defs"]["Pool"]["required"], serde_json::json!(["name", "protocol", "lb_algorithm", "members"]));
     let listener = &schema["$defs"]["Listener"];
     assert_eq!(listener["additionalProperties"], false);
     assert_eq!(listener["properties"]["protocol"]["enum"][3], "TERMINATED_HTTPS");

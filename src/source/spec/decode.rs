@@ -49,7 +49,10 @@ impl<'a> Decoder<'a> {
             ("array", Value::List(items)) => {
                 Ok((0..).zip(items).map(|(index, it)| self.value(it, &schema["items"], &at.item(index))).collect())
             }
-            ("array", _) => Err(mismatch(node, "a list, or [] for an empty one")),
+            ("array", _) => Err(match at.0.last() {
+                Some(Step::Field(name)) => mismatch(node, &format!("a list, or {name}: [] for none")),
+                _ => mismatch(node, "a list"),
+            }),
             ("boolean", _) => boolean(node).ok_or_else(|| mismatch(node, "true or false")),
             ("integer", _) => integer(node, schema),
             (_, Value::Blank) => values::text("", schema),
@@ -105,7 +108,13 @@ impl<'a> Decoder<'a> {
         }
         let required = schema["required"].as_array().into_iter().flatten().filter_map(Json::as_str);
         let missing = required.filter(|name| !fields.contains_key(*name));
-        self.problems.extend(missing.map(|name| Problem::new(format!("{name} is missing"), "add it").in_field(at)));
+        self.problems.extend(missing.map(|name| {
+            let remedy = match schema["properties"][name]["type"] == "array" {
+                true => format!("if the file is not cut short, write {name}: [] for none"),
+                false => "add it".to_owned(),
+            };
+            Problem::new(format!("{name} is missing"), remedy).in_field(at)
+        }));
         fields
     }
 }

@@ -38,6 +38,7 @@ object! {
         /// In order of preference; for an HTTP pool, h2, http/1.1 and http/1.0 by default.
         pub alpn_protocols: Option<Vec<model::Alpn>>,
         pub healthmonitor: Option<Monitor>,
+        /// Write [] for none.
         #[serde(default)]
         pub members: Vec<Member>,
     }

@@ -212,7 +212,7 @@ fn a_network_whose_bridge_is_gone_can_still_be_left() {
 fn a_port_stays_while_a_connection_uses_it(host: &Host, ini: &str) {
     let _members = start_near_and_far(host);
     let agent = Agent::start(ini);
-    let other = "vip_address: 198.51.100.2\nvip_network: {bridge: br-app, cidr: 198.51.100.0/24}";
+    let other = "vip_address: 198.51.100.2\nvip_network: {bridge: br-app, cidr: 198.51.100.0/24}\nlisteners: []";
     // The connection is first a removed member's in the serving process, and then a draining process's.
     for generation in [0, 1] {
         agent.apply("web", &with_member_at(FAR, Some("198.51.100.2"), 0));
