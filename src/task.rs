@@ -24,3 +24,10 @@ pub fn spawn_vital(work: impl Future<Output = ()> + Send + 'static) -> JoinHandl
 pub fn spawn_owned(work: impl Future<Output = ()> + Send + 'static) -> Task {
     Task::new(spawn_vital(work))
 }
+
+/// The agent mostly waits, and each thread costs memory. With two, one large job holds up no other.
+pub fn new_runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    let idle_thread_life = std::time::Duration::from_secs(2);
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(2).max_blocking_threads(64).thread_keep_alive(idle_thread_life).enable_all().build()
+}

@@ -56,6 +56,7 @@ mod model {
 /// The same for the renderer.
 mod config {
     pub mod names {
+        pub const AGENT_SOCKET: &str = "";
         pub const STATS_SOCKET: &str = "";
 
         pub fn pool_of(backend: &str) -> &str {

@@ -1,13 +1,14 @@
 //! The agent's end of the control socket.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryFutureExt, stream};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -16,42 +17,56 @@ use tokio::time::timeout;
 
 use super::protocol::{Answer, Request, SOCKET, at_socket};
 use super::status::LoadBalancerStatus;
-use crate::engine::{Engine, Plan, Source, View};
+use crate::engine::{Engine, Plan, View};
 use crate::model::{Id, Model, Printable};
 use crate::settings::{Mode, Settings};
 use crate::source::files;
 use crate::store;
+use crate::task::Task;
 
 /// A plan carries a whole model with its certificates.
 const MAX_REQUEST_BYTES: u64 = 128 << 20;
 const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
 const RESYNC_PATIENCE: Duration = Duration::from_secs(120);
 const POLLS_AT_ONCE: usize = 16;
+/// After this, `status` makes do with the last polls.
+const POLL_PATIENCE: Duration = Duration::from_secs(3);
+/// Beyond this many, the oldest is dropped, so that idle clients neither use up descriptors nor keep others out.
+const MOST_CLIENTS: usize = 128;
 
 pub struct ControlSocket {
     listener: UnixListener,
-    path: PathBuf,
     handler: Handler,
 }
 
 impl ControlSocket {
     pub fn bind(engine: &Engine, settings: &Settings, mode: Mode) -> Result<Self> {
         let path = engine.state_directory().join(SOCKET);
-        // The engine holds the directory's lock, so a socket that is there was left by a dead agent.
+        // The engine holds the directory's lock, so a socket that is there is an earlier agent's. None removes its
+        // own, because a stalled disk must not hold up the exit.
         store::remove_if_present(&path)?;
         let listener = at_socket(engine.state_directory(), UnixListener::bind)
             .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener))
             .with_context(|| format!("cannot listen on {}", path.display()))?;
         let handler = Handler { engine: engine.clone(), mode, ovs_use_veth: settings.network.ovs_use_veth };
-        Ok(Self { listener, path, handler })
+        Ok(Self { listener, handler })
     }
 
     pub async fn serve(&self) -> Infallible {
+        let mut clients = VecDeque::<Task>::new();
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => {
                     let report = |cause| tracing::debug!("control socket: {cause:#}");
-                    tokio::spawn(self.handler.clone().converse(stream).unwrap_or_else(report));
+                    clients.retain(|client| !client.is_finished());
+                    clients.push_back(Task::new(tokio::spawn(
+                        self.handler.clone().converse(stream).unwrap_or_else(report),
+                    )));
+                    if clients.len() > MOST_CLIENTS {
+                        // Its descriptor is free only once its task has ended.
+                        let oldest = clients.remove(0).inspect(Task::abort);
+                        drop(OptionFuture::from(oldest).await);
+                    }
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept on the control socket: {cause}");
@@ -59,13 +74,6 @@ impl ControlSocket {
                 }
             }
         }
-    }
-}
-
-impl Drop for ControlSocket {
-    fn drop(&mut self) {
-        // One that stays behind refuses connections, which commands take to mean the same.
-        let _ = fs::remove_file(&self.path);
     }
 }
 
@@ -104,26 +112,33 @@ impl Handler {
     }
 
     async fn describe(&self, ids: Vec<Id>) -> Vec<LoadBalancerStatus> {
-        let describe = |id: Id| async move { self.engine.fresh_view(&id).await.as_deref().map(LoadBalancerStatus::of) };
-        let described: Vec<_> = stream::iter(ids).map(describe).buffered(POLLS_AT_ONCE).collect().await;
-        described.into_iter().flatten().collect()
+        let deadline = Instant::now() + POLL_PATIENCE;
+        let read = |id: Id| async move { self.engine.fresh_view(&id, deadline).await };
+        let views: Vec<_> = stream::iter(ids).map(read).buffer_unordered(POLLS_AT_ONCE).collect().await;
+        let mut statuses: Vec<_> = views.iter().flatten().map(|view| LoadBalancerStatus::of(view)).collect();
+        statuses.sort_by(|one, other| one.id.cmp(&other.id));
+        statuses
     }
 
     async fn resync(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
-        let source = self.source()?;
-        let passes = async {
-            // A file that was saved a moment ago may not have been seen yet.
-            let may_be_new =
-                |target| self.mode == Mode::Standalone && !self.engine.ids().iter().any(|id| &**id == target);
-            if target.is_none_or(may_be_new) {
-                source.resync().await?;
-                self.engine.settled().await;
-            }
-            let Some(target) = target else { return Ok(self.engine.ids()) };
-            let id = find(&self.engine.views(), target)?;
-            self.engine.request(&id, None);
-            self.engine.settled().await;
+        let engine = &self.engine;
+        let resync_one = async |id: Id| {
+            engine.started().await.resync_one(engine, &id).await?;
+            engine.settled(Some(&id)).await;
             anyhow::Ok(vec![id])
+        };
+        let passes = async {
+            let Some(target) = target else {
+                engine.started().await.resync().await?;
+                engine.settled(None).await;
+                return Ok(engine.ids());
+            };
+            // A file that was saved a moment ago may not have been seen yet.
+            let may_be_new = |id: &Id| self.mode == Mode::Standalone && engine.view(id).is_none();
+            if let Some(id) = target.parse().ok().filter(may_be_new) {
+                resync_one(id).await?;
+            }
+            resync_one(find(&engine.views(), target)?).await
         };
         let ids = timeout(RESYNC_PATIENCE, passes).await;
         Ok(self.describe(ids.context("the agent is still at work; follow it with `status --watch`")??).await)
@@ -131,17 +146,13 @@ impl Handler {
 
     async fn release(&self, target: &str) -> Result<Id> {
         let id = find(&self.engine.views(), target)?;
-        self.engine.release(self.source()?, &id).await?;
+        self.engine.release(self.engine.started().await, &id).await?;
         Ok(id)
     }
 
     async fn plan(&self, model: Model) -> Result<Plan> {
         ensure!(self.mode == Mode::Standalone, "this agent does not serve files; plan is for the standalone mode");
         files::plan(&self.engine, model, self.ovs_use_veth).await
-    }
-
-    fn source(&self) -> Result<&Arc<dyn Source>> {
-        self.engine.source().context("the agent is still starting; try again in a moment")
     }
 }
 

@@ -87,7 +87,9 @@ pub struct MemberStatus {
     pub backup: bool,
     pub operating_status: OperatingStatus,
     pub last_check: Option<String>,
-    /// Since haproxy last started or reloaded.
+    /// When its checks last took it out or let it back in, if they ever have.
+    pub since: Option<Timestamp>,
+    /// Since haproxy last started or reloaded. Active connections include those of replaced processes.
     pub stats: Counters,
 }
 
@@ -182,6 +184,7 @@ impl Describer<'_> {
             backup: member.backup,
             operating_status: self.status(Kind::Member, &member.id),
             last_check: health.and_then(|health| health.last_check.clone()),
+            since: self.view.health_changes.get(&member.id).map(|change| timestamp(change.at)),
             stats: health.map(|health| health.traffic).unwrap_or_default(),
         }
     }

@@ -1,9 +1,10 @@
 //! `resync`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::{AgentArgs, print, status};
+use super::{AgentArgs, counted, print, status};
 use crate::admin::Request;
+use crate::admin::status::{LoadBalancerStatus, ProvisioningStatus};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,6 +15,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let statuses: Vec<_> = args.agent.find()?.ask(&Request::Resync { target: args.id })?;
-    print(status::summary(&statuses))
+    let statuses: Vec<LoadBalancerStatus> = args.agent.find()?.ask(&Request::Resync { target: args.id })?;
+    let printed = print(status::summary(&statuses));
+    let falls_short =
+        |it: &&LoadBalancerStatus| it.provisioning_status != ProvisioningStatus::Active || !it.refusals.is_empty();
+    let count = statuses.iter().filter(falls_short).count();
+    ensure!(count == 0, "{} not served as asked", counted(count, "load balancer"));
+    printed
 }

@@ -13,16 +13,17 @@ mod source;
 mod tests;
 mod timetable;
 mod view;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SetOnce};
 use tracing::Instrument;
 
 use self::balancer::Balancer;
@@ -30,6 +31,7 @@ use self::keeper::Keeper;
 pub use self::source::{ApplyError, Report, Source, Want};
 use self::timetable::Timetable;
 pub use self::view::{Plan, View};
+use self::workers::Workers;
 use crate::haproxy::Installation;
 use crate::model::{Fault, Id, LoadBalancer, Model};
 use crate::net;
@@ -48,26 +50,30 @@ struct Shared {
     builds: Semaphore,
     keepers: Mutex<BTreeMap<Id, Arc<Keeper>>>,
     queue: Arc<queue::Queue>,
-    source: OnceLock<Arc<dyn Source>>,
+    source: SetOnce<Arc<dyn Source>>,
     metrics: metrics::Metrics,
+    workers: Arc<Workers>,
 }
 
 impl Engine {
     /// Locks the state directory and adopts what it records. Nothing on the host changes before `start`.
-    pub async fn open(settings: &Settings) -> Result<Self> {
+    pub async fn open(settings: &Settings, mode: &str) -> Result<Self> {
+        let workers = Workers::start()?;
+        let _here = workers.enter();
         let engine = Self(Arc::new(Shared {
-            state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?,
+            state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?.for_mode(mode)?,
             net: net::Host::new(&settings.network)?,
             haproxy: Installation::new(&settings.haproxy)?,
             polls: Timetable::new(settings.agent.periodic_interval),
             builds: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),
             queue: Arc::default(),
-            source: OnceLock::new(),
+            source: SetOnce::new(),
             metrics: metrics::Metrics::default(),
+            workers: workers.clone(),
         }));
         for id in engine.0.state.claimed()? {
-            engine.keeper(&id);
+            engine.adopt(&id);
         }
         Ok(engine)
     }
@@ -75,7 +81,7 @@ impl Engine {
     /// Begins to run passes and to tend what already runs. What does not run, as after a reboot, stays down until
     /// the source applies it.
     pub fn start(&self, source: Arc<dyn Source>) {
-        let keepers = self.0.keepers.lock();
+        let (keepers, _here) = (self.0.keepers.lock(), self.0.workers.enter());
         if self.0.source.set(source).is_ok() {
             keepers.values().for_each(|keeper| keeper.spawn(self));
         }
@@ -84,6 +90,10 @@ impl Engine {
     /// `None` before `start`.
     pub fn source(&self) -> Option<&Arc<dyn Source>> {
         self.0.source.get()
+    }
+
+    pub async fn started(&self) -> &Arc<dyn Source> {
+        self.0.source.wait().await
     }
 
     pub fn state_directory(&self) -> &Path {
@@ -99,6 +109,7 @@ impl Engine {
     /// it. `request_id` goes into the log. Call `start` first.
     pub fn request(&self, id: &Id, request_id: Option<&str>) {
         if let Some(source) = self.source() {
+            let _here = self.0.workers.enter();
             self.0.queue.request(id, request_id, self.passes_of(source));
         }
     }
@@ -106,7 +117,8 @@ impl Engine {
     /// Asks the source to remove this host's copy, between two of its passes.
     pub async fn release(&self, source: &Arc<dyn Source>, id: &Id) -> Result<()> {
         let release = source.clone().release(Pass { engine: self.clone(), id: id.clone() });
-        self.0.queue.run_between_passes(id, release, self.passes_of(source)).await
+        let (queue, id, passes) = (self.0.queue.clone(), id.clone(), self.passes_of(source));
+        self.0.workers.spawn(async move { queue.run_between_passes(&id, release, passes).await }).await?
     }
 
     fn passes_of(&self, source: &Arc<dyn Source>) -> queue::RunPass {
@@ -123,9 +135,9 @@ impl Engine {
         self.0.queue.depth()
     }
 
-    /// Returns once every request so far has had a pass, whether or not it succeeded.
-    pub async fn settled(&self) {
-        self.0.queue.settled().await;
+    /// Returns once every request so far, for this id or for any, has had a pass, whether or not it succeeded.
+    pub async fn settled(&self, id: Option<&Id>) {
+        self.0.queue.settled(id).await;
     }
 
     /// What this host's haproxy cannot do.
@@ -142,11 +154,15 @@ impl Engine {
 
     /// What applying the model would do.
     pub async fn plan(&self, model: &Model) -> Result<Plan> {
-        let id = &model.load_balancer.id;
-        match self.held(id) {
-            Some(keeper) => keeper.balancer.lock().await.plan(&self.0, model).await,
-            None => Balancer::adopt(&self.0, id, Arc::new(|| {})).plan(&self.0, model).await,
-        }
+        let (engine, model) = (self.clone(), model.clone());
+        let plan = async move {
+            let (id, shared) = (&model.load_balancer.id, &engine.0);
+            match engine.held(id) {
+                Some(keeper) => keeper.balancer.lock().await.plan(shared, &model).await,
+                None => Balancer::adopt(shared, id, Arc::new(|| {})).plan(shared, &model).await,
+            }
+        };
+        self.0.workers.spawn(plan).await?
     }
 
     /// Every load balancer that this host holds, running or not.
@@ -156,20 +172,37 @@ impl Engine {
 
     /// As of the last pass or poll. It never waits.
     pub fn view(&self, id: &Id) -> Option<Arc<View>> {
-        self.held(id).map(|keeper| keeper.view())
+        self.held(id).map(|keeper| self.shown(keeper.view()))
     }
 
     /// In order of id.
     pub fn views(&self) -> Vec<Arc<View>> {
-        self.0.keepers.lock().values().map(|keeper| keeper.view()).collect()
+        self.0.keepers.lock().values().map(|keeper| self.shown(keeper.view())).collect()
     }
 
-    /// Reads health and counters now. A load balancer in the middle of a change gives its last view instead.
-    pub async fn fresh_view(&self, id: &Id) -> Option<Arc<View>> {
-        let keeper = self.held(id)?;
-        let Ok(mut balancer) = keeper.balancer.try_lock() else { return Some(keeper.view()) };
-        Box::pin(balancer.observe().instrument(span(id, None))).await;
-        Some(keeper.publish(&self.0, &balancer))
+    /// A keeper that is held up cannot say so itself.
+    fn shown(&self, mut view: Arc<View>) -> Arc<View> {
+        if let Some(trouble) = self.0.workers.trouble() {
+            Arc::make_mut(&mut view).host_error = Some(trouble.to_owned());
+        }
+        view
+    }
+
+    /// Reads health and counters now. A load balancer that is in the middle of a change, or has not answered by the
+    /// deadline, gives its last view instead.
+    pub async fn fresh_view(&self, id: &Id, deadline: Instant) -> Option<Arc<View>> {
+        let (keeper, shared) = (self.held(id)?, self.0.clone());
+        let read = async move {
+            if let Ok(mut balancer) = keeper.balancer.try_lock() {
+                Box::pin(balancer.observe()).await;
+                keeper.publish(&shared, &balancer);
+            }
+        };
+        if Instant::now() < deadline && !self.0.workers.are_held_up() {
+            let reading = self.0.workers.spawn(read.instrument(span(id, None)));
+            drop(tokio::time::timeout_at(deadline.into(), reading).await);
+        }
+        self.view(id)
     }
 
     /// Adds pass durations, and counts of changes, respawns and repairs.
@@ -181,16 +214,14 @@ impl Engine {
         self.0.keepers.lock().get(id).cloned()
     }
 
-    fn keeper(&self, id: &Id) -> Arc<Keeper> {
-        let mut keepers = self.0.keepers.lock();
-        let adopt = || {
-            let keeper = span(id, None).in_scope(|| Keeper::adopt(&self.0, id));
-            if self.source().is_some() {
-                keeper.spawn(self);
-            }
-            keeper
-        };
-        keepers.entry(id.clone()).or_insert_with(adopt).clone()
+    fn adopt(&self, id: &Id) -> Arc<Keeper> {
+        // Adoption reads files, so it must not hold the lock. The queue lets only one caller come for each id.
+        let keeper = span(id, None).in_scope(|| Keeper::adopt(&self.0, id));
+        self.0.keepers.lock().insert(id.clone(), keeper.clone());
+        if self.source().is_some() {
+            keeper.spawn(self);
+        }
+        keeper
     }
 }
 
@@ -210,7 +241,7 @@ impl Pass {
         let Self { engine, id } = self;
         let is_worth_holding =
             matches!(report.want, Want::Serve(_) | Want::ServeWhole(_)) || report.remarks.error.is_some();
-        let Some(keeper) = engine.held(&id).or_else(|| is_worth_holding.then(|| engine.keeper(&id))) else {
+        let Some(keeper) = engine.held(&id).or_else(|| is_worth_holding.then(|| engine.adopt(&id))) else {
             return Ok(());
         };
         let mut balancer = keeper.balancer.lock().await;

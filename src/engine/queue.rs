@@ -83,9 +83,15 @@ impl Queue {
         *self.depth.borrow()
     }
 
-    pub async fn settled(&self) {
+    /// Waits for one id, or for all.
+    pub async fn settled(&self, id: Option<&Id>) {
+        let mut depth = self.depth.subscribe();
+        let is_outstanding = || match id {
+            Some(id) => self.slots.lock().get(id).is_some_and(|slot| slot.is_outstanding),
+            None => self.depth() > 0,
+        };
         // It fails only when the sender is gone, and `self` holds that.
-        drop(self.depth.subscribe().wait_for(|depth| *depth == 0).await);
+        while is_outstanding() && depth.changed().await.is_ok() {}
     }
 
     async fn work(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: RunPass) {
@@ -182,7 +188,9 @@ mod tests {
         let asked = Instant::now();
         request(&queue, "other", &other, 0);
         assert_eq!(queue.depth(), 2);
-        queue.settled().await;
+        queue.settled(Some(&id("other"))).await;
+        assert_eq!((asked.elapsed(), queue.depth()), (Duration::from_secs(1), 1));
+        queue.settled(None).await;
         assert_eq!((busy.lock().len(), other.lock()[0]), (2, asked));
         assert!(queue.slots.lock().is_empty());
     }
@@ -204,7 +212,7 @@ mod tests {
     async fn a_failed_pass_is_retried_and_a_request_ends_the_back_off() {
         let (queue, log) = (Arc::<Queue>::default(), Log::default());
         request(&queue, "lb", &log, 2);
-        queue.settled().await;
+        queue.settled(None).await;
         let asked = Instant::now();
         request(&queue, "lb", &log, 2);
         sleep(Duration::from_secs(600)).await;

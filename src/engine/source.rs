@@ -21,6 +21,12 @@ pub trait Source: Send + Sync + 'static {
     /// Lists the load balancers anew and requests a pass for each.
     fn resync(&self) -> BoxFuture<'_, Result<()>>;
 
+    /// The same for one, which may be new to this host.
+    fn resync_one(&self, engine: &Engine, id: &Id) -> BoxFuture<'_, Result<()>> {
+        engine.request(id, None);
+        Box::pin(async { Ok(()) })
+    }
+
     /// Brings about a pass with the full model, because a certificate has become valid or has expired. It must not
     /// block. If it returns false, it is asked again after the next poll.
     fn offer_again(&self, engine: &Engine, id: &Id) -> bool {

@@ -36,12 +36,12 @@ async fn run_faulty_engine(state: PathBuf) {
     std::fs::create_dir_all(state.join("v2/lb")).unwrap();
     settings.haproxy.loadbalancer_state_path = state;
     settings.agent.periodic_interval = std::time::Duration::from_secs(1 << 30);
-    let (engine, id) = (Engine::open(&settings).await.unwrap(), "lb".parse().unwrap());
+    let (engine, id) = (Engine::open(&settings, "standalone").await.unwrap(), "lb".parse().unwrap());
     engine.start(Arc::new(Faulty));
     engine.request(&id, None);
-    engine.settled().await;
+    engine.settled(None).await;
     eprintln!("the agent outlived the pass");
-    engine.keeper(&id).wake.notify_one();
+    engine.held(&id).unwrap().wake.notify_one();
     // Only a failing test waits this long.
     tokio::time::sleep(std::time::Duration::from_secs(60)).await;
 }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{self, Counters, Id, LoadBalancer, MemberHealth, Method, Model, Port, Refusal, Statuses};
-use crate::store::Change;
+use crate::model::{
+    self, Carriers, Counters, Id, LoadBalancer, MemberHealth, Method, Model, OperatingStatus, Port, Refusal, Statuses,
+};
+use crate::store::{Change, HealthChange};
 
 #[derive(Clone, Debug)]
 pub struct View {
@@ -17,7 +19,7 @@ pub struct View {
     pub refusals: Vec<Refusal>,
     /// Whether its namespace exists. After a reboot it does not, until the source applies a model.
     pub is_built: bool,
-    pub haproxy_serves: bool,
+    pub carriers: Carriers,
     /// Why the last change failed, or why haproxy does not run.
     pub host_error: Option<String>,
     /// Where this host falls short of the model, although it serves.
@@ -26,6 +28,7 @@ pub struct View {
     /// Ports as earlier models had them, which stay until the connections that may use them have ended.
     pub leftover_ports: Vec<Port>,
     pub members: BTreeMap<Id, MemberHealth>,
+    pub health_changes: BTreeMap<Id, HealthChange>,
     /// Totals by listener. They never fall.
     pub listeners: BTreeMap<Id, Counters>,
     /// The sum of all listeners, deleted ones included.
@@ -55,7 +58,12 @@ impl View {
 
     /// The operating status of each object of the model.
     pub fn statuses(&self) -> Statuses {
-        self.load_balancer().map(|lb| model::roll_up(lb, &self.members, self.haproxy_serves)).unwrap_or_default()
+        self.statuses_with(OperatingStatus::Error)
+    }
+
+    /// The same, with another status for a listener with no pool and a pool with no member.
+    pub fn statuses_with(&self, if_empty: OperatingStatus) -> Statuses {
+        self.load_balancer().map(|lb| model::roll_up(lb, &self.members, &self.carriers, if_empty)).unwrap_or_default()
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod capabilities;
 mod carry;
 pub mod config;
+mod failures;
 mod layout;
 mod live;
 mod proxy;

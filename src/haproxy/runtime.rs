@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::config::names::STATS_SOCKET;
+use super::config::names::{AGENT_SOCKET, STATS_SOCKET};
 use crate::store::socket_path;
 
 const PROMPT: &[u8] = b"\n> ";
 /// haproxy handles tenants' traffic and could be taken over, so it must not be able to exhaust the agent's memory.
 const LONGEST_REPLY: usize = 64 << 20;
-/// haproxy's default `stats maxconn` is 10, and each change that was cut short can leave one more process accepting.
+/// The socket takes 10 sessions, and each change that was cut short can leave one more process accepting.
 const MOST_WRONG_SESSIONS: usize = 100;
 
 #[derive(Debug, thiserror::Error)]
@@ -74,9 +74,17 @@ impl Socket<'_> {
         Err(RuntimeError::Absent)
     }
 
+    /// A process that this agent did not start may have only the socket that everyone uses.
     async fn connect(self) -> Result<Session> {
-        let (path, _directory) = socket_path(self.directory, STATS_SOCKET)?;
-        Ok(Session { stream: UnixStream::connect(path).await?, patience: self.patience })
+        match self.connect_to(AGENT_SOCKET).await {
+            Err(RuntimeError::Absent) => self.connect_to(STATS_SOCKET).await,
+            other => other,
+        }
+    }
+
+    async fn connect_to(self, socket: &'static str) -> Result<Session> {
+        let (path, _directory) = socket_path(self.directory, socket)?;
+        Ok(Session { stream: UnixStream::connect(path).await?, patience: self.patience, socket })
     }
 }
 
@@ -84,6 +92,8 @@ impl Socket<'_> {
 pub struct Session {
     stream: UnixStream,
     patience: Duration,
+    /// The name of the socket's file.
+    pub socket: &'static str,
 }
 
 pub struct Info {

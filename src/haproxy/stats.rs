@@ -9,12 +9,20 @@ use super::layout::Target;
 use crate::model::{Counters, Id};
 
 pub const OF_LISTENERS: &str = "show stat -1 1 -1";
-pub const OF_LISTENERS_AND_SERVERS: &str = "show stat -1 5 -1";
+pub const OF_LISTENERS_AND_SERVERS: &str = "show stat -1 7 -1";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub listeners: Vec<(Id, Counters)>,
+    pub backends: Vec<(String, Outcomes)>,
     pub servers: Vec<ServerStats>,
+}
+
+/// A backend's requests or connections that have ended, and those of them that reached no server.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outcomes {
+    pub ended: u64,
+    pub unconnected: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +39,9 @@ pub struct ServerStats {
     /// Whether that one succeeded.
     pub has_passed: bool,
     pub first_check: FirstCheck,
+    /// How often its checks have taken it out.
+    pub falls: u64,
+    pub seconds_since_change: u32,
     pub traffic: Counters,
 }
 
@@ -105,7 +116,7 @@ pub enum State {
     Maintenance,
 }
 
-const COLUMNS: [&str; 16] = [
+const COLUMNS: [&str; 20] = [
     "# pxname",
     "svname",
     "type",
@@ -122,6 +133,10 @@ const COLUMNS: [&str; 16] = [
     "check_rise",
     "check_fall",
     "addr",
+    "econ",
+    "chkdown",
+    "lastchg",
+    "last_chk",
 ];
 
 impl Stats {
@@ -152,6 +167,10 @@ impl Stats {
                 rise,
                 fall,
                 addr,
+                unconnected,
+                falls,
+                since,
+                detail,
             ] = positions.map(|position| position.and_then(|position| row.get(position).copied()).unwrap_or_default());
             let count = |field: &str| field.parse().unwrap_or(0);
             let traffic = Counters {
@@ -172,14 +191,19 @@ impl Stats {
             };
             match kind {
                 "0" => stats.listeners.extend(proxy.parse().ok().map(|id| (id, traffic))),
+                "1" => {
+                    let ended = traffic.total_connections.saturating_sub(traffic.active_connections);
+                    stats.backends.push((proxy.to_owned(), Outcomes { ended, unconnected: count(unconnected) }));
+                }
                 "2" => stats.servers.push(ServerStats {
                     backend: proxy.to_owned(),
                     name: name.to_owned(),
                     state,
                     streak: Streak::parse(state, is_checked && !has_passed, [health, rise, fall]),
                     endpoint: addr.parse().ok(),
-                    last_check: is_checked
-                        .then(|| if matches!(code, "" | "0") { words.to_owned() } else { format!("{words} ({code})") }),
+                    last_check: is_checked.then(|| describe_check(result, words, code, detail)),
+                    falls: count(falls),
+                    seconds_since_change: since.parse().unwrap_or(0),
                     has_passed,
                     first_check: match (is_checked, result == check) {
                         (true, _) => FirstCheck::Done,
@@ -192,6 +216,17 @@ impl Stats {
             }
         }
         stats
+    }
+}
+
+/// Below HTTP the detail is the kernel's, such as "No route to host". Above, it is the member's own text.
+fn describe_check(result: &str, words: &str, code: &str, detail: &str) -> String {
+    let detail = detail.trim_matches('"').split(" at initial ").next().unwrap_or_default();
+    let detail = detail.split(" at step ").next().unwrap_or_default().trim();
+    match (result, code) {
+        ("L4CON" | "SOCKERR", _) if !detail.is_empty() => format!("{words} ({detail})"),
+        (_, "" | "0") => words.to_owned(),
+        _ => format!("{words} ({code})"),
     }
 }
 

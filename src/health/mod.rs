@@ -107,7 +107,7 @@ impl Probes {
                     _ => {
                         let tally = earlier.map_or_else(|| first_tally(member), |probe| probe.tally());
                         let (monitor, on_change) = (Arc::clone(&monitor), Arc::clone(&self.on_change));
-                        Arc::new(Probe::start(&lb.id, &member.id, subject, monitor, tally, on_change))
+                        Arc::new(Probe::start(&lb.id, subject, monitor, tally, on_change))
                     }
                 };
                 probes.insert(member.id.clone(), probe);

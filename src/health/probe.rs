@@ -1,10 +1,11 @@
 //! The task that checks one member.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
@@ -13,6 +14,12 @@ use super::tally::Tally;
 use crate::backoff::Backoff;
 use crate::model::{Id, Monitor};
 use crate::task::{Task, Wake, spawn_owned};
+
+/// A check holds up to three descriptors, and tenants' pools must leave most to the rest of the agent.
+static CHECKS: LazyLock<Semaphore> = LazyLock::new(|| {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
+    Semaphore::new((descriptors / 6).max(1) as usize)
+});
 
 /// Dropping it stops the checks.
 pub struct Probe {
@@ -24,9 +31,9 @@ pub struct Probe {
 
 impl Probe {
     /// The first check begins at once.
-    pub fn start(lb: &Id, member: &Id, subject: Subject, monitor: Arc<Monitor>, tally: Tally, on_change: Wake) -> Self {
+    pub fn start(lb: &Id, subject: Subject, monitor: Arc<Monitor>, tally: Tally, on_change: Wake) -> Self {
         let (tally, monitor) = (Arc::new(Mutex::new(tally)), watch::Sender::new(monitor));
-        let work = run(member.clone(), subject.clone(), monitor.subscribe(), Arc::clone(&tally), on_change);
+        let work = run(subject.clone(), monitor.subscribe(), Arc::clone(&tally), on_change);
         let span = tracing::info_span!(parent: None, "probe", lb_id = %lb);
         Self { subject, tally, monitor, _task: spawn_owned(work.instrument(span)) }
     }
@@ -46,13 +53,7 @@ impl Probe {
     }
 }
 
-async fn run(
-    member: Id,
-    subject: Subject,
-    mut edits: watch::Receiver<Arc<Monitor>>,
-    tally: Arc<Mutex<Tally>>,
-    on_change: Wake,
-) {
+async fn run(subject: Subject, mut edits: watch::Receiver<Arc<Monitor>>, tally: Arc<Mutex<Tally>>, on_change: Wake) {
     // A new port may be wired late, and a long delay must not keep its members out.
     let mut retries = Backoff::new(Duration::from_secs(1), Duration::from_secs(3600));
     // First checks fall on one instant. The later ones of a large pool should not.
@@ -60,15 +61,14 @@ async fn run(
     let mut could_check = true;
     loop {
         let (began, monitor, so_far) = (Instant::now(), edits.borrow_and_update().clone(), tally.lock().clone());
+        let turn = CHECKS.acquire().await;
         let outcome = check::run(&subject, &monitor, &so_far).await;
+        drop(turn);
         let could_check_before = std::mem::replace(&mut could_check, outcome.is_ok());
         match outcome {
             Ok(outcome) => {
                 let has_changed = tally.lock().record(outcome, &monitor);
                 if has_changed {
-                    let health = tally.lock().health.clone();
-                    let (state, why) = (if health.down { "down" } else { "up" }, health.last_check.unwrap_or_default());
-                    tracing::info!("member {member} is {state}: {why}");
                     on_change();
                 }
             }

@@ -59,15 +59,37 @@ pub struct MemberHealth {
     pub is_untried: bool,
     /// The last check's result, in words.
     pub last_check: Option<String>,
-    /// Since the current haproxy started.
+    /// How often haproxy has taken it out, and how long ago it last took it out or let it in.
+    pub falls: u64,
+    pub seconds_since_change: u32,
+    /// Since the current haproxy started. Active connections include those of replaced processes.
     pub traffic: Counters,
+}
+
+/// How the parts that carry the traffic are.
+#[derive(Clone, Debug, Default)]
+pub struct Carriers {
+    /// Whether its namespace exists.
+    pub is_built: bool,
+    /// It runs, answers and has descriptors left.
+    pub haproxy_serves: bool,
+    /// A port, an address or a UDP rule is not as it should be, and cannot be put right.
+    pub is_impaired: bool,
+    /// The pools in which lately no request has reached a member.
+    pub failing_pools: BTreeSet<Id>,
 }
 
 pub type Statuses = BTreeMap<ObjectRef, OperatingStatus>;
 
-/// The operating status of every object, with Octavia's meanings.
-pub fn roll_up(lb: &LoadBalancer, health: &BTreeMap<Id, MemberHealth>, haproxy_serves: bool) -> Statuses {
-    use OperatingStatus::{Error, Offline, Online};
+/// The operating status of every object. Nothing that can serve no new client is ONLINE, except that `if_empty` is the
+/// status of a listener with no pool and of a pool with no member.
+pub fn roll_up(
+    lb: &LoadBalancer,
+    health: &BTreeMap<Id, MemberHealth>,
+    carriers: &Carriers,
+    if_empty: OperatingStatus,
+) -> Statuses {
+    use OperatingStatus::{Degraded, Error, NoMonitor, Offline, Online};
     let switch = |on: bool| if on { Online } else { Offline };
     let serving: BTreeSet<&Id> = lb.serving_pools().map(|pool| &pool.id).collect();
     let mut statuses = Statuses::new();
@@ -78,12 +100,18 @@ pub fn roll_up(lb: &LoadBalancer, health: &BTreeMap<Id, MemberHealth>, haproxy_s
         let status_of = |member: &Member| member_status(member, monitored, in_use, health.get(&member.id));
         statuses.extend(pool.members.iter().map(|member| (Kind::Member.of(&member.id), status_of(member))));
         statuses.extend(pool.monitor.iter().map(|monitor| (Kind::Monitor.of(&monitor.id), switch(monitored))));
-        let awaits_checks = pool.members.iter().all(|member| status_of(member) == Offline)
-            && pool.members.iter().any(|member| health.get(&member.id).is_some_and(|health| health.is_untried));
-        let status = match in_use {
-            false => Offline,
-            true if awaits_checks => OperatingStatus::Degraded,
-            true => combine(pool.members.iter().map(status_of)),
+        let is_untried = |member: &Member| health.get(&member.id).is_some_and(|health| health.is_untried);
+        let takes_clients = pool.members.iter().any(|member| matches!(status_of(member), Online | NoMonitor));
+        let status = if !in_use {
+            Offline
+        } else if pool.members.is_empty() {
+            if_empty
+        } else if takes_clients && !carriers.failing_pools.contains(&pool.id) {
+            combine(pool.members.iter().map(status_of))
+        } else if !takes_clients && pool.members.iter().any(|it| it.admin_state_up && it.weight > 0 && is_untried(it)) {
+            Degraded
+        } else {
+            Error
         };
         statuses.insert(Kind::Pool.of(&pool.id), status);
     }
@@ -94,13 +122,23 @@ pub fn roll_up(lb: &LoadBalancer, health: &BTreeMap<Id, MemberHealth>, haproxy_s
             statuses.insert(Kind::Policy.of(&policy.id), switch(policy.admin_state_up));
             statuses.extend(policy.rules.iter().map(|rule| (Kind::Rule.of(&rule.id), switch(rule.admin_state_up))));
         }
+        let is_carried =
+            if listener.protocol == ListenerProtocol::Udp { carriers.is_built } else { carriers.haproxy_serves };
         let status = if !(lb.admin_state_up && listener.admin_state_up) {
             Offline
-        } else if !haproxy_serves && listener.protocol != ListenerProtocol::Udp {
+        } else if !is_carried {
             Error
+        } else if listener.pool_ids().next().is_none() {
+            let answers_itself = listener.protocol == ListenerProtocol::Prometheus
+                || listener.policies.iter().any(|policy| policy.admin_state_up);
+            if answers_itself { Online } else { if_empty }
         } else {
-            combine(listener.pool_ids().filter_map(|pool| statuses.get(&Kind::Pool.of(pool)).copied()))
+            // What is sent to a disabled pool gets no member.
+            let of_pool =
+                |pool| statuses.get(&Kind::Pool.of(pool)).copied().filter(|it| *it != Offline).unwrap_or(Error);
+            combine(listener.pool_ids().map(of_pool))
         };
+        let status = if status == Online && carriers.is_impaired { Degraded } else { status };
         of_listeners.push(status);
         statuses.insert(Kind::Listener.of(&listener.id), status);
     }
@@ -143,7 +181,7 @@ mod tests {
     /// The statuses of the first member, the pool, the listener and the load balancer.
     fn chain(lb: &LoadBalancer, down: &[&str], haproxy_serves: bool) -> [OperatingStatus; 4] {
         let health = down.iter().map(|name| (id(name), MemberHealth { down: true, ..Default::default() })).collect();
-        let statuses = roll_up(lb, &health, haproxy_serves);
+        let statuses = roll_up(lb, &health, &Carriers { haproxy_serves, ..Carriers::default() }, Error);
         [(Kind::Member, "m1"), (Kind::Pool, "web"), (Kind::Listener, "http"), (Kind::LoadBalancer, "lb")]
             .map(|(kind, name)| statuses[&kind.of(&id(name))])
     }
@@ -163,11 +201,39 @@ mod tests {
     }
 
     #[test]
+    fn nothing_that_can_serve_no_new_client_is_online() {
+        type Edit = fn(&mut LoadBalancer, &mut Carriers);
+        // The load balancer's status on the host, and in Octavia's API.
+        let cases: &[(&str, Edit, [OperatingStatus; 2])] = &[
+            ("as it is", |_, _| {}, [Online; 2]),
+            ("no weight", |lb, _| lb.pools[0].members.iter_mut().for_each(|it| it.weight = 0), [Error; 2]),
+            (
+                "all disabled",
+                |lb, _| lb.pools[0].members.iter_mut().for_each(|it| it.admin_state_up = false),
+                [Error; 2],
+            ),
+            ("a disabled pool", |lb, _| lb.pools[0].admin_state_up = false, [Error; 2]),
+            ("all unreachable", |_, carriers| carriers.failing_pools = [id("web")].into(), [Error; 2]),
+            ("a broken network", |_, carriers| carriers.is_impaired = true, [Degraded; 2]),
+            ("UDP, not built", |lb, _| lb.listeners[0].protocol = ListenerProtocol::Udp, [Error; 2]),
+            ("no member", |lb, _| lb.pools[0].members.clear(), [Error, Online]),
+            ("no pool", |lb, _| lb.listeners[0].default_pool = None, [Error, Online]),
+        ];
+        for (case, edit, expected) in cases {
+            let (mut lb, mut carriers) = (example::web(), Carriers { haproxy_serves: true, ..Carriers::default() });
+            edit(&mut lb, &mut carriers);
+            let status = |if_empty| roll_up(&lb, &BTreeMap::new(), &carriers, if_empty)[&Kind::LoadBalancer.of(&lb.id)];
+            assert_eq!([Error, Online].map(status), *expected, "{case}");
+        }
+    }
+
+    #[test]
     fn a_pool_is_not_online_before_any_member_has_been_checked() {
         let mut lb = example::web();
         lb.pools[0].monitor = Some(example::tcp_monitor());
         let untried = MemberHealth { down: true, is_untried: true, ..Default::default() };
-        let statuses = roll_up(&lb, &[(id("m1"), untried.clone()), (id("m2"), untried)].into(), true);
+        let carriers = Carriers { haproxy_serves: true, ..Carriers::default() };
+        let statuses = roll_up(&lb, &[(id("m1"), untried.clone()), (id("m2"), untried)].into(), &carriers, Error);
         assert_eq!(
             [Kind::Member.of(&id("m1")), Kind::LoadBalancer.of(&lb.id)].map(|it| statuses[&it]),
             [Offline, Degraded]

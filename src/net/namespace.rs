@@ -29,6 +29,10 @@ pub struct Identity {
 }
 
 impl Identity {
+    pub fn inode(self) -> u64 {
+        self.inode
+    }
+
     /// The namespace that a process is in.
     pub fn of_process(pid: u32) -> io::Result<Self> {
         fs::metadata(format!("/proc/{pid}/ns/net")).map(Self::from)

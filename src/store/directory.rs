@@ -53,14 +53,18 @@ impl StateDirectory {
 
     /// The load balancers that this agent or the Python one has claimed.
     pub fn claimed(&self) -> Result<Vec<Id>> {
-        let path = self.root.join("v2");
-        let mut ids = Vec::new();
-        for entry in fs::read_dir(&path).with_context(|| format!("cannot list {}", path.display()))? {
-            let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                ids.extend(entry.file_name().to_str().and_then(|name| name.parse().ok()));
-            }
-        }
-        Ok(ids)
+        claimed_in(&self.root)
     }
+}
+
+pub(super) fn claimed_in(root: &Path) -> Result<Vec<Id>> {
+    let path = root.join("v2");
+    let mut ids = Vec::new();
+    for entry in fs::read_dir(&path).with_context(|| format!("cannot list {}", path.display()))? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            ids.extend(entry.file_name().to_str().and_then(|name| name.parse().ok()));
+        }
+    }
+    Ok(ids)
 }

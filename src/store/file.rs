@@ -45,6 +45,10 @@ pub fn write_atomically(path: &Path, content: &[u8], mode: u32, durability: Dura
 }
 
 pub fn create_directory(path: &Path, mode: u32) -> Result<()> {
+    // On a disk that takes no writes, even a `mkdir` with nothing to do would wait.
+    if path.is_dir() {
+        return Ok(());
+    }
     let made = fs::DirBuilder::new().recursive(true).mode(mode).create(path);
     made.with_context(|| format!("cannot create {}", path.display()))
 }

@@ -1,8 +1,10 @@
 //! What must survive a restart: ownership, last good models and counters.
 
 mod directory;
+pub mod disk;
 mod file;
 mod ledger;
+mod mode;
 mod record;
 mod socket;
 
@@ -13,5 +15,6 @@ pub use file::{
     Durability, Versioned, create_directory, load_or_default, remove_if_present, remove_tree, save, write_atomically,
 };
 pub use ledger::{Ledger, Reading};
-pub use record::{Change, Leftover, Record};
+pub use mode::check_mode;
+pub use record::{Change, HealthChange, Leftover, RECORD, Record};
 pub use socket::socket_path;

@@ -1,6 +1,6 @@
 //! What this host last served for one load balancer.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 use super::Versioned;
 use crate::model::{Id, Method, Model, Port, Refusal};
+
+pub const RECORD: &str = "record.json";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -29,6 +31,17 @@ pub struct Record {
     /// When a certificate that is served or was refused becomes valid or expires, in seconds since the epoch.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub turning_points: BTreeSet<i64>,
+    /// The last of each checked member that has ever been down.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub health_changes: BTreeMap<Id, HealthChange>,
+}
+
+/// A member went down, or came back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HealthChange {
+    pub down: bool,
+    /// Seconds since the epoch.
+    pub at: i64,
 }
 
 /// A port of an earlier model or a failed change. It stays until the connections that may use it have ended.

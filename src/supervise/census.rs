@@ -20,9 +20,15 @@ pub type DirectoryOf = fn(&[&OsStr]) -> Option<PathBuf>;
 pub struct Sighting {
     started: Duration,
     pid: u32,
+    /// The inode of its network namespace.
+    pub(super) network: u64,
 }
 
 impl Sighting {
+    pub fn pid(self) -> u32 {
+        self.pid
+    }
+
     /// `None` if it has ended since.
     pub fn open(self) -> io::Result<Option<Process>> {
         Ok(Process::open(self.pid)?.filter(|process| process.started() == self.started))
@@ -48,10 +54,10 @@ pub fn census(directory_of: DirectoryOf) -> io::Result<BTreeMap<PathBuf, Vec<Sig
         let arguments: Vec<_> = command_line.split(|byte| *byte == 0).map(OsStr::from_bytes).collect();
         if let Some(directory) = directory_of(&arguments)
             && namespace(name, "user") == own_users
-            && namespace(name, "net") != own_network
+            && let Some(network) = namespace(name, "net").filter(|network| Some(*network) != own_network)
             && let Some(started) = start_time(pid)?
         {
-            found.entry(canonical(&directory)).or_default().push(Sighting { started, pid });
+            found.entry(canonical(&directory)).or_default().push(Sighting { started, pid, network });
         }
     }
     found.values_mut().for_each(|sightings| sightings.sort());

@@ -5,7 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::time::Duration;
 
-use procfs::{FromRead, process::StatM};
+use procfs::FromRead;
+use procfs::process::{LimitValue, StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{
@@ -82,6 +83,14 @@ impl Process {
             Err(_) if self.has_exited() => Ok(Vec::new()),
             listed => Ok(listed?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()),
         }
+    }
+
+    /// Whether every number that it may give a new file is taken.
+    pub fn is_out_of_descriptors(&self) -> bool {
+        let limits = procfs::process::Process::new(self.pid.cast_signed()).and_then(|process| process.limits());
+        let Ok(LimitValue::Value(limit)) = limits.map(|limits| limits.max_open_files.soft_limit) else { return false };
+        let usable = self.descriptors().unwrap_or_default().into_iter().filter(|number| (*number as u64) < limit);
+        usable.count() as u64 >= limit
     }
 
     /// One of its open files, unless it has been closed.

@@ -73,6 +73,22 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
         self.take_charge(self.program.find_again(&self.directory)?)
     }
 
+    /// Finds the processes in the namespace with this inode that are not `known`: they run from another directory, as
+    /// this one's earlier name. The newest is supervised unless one is already, and the rest are returned.
+    pub fn adopt_strangers(&mut self, network: u64, known: &[u32], recent: bool) -> Result<Vec<Predecessor>> {
+        let mut found = self.program.take_in_network(network, recent)?;
+        found.retain(|sighting| !known.contains(&sighting.pid()));
+        if self.current.is_none() {
+            return self.take_charge(found);
+        }
+        let opened: Vec<_> = found.into_iter().map(Sighting::open).collect::<Result<_, _>>()?;
+        Ok(opened
+            .into_iter()
+            .flatten()
+            .map(|process| Predecessor { process, since_replaced: Duration::ZERO })
+            .collect())
+    }
+
     fn take_charge(&mut self, found: Vec<Sighting>) -> Result<Vec<Predecessor>> {
         let opened: Vec<_> = found.into_iter().map(Sighting::open).collect::<Result<_, _>>()?;
         let (mut processes, mut predecessors) = (opened.into_iter().flatten().peekable(), Vec::new());

@@ -26,6 +26,8 @@ const GENERATION_ID: u16 = 1;
 const ELEMENTS: u16 = 3;
 const ELEMENT_KEY: u16 = 1;
 const ELEMENT_EXPIRATION: u16 = 5;
+const ELEMENT_EXPRESSION: u16 = 7;
+const EXPRESSION_DATA: u16 = 2;
 const DATA_VALUE: u16 = 1;
 
 #[derive(Debug, Default)]
@@ -92,6 +94,19 @@ pub fn counters(netlink: &Netlink) -> Result<BTreeMap<String, Counter>> {
 
 /// Gives the key of each element of a set, and the time that it has left. A missing set has none.
 pub fn elements(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], Duration)) -> Result<()> {
+    each_element(netlink, set, |key, element| each(key, Duration::from_millis(number(element, ELEMENT_EXPIRATION))))
+}
+
+/// Gives each key of a set that has counters, with its packets and bytes.
+pub fn counted_elements(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], u64, u64)) -> Result<()> {
+    each_element(netlink, set, |key, element| {
+        let data =
+            attribute(element, ELEMENT_EXPRESSION).and_then(|it| attribute(it, EXPRESSION_DATA)).unwrap_or_default();
+        each(key, number(data, COUNTER_PACKETS), number(data, COUNTER_BYTES));
+    })
+}
+
+fn each_element(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], &[u8])) -> Result<()> {
     let (kind, mut query) = query(libc::NFT_MSG_GETSETELEM);
     push_attribute(&mut query, OWNING_TABLE, format!("{TABLE}\0").as_bytes());
     push_attribute(&mut query, SET_NAME, format!("{set}\0").as_bytes());
@@ -99,7 +114,7 @@ pub fn elements(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], Durati
         let list = attribute(attributes(payload), ELEMENTS).unwrap_or_default();
         for element in NlasIterator::new(list).map_while(Result::ok) {
             let key = attribute(element.value(), ELEMENT_KEY).and_then(|key| attribute(key, DATA_VALUE));
-            each(key.unwrap_or_default(), Duration::from_millis(number(element.value(), ELEMENT_EXPIRATION)));
+            each(key.unwrap_or_default(), element.value());
         }
     };
     tolerate(&[Errno::ENOENT], netlink.dump(kind, &query, visit)).context("cannot read nftables")

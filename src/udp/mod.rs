@@ -110,9 +110,10 @@ impl Forwarder {
             return Ok(Traffic::default());
         }
         let (identity, mut gauge) = (namespace.identity(), self.gauge.clone());
-        let (gauge, traffic) = namespace.run(move || gauge.read(identity, listeners).map(|it| (gauge, it))).await?;
+        let (gauge, (traffic, shares)) =
+            namespace.run(move || gauge.read(identity, listeners).map(|it| (gauge, it))).await?;
         self.gauge = gauge;
-        Ok(traffic)
+        Ok(Traffic { members: traffic::of_members(lb, &shares), ..traffic })
     }
 }
 

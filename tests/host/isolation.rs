@@ -14,7 +14,7 @@ fn status_of(pid: i32, name: &str) -> String {
 }
 
 /// The agent, run by a shell after `preparation`.
-fn launch_after(agent: &Agent, preparation: &str) {
+pub fn launch_after(agent: &Agent, preparation: &str) {
     let plain = agent.command();
     let mut command = Command::new("sh");
     command.args(["-ec", &format!("{preparation}; exec \"$@\""), "sh"]).arg(plain.get_program()).args(plain.get_args());
@@ -58,7 +58,12 @@ fn each_haproxy_is_jailed_under_its_own_uid_with_nothing_of_the_agents() {
         }
         let state = agent.state.display();
         assert_eq!(sh(&format!("find {state} -ignore_readdir_race -perm /go+w")), "");
+        assert_eq!(sh(&format!("find {state} -ignore_readdir_race -type f -perm /go+r ! -name haproxy.pid")), "");
         assert_eq!(sh(&format!("find {state} -ignore_readdir_race ! -user root ! -name log.sock")), "");
+
+        let config = agent.directory("web").join("haproxy.conf").display().to_string();
+        sh(&format!("chmod 644 {config}"));
+        wait_for_eq("the mode", || sh(&format!("stat -c %a {config}")), "600\n");
 
         // The next agent keeps the numbers, and relays access logs again.
         agent.restart();

@@ -42,7 +42,7 @@ pub fn last_from(provider: &Plugin, host: &str, method: &str) -> Result<Value, S
 
 /// Sends the snapshot until the host reports on it, as the provider does.
 #[track_caller]
-fn apply(provider: &Plugin, host: &str, id: &str, version: u64, listeners: Value, pools: Value) -> Value {
+pub fn apply(provider: &Plugin, host: &str, id: &str, version: u64, listeners: Value, pools: Value) -> Value {
     apply_with_secrets(provider, host, (id, version), listeners, pools, &json!({}))
 }
 

@@ -109,8 +109,12 @@ fn a_restarted_agent_adopts_haproxy_and_repairs_its_files() {
         drop(held);
 
         // Only a new process can bring the socket back.
-        fs::remove_file(directory.join("haproxy_stats.sock")).unwrap();
-        wait_for_successor(host, &agent, pid);
+        for socket in ["haproxy_stats.sock", "haproxy_agent.sock"] {
+            let pid = agent.only_haproxy("web");
+            fs::remove_file(directory.join(socket)).unwrap();
+            wait_for_successor(host, &agent, pid);
+            assert!(directory.join(socket).exists());
+        }
         wait_for_eq("the configuration", || agent.haproxy_config("web"), config);
         assert_eq!(agent.server_column("web", "status").len(), 2);
     });

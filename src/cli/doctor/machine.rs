@@ -8,6 +8,9 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Diagnosis;
+use crate::cli::daemon::mode_name;
+use crate::settings::Mode;
+use crate::store::check_mode;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 6);
 const LEAST_FREE_BYTES: u64 = 16 << 20;
@@ -63,7 +66,10 @@ pub fn python_agent() -> Diagnosis {
     }
 }
 
-pub fn state_directory(path: &Path) -> Diagnosis {
+pub fn state_directory(path: &Path, mode: Mode) -> Diagnosis {
+    if let Err(cause) = check_mode(path, &mode_name(mode)) {
+        return Diagnosis::failure(cause, "name the directory that this mode has used, or a new one");
+    }
     let (shown, remedy) = (path.display(), "or set [haproxy] loadbalancer_state_path");
     let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
     match statvfs(existing) {

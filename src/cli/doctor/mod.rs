@@ -116,7 +116,7 @@ async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directo
     let state = &settings.haproxy.loadbalancer_state_path;
     let held = std::fs::read_dir(state.join("v2")).map_or(0, Iterator::count);
     haproxy::check(report, &settings.haproxy);
-    report.add("state", machine::state_directory(state));
+    report.add("state", machine::state_directory(state, mode));
     report.add("descriptors", machine::descriptors(settings.haproxy.max_connections, held));
     report.add("neighbours", network::neighbours(held));
     if mode != Mode::Standalone {

@@ -13,7 +13,7 @@ use crate::admin::status::{
     CertificateStatus, ChangeStatus, ListenerStatus, LoadBalancerStatus, MemberStatus, PoolStatus,
 };
 use crate::cli::counted;
-use crate::model::{Counters, Id, Kind, Label, Method, ObjectRef, Printable};
+use crate::model::{Counters, Id, Kind, Label, Method, ObjectRef, OperatingStatus, Printable};
 
 const DAY: i64 = 86_400;
 const EXPIRY_WARNING: i64 = 30 * DAY;
@@ -91,11 +91,14 @@ impl<'a> Writer<'a> {
     }
 
     fn member(&mut self, member: &MemberStatus) -> Tree<String> {
+        let state = if member.operating_status == OperatingStatus::Error { "down" } else { "up" };
+        let since = member.since.map(|at| format!("{state} for {}", span(self.now.as_second() - at.as_second())));
         Tree::new(fields([
             titled(SocketAddr::new(member.address, member.protocol_port).to_string(), &member.name),
             coloured(member.operating_status),
             format!("weight {}{}", member.weight, if member.backup { ", backup" } else { "" }),
             self.traffic(Kind::Member.of(&member.id), member.stats),
+            since.unwrap_or_default(),
             member.last_check.as_ref().map(|check| format!("last check: {}", Printable(check))).unwrap_or_default(),
         ]))
     }

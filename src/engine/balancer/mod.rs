@@ -6,6 +6,7 @@ mod admission;
 mod change;
 mod leftovers;
 mod probing;
+mod transitions;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -15,18 +16,19 @@ use anyhow::Result;
 use tracing::{info, warn};
 
 use self::admission::Strictness;
+use self::transitions::Ration;
 use super::Shared;
 use super::source::{ApplyError, Report, Want};
 use super::view::{Remarks, View};
 use crate::haproxy::Proxy;
 use crate::health::Probes;
-use crate::model::{Draft, Id, MemberHealth, Model, Port};
+use crate::model::{Carriers, Counters, Draft, Id, MemberHealth, Model, Port};
 use crate::net::Namespace;
-use crate::store::{self, Ledger, Record};
+use crate::store::disk::{self, Saver};
+use crate::store::{self, Ledger, RECORD, Record};
 use crate::task::Wake;
 use crate::udp::Forwarder;
 
-const RECORD: &str = "record.json";
 const LEDGER: &str = "ledger.json";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +56,11 @@ pub struct Balancer {
     phase: Phase,
     record: Record,
     record_is_saved: bool,
+    record_file: Saver,
     ledger: Ledger,
+    ledger_file: Saver,
+    /// The ledger as last written, while the disk takes no later one. It is what is shown, so that no total falls.
+    unwritten: Option<Box<Unwritten>>,
     /// `None` until it is built, and nothing is tended until then.
     namespace: Option<Namespace>,
     network: NetworkState,
@@ -67,6 +73,15 @@ pub struct Balancer {
     remarks: Remarks,
     change_error: Option<String>,
     upkeep_error: Option<String>,
+    /// Whether that is about the network or UDP's rules.
+    is_impaired: bool,
+    ration: Ration,
+}
+
+struct Unwritten {
+    last_written: Ledger,
+    /// Only once a second write has failed, since the first may merely be slow.
+    cause: Option<String>,
 }
 
 impl Balancer {
@@ -83,7 +98,10 @@ impl Balancer {
             members: probes.health(),
             record,
             record_is_saved: true,
+            record_file: Saver::new(directory.join(RECORD)),
             ledger: store::load_or_default(&directory.join(LEDGER)),
+            ledger_file: Saver::new(directory.join(LEDGER)),
+            unwritten: None,
             namespace,
             network: NetworkState::Unknown,
             proxy: Proxy::adopt(shared.haproxy.clone(), id.clone(), directory.clone(), wake.clone()),
@@ -93,6 +111,8 @@ impl Balancer {
             remarks: Remarks::default(),
             change_error: None,
             upkeep_error: None,
+            is_impaired: false,
+            ration: Ration::default(),
             directory,
         }
     }
@@ -118,6 +138,10 @@ impl Balancer {
             Want::Suspend => return Ok(self.suspend(shared).await?),
             Want::Remove => return Ok(self.remove(shared).await?),
         };
+        if self.namespace.is_none() {
+            disk::await_answer(shared.state.root()).await?;
+            self.proxy.expect_strangers(matches!(shared.net.open(&self.id), Ok(Some(_))));
+        }
         self.apply(shared, draft, strictness).await
     }
 
@@ -145,11 +169,11 @@ impl Balancer {
     }
 
     async fn tear_down(&mut self, shared: &Shared) -> Result<()> {
+        disk::await_answer(shared.state.root()).await?;
         // Their sockets would keep the namespace alive.
         self.probes = probing::resume(self.wake.clone(), &self.record, None);
         self.forwarder = Forwarder::default();
-        self.namespace = None;
-        let stopped = self.proxy.destroy().await;
+        let stopped = self.proxy.destroy(self.namespace.take()).await;
         let ports: Vec<_> = self.known_ports().cloned().collect();
         let result = stopped.and(shared.net.destroy(&self.id, &ports).await);
         self.change_error = result.as_ref().err().map(|cause| format!("{cause:#}"));
@@ -171,19 +195,40 @@ impl Balancer {
 
     pub fn view(&self) -> View {
         let listeners = self.record.model.iter().flat_map(|model| &model.load_balancer.listeners);
+        let written = self.unwritten.as_ref().map_or(&self.ledger, |unwritten| &unwritten.last_written);
+        let shown = |of: &dyn Fn(&Ledger) -> Counters| Counters {
+            active_connections: of(&self.ledger).active_connections,
+            ..of(written)
+        };
+        let stands_still = self
+            .unwritten
+            .as_ref()
+            .and_then(|it| it.cause.as_ref())
+            .map(|cause| format!("its totals stand still: {cause}"));
+        let carriers = Carriers {
+            is_built: self.namespace.is_some(),
+            haproxy_serves: self.proxy.is_serving(),
+            is_impaired: self.is_impaired && self.upkeep_error.is_some(),
+            failing_pools: self.proxy.failing_pools(),
+        };
+        let failing =
+            carriers.failing_pools.iter().map(|pool| format!("no recent request to the pool {pool} reached a member"));
         View {
             id: self.id.clone(),
             model: self.record.model.clone(),
             refusals: self.record.refusals.clone(),
             is_built: self.namespace.is_some(),
-            haproxy_serves: self.proxy.is_serving(),
             host_error: self.change_error.clone().or_else(|| self.proxy.trouble()).or(self.upkeep_error.clone()),
-            host_warnings: self.proxy.warnings(),
+            host_warnings: self.proxy.warnings().into_iter().chain(stands_still).chain(failing).collect(),
+            carriers,
             remarks: self.remarks.clone(),
             leftover_ports: self.leftover_ports(),
-            total: self.ledger.grand_total(),
+            total: shown(&Ledger::grand_total),
             members: self.members.clone(),
-            listeners: listeners.map(|listener| (listener.id.clone(), self.ledger.total(&listener.id))).collect(),
+            health_changes: self.record.health_changes.clone(),
+            listeners: listeners
+                .map(|listener| (listener.id.clone(), shown(&|ledger| ledger.total(&listener.id))))
+                .collect(),
             last_change: self.record.last_change.clone(),
         }
     }
@@ -195,8 +240,7 @@ impl Balancer {
 
     async fn save_record(&mut self) -> Result<()> {
         if !self.record_is_saved {
-            let (path, record) = (self.directory.join(RECORD), self.record.clone());
-            tokio::task::spawn_blocking(move || store::save(&path, &record)).await??;
+            self.record_file.save(self.record.clone(), disk::PATIENCE).await?;
             self.record_is_saved = true;
         }
         Ok(())

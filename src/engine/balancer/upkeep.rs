@@ -1,16 +1,20 @@
 //! What happens between changes: repairing drift, taking away leftovers, and reading health and counters.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use tracing::{debug, error, info, warn};
 
-use super::{Balancer, LEDGER, NetworkState, Phase};
+use super::{Balancer, NetworkState, Phase, Unwritten};
 use crate::engine::Shared;
 use crate::haproxy::Goal;
 use crate::model::{Id, MemberHealth};
 use crate::net::Layout;
-use crate::store;
+use crate::store::Ledger;
+
+/// A poll waits no longer for the disk, because the next member's failure must not.
+const LEDGER_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Balancer {
     /// Puts back whatever differs from the recorded model, then polls.
@@ -32,8 +36,11 @@ impl Balancer {
         if self.forget_unused_leftovers(&namespace).await {
             network = self.repair_network(shared).await;
         }
+        // The state directory may have been moved or emptied.
+        self.record_is_saved &= self.record_file.path().exists();
         let saved = self.save_record().await;
 
+        self.is_impaired = network.is_err() || forwarding.is_err();
         let failure = network.and(proxy).and(forwarding).and(saved).err().map(|cause| format!("{cause:#}"));
         if let Some(cause) = failure.as_ref().filter(|_| failure != self.upkeep_error) {
             error!("{cause}");
@@ -89,19 +96,38 @@ impl Balancer {
         let unread = |cause: &anyhow::Error| debug!("{cause:#}");
         let udp = self.forwarder.traffic(namespace, lb).await.inspect_err(unread).unwrap_or_default();
         let mut readings = udp.readings;
-        let observation = self.proxy.observe().await;
+        let observation = self.proxy.observe(lb).await;
         readings.extend(observation.readings);
-        self.members = observation.members;
+        let before = std::mem::replace(&mut self.members, observation.members);
+        for (member, traffic) in udp.members {
+            self.members.entry(member).or_default().traffic = traffic;
+        }
         for (member, probed) in self.probes.health() {
             let health = self.members.entry(member).or_default();
             *health = MemberHealth { traffic: health.traffic, ..probed };
         }
+        self.note_transitions(lb, &before);
 
         let listeners: BTreeSet<&Id> = lb.listeners.iter().map(|listener| &listener.id).collect();
         readings.retain(|reading| listeners.contains(&reading.listener));
-        // Totals are stored before they are shown, so that a crash cannot make them fall.
-        if self.ledger.record(readings) | udp.lost.is_some_and(|lost| self.ledger.record_shared(lost)) {
-            store::save(&self.directory.join(LEDGER), &self.ledger).unwrap_or_else(|cause| warn!("{cause:#}"));
+        let earlier = self.ledger.clone();
+        let has_grown = self.ledger.record(readings) | udp.lost.is_some_and(|lost| self.ledger.record_shared(lost));
+        if has_grown || self.unwritten.is_some() {
+            Box::pin(self.save_ledger(earlier)).await;
+        }
+    }
+
+    /// Totals are stored before they are shown, so that a crash cannot make them fall.
+    async fn save_ledger(&mut self, earlier: Ledger) {
+        let failure = self.ledger_file.save(self.ledger.clone(), LEDGER_PATIENCE).await.err();
+        match (failure.map(|cause| format!("{cause:#}")), &mut self.unwritten) {
+            (None, _) => self.unwritten = None,
+            (Some(_), None) => self.unwritten = Some(Box::new(Unwritten { last_written: earlier, cause: None })),
+            (Some(cause), Some(unwritten)) => {
+                if unwritten.cause.replace(cause.clone()).is_none() {
+                    warn!("{cause}; the totals stand still until they can be written");
+                }
+            }
         }
     }
 }

@@ -12,6 +12,8 @@ use crate::model::{Alpn, Id, Listener, ListenerProtocol, LoadBalancer, Persisten
 
 // In the load balancer's directory.
 pub const STATS_SOCKET: &str = "haproxy_stats.sock";
+/// Nobody else uses it, so no number of readers of the other can keep the agent out.
+pub const AGENT_SOCKET: &str = "haproxy_agent.sock";
 pub const STATE_FILE: &str = "haproxy.state";
 pub const TLS_DIRECTORY: &str = "tls";
 pub const STICKY_DIR: &str = "sticky";

@@ -13,6 +13,7 @@ use crate::haproxy::live::{self, Command, LiveUpdate};
 use crate::haproxy::runtime::{RuntimeError, Session};
 use crate::haproxy::succession::{self, Succession};
 use crate::model::{Id, LoadBalancer, Method};
+use crate::store::disk;
 use crate::supervise::Supervised;
 
 const HALF_MADE: &str = "a change was left half made";
@@ -47,10 +48,14 @@ impl Proxy {
         if !lb.needs_haproxy() {
             return self.stop(lb).await;
         }
-        let rendered = self.render(lb)?;
+        let mut rendered = self.render(lb)?;
+        rendered.warnings.extend(self.host.unenforced(lb));
         self.relay_access_log(lb)?;
 
         let mut approach = self.decide(&rendered.config, down, must_reload);
+        if matches!(approach, Approach::Start | Approach::Reload(_)) || self.files.config() != Some(&rendered.config) {
+            disk::await_answer(self.files.directory()).await?;
+        }
         if let Approach::Live(plan) = &mut approach
             && let Some(refusal) = self.change_live(&rendered.config, down, plan).await?
         {
@@ -177,6 +182,7 @@ impl Proxy {
         self.doubt = None;
         if let Some(serving) = self.serving_state() {
             serving.withheld.clone_from(down);
+            serving.failures.forgive();
             serving.retired = std::mem::take(&mut plan.retired);
         }
         self.delete_retired(&mut session).await.unwrap_or_else(|cause| debug!("{cause}"));
@@ -237,6 +243,7 @@ impl Proxy {
     async fn stop(&mut self, lb: &LoadBalancer) -> Result<Effect> {
         let method = if self.serving().is_some() { Method::Stop } else { Method::Unchanged };
         if method == Method::Stop || self.doubt.is_some() || self.files.config().is_some() {
+            disk::await_answer(self.files.directory()).await?;
             let session = self.session().await.ok();
             if let Some(process) = self.supervisor.release() {
                 self.drain(process, session, &Succession::default()).await;

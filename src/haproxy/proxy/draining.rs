@@ -87,7 +87,8 @@ impl Old {
         let csv = self.talk(async |session| session.ask(stats::OF_LISTENERS).await).await?;
         let Stats { listeners, .. } = Stats::parse(&csv);
         let open = listeners.iter().map(|(_, counters)| counters.active_connections).reduce(u64::saturating_add);
-        self.meter.lock().extend(listeners);
+        // Its open connections are counted by their sockets.
+        self.meter.lock().extend(listeners.into_iter().map(|(id, it)| (id, Counters { active_connections: 0, ..it })));
         match open {
             Some(open) => Some(open),
             None => self.talk(async |session| Ok(session.info().await?.connections.into())).await,
@@ -131,16 +132,11 @@ impl Old {
             pause = (pause * 2).min(Duration::from_secs(1));
         };
         *self.session.lock().await = None;
-        self.forget_connections();
         // It would also wait for its checks, whose verdicts are of no use any more.
         if left.is_some() && timeout(LAST_MOMENT, self.process.exited()).await.is_err() {
             self.process.signal(Signal::KILL);
         }
         self.process.exited().await;
-    }
-
-    fn forget_connections(&self) {
-        self.meter.lock().values_mut().for_each(|counters| counters.active_connections = 0);
     }
 }
 
@@ -211,12 +207,6 @@ impl Draining {
 
     pub fn readings(&self) -> Vec<Reading> {
         readings(self.process(), self.old.meter.lock().clone())
-    }
-
-    /// The last readings of a process that has ended or is being killed.
-    pub fn finish(self) -> Vec<Reading> {
-        self.old.forget_connections();
-        self.readings()
     }
 }
 

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::haproxy::config::names::{JAIL, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY, TRIAL_DIRECTORY};
+use crate::haproxy::config::names::{
+    AGENT_SOCKET, JAIL, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY, TRIAL_DIRECTORY,
+};
 use crate::store::{Durability, create_directory, remove_if_present, remove_tree, write_atomically};
 
 pub const CONFIG: &str = "haproxy.conf";
@@ -19,6 +21,9 @@ pub const PID: &str = "haproxy.pid";
 const PENDING: &str = "haproxy.conf.pending";
 /// Says which model the Python agent's process was taken to serve.
 const INHERITED: &str = "haproxy.inherited";
+
+/// The configuration holds tenants' rules, and the secrets in them.
+const PRIVATE: u32 = 0o600;
 
 /// Changes when a file is replaced or edited.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,8 +75,12 @@ impl Files {
     pub fn stage(&self, config: &str) -> Result<()> {
         let path = self.path(PENDING);
         let mut options = File::options();
-        options.write(true).create(true).truncate(true).mode(0o644).custom_flags(libc::O_NOFOLLOW);
-        let written = options.open(&path).and_then(|mut file| file.write_all(config.as_bytes()));
+        options.write(true).create(true).truncate(true).mode(PRIVATE).custom_flags(libc::O_NOFOLLOW);
+        let written = options.open(&path).and_then(|mut file| {
+            // One that is there already may be an earlier configuration file, with any mode.
+            file.set_permissions(fs::Permissions::from_mode(PRIVATE))?;
+            file.write_all(config.as_bytes())
+        });
         written.with_context(|| format!("cannot write {}", path.display()))
     }
 
@@ -103,9 +112,13 @@ impl Files {
     /// Puts back the configuration and the pid file if they were edited or deleted, and says whether it did.
     pub fn restore(&mut self, pid: u32) -> Result<bool> {
         let mut restored = false;
+        let config = self.path(CONFIG);
+        if config.symlink_metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o777 != PRIVATE) {
+            fs::set_permissions(&config, fs::Permissions::from_mode(PRIVATE))?;
+        }
         if let Some(config) = self.config.as_deref().filter(|config| !self.holds(config)) {
             create_directory(&self.directory, 0o755)?;
-            write_atomically(&self.path(CONFIG), config.as_bytes(), 0o644, Durability::Crash)?;
+            write_atomically(&self.path(CONFIG), config.as_bytes(), PRIVATE, Durability::Crash)?;
             self.stamp = stamp(&self.path(CONFIG));
             restored = true;
         }
@@ -143,6 +156,14 @@ impl Files {
             self.keys = Some(keys.keys().cloned().collect());
         }
         Ok(())
+    }
+
+    pub fn lacks_a_socket(&self) -> bool {
+        !self.path(STATS_SOCKET).exists() || (self.has_agent_socket() && !self.path(AGENT_SOCKET).exists())
+    }
+
+    pub fn has_agent_socket(&self) -> bool {
+        self.config().is_some_and(|config| config.contains(AGENT_SOCKET))
     }
 
     pub fn lacks_a_key(&self) -> bool {
@@ -201,7 +222,7 @@ impl Files {
     /// For when no process should serve. The jail stays for those that are draining.
     pub fn clear(&mut self) -> Result<()> {
         [TLS_DIRECTORY, TRIAL_DIRECTORY, STICKY_DIR].into_iter().try_for_each(|name| remove_tree(&self.path(name)))?;
-        for name in [STATS_SOCKET, PID, STATE_FILE, INHERITED, CONFIG, PENDING] {
+        for name in [AGENT_SOCKET, STATS_SOCKET, PID, STATE_FILE, INHERITED, CONFIG, PENDING] {
             remove_if_present(&self.path(name))?;
         }
         (self.config, self.stamp, self.keys) = (None, None, None);

@@ -72,12 +72,18 @@ impl Installation {
         self.renderer.render(lb, &site)
     }
 
+    /// Those that were asked for.
     pub(super) fn limits(&self, lb: &LoadBalancer) -> Limits {
         Limits {
             memory_bytes: lb.tuning.memory_mib.map(|mib| u64::from(mib) << 20).or(self.settings.memory_limit),
             cpu_percent: self.settings.cpu_limit,
             tasks: self.settings.task_limit,
         }
+    }
+
+    pub(super) fn unenforced(&self, lb: &LoadBalancer) -> Option<String> {
+        let is_asked = self.limits(lb) != Limits { memory_bytes: None, cpu_percent: None, tasks: None };
+        (is_asked && !self.program.has_scopes()).then(|| "its limits on memory, CPU and tasks need systemd".to_owned())
     }
 
     /// The objects for which haproxy rejects this load balancer, each with haproxy's words. It works in `scratch`.

@@ -15,7 +15,7 @@ use tracing::{debug, warn};
 use super::files::{CONFIG, Files, PID};
 use super::{Goal, Proxy, Rejected};
 use crate::haproxy::carry::{self, StickTable};
-use crate::haproxy::config::names::{STATE_FILE, STATS_SOCKET, STICKY_DIR, sticky_map};
+use crate::haproxy::config::names::{STATE_FILE, STICKY_DIR, sticky_map};
 use crate::haproxy::config::{Rendered, alerts};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::{RuntimeError, Session, Socket};
@@ -51,13 +51,17 @@ impl Proxy {
             Ok(maps) => maps,
             Err(cause) => return Err(self.abandon(cause, false, &added_keys)),
         };
-        let takes_sockets = handover.session.is_some() && !self.is_inherited();
-        let (process, mut session) = match self.start(goal, takes_sockets).await {
+        // A socket whose file has gone would be handed over like the rest, and stay out of reach.
+        let takes_sockets = !self.is_inherited() && !self.files.lacks_a_socket();
+        let sockets_from = handover.session.as_ref().map(|session| session.socket).filter(|_| takes_sockets);
+        let (process, mut session) = match self.start(goal, sockets_from).await {
             Ok(started) => started,
             Err(cause) => return Err(self.abandon(cause, rewrites, &added_keys)),
         };
 
-        let replaced = self.supervisor.replace(process, |new| (new.is_known, new.withheld) = (true, goal.down.clone()));
+        let replaced = self
+            .supervisor
+            .replace(process, |new| (new.is_known, new.is_new, new.withheld) = (true, true, goal.down.clone()));
         self.welcome(states.joining);
         self.resume_streaks(states.streaks);
         let mut is_corrected = false;
@@ -103,7 +107,8 @@ impl Proxy {
                 Handover { session: Some(session), tables, is_hung: false }
             }
             Err(RuntimeError::Silent) => {
-                Handover { is_hung: self.ask("show info").await.is_err(), ..Handover::default() }
+                let is_hung = self.ask("show info").await.is_err() && self.excuse().is_none();
+                Handover { is_hung, ..Handover::default() }
             }
             Err(_) => Handover::default(),
         }
@@ -170,11 +175,11 @@ impl Proxy {
     }
 
     /// Returns once the new process answers, which it does only from its jail and without root.
-    async fn start(&self, goal: Goal<'_>, takes_sockets: bool) -> Result<(Process, Session)> {
+    async fn start(&self, goal: Goal<'_>, sockets_from: Option<&str>) -> Result<(Process, Session)> {
         let mut command = self.haproxy();
         command.arg("-p").arg(self.files.path(PID)).arg("-D");
-        if takes_sockets {
-            command.args(["-x", STATS_SOCKET]);
+        if let Some(socket) = sockets_from {
+            command.args(["-x", socket]);
         }
         let witness = self.files.pending();
         let launcher = goal.namespace.run(move || Launcher::spawn(command, witness)).await?;

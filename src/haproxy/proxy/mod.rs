@@ -13,7 +13,9 @@ mod growth;
 mod idle;
 mod installation;
 mod launch;
+mod memory;
 mod predecessors;
+mod sockets;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +31,7 @@ use self::files::Files;
 pub use self::installation::Installation;
 use self::predecessors::Cut;
 use super::carry::Streaks;
+use super::failures::Failures;
 use super::layout::Layout;
 use super::live::Retired;
 use super::runtime::{RuntimeError, Session, Socket};
@@ -83,6 +86,7 @@ pub struct Proxy {
     /// Why the serving process may not match the configuration file, and so must be reloaded.
     doubt: Option<&'static str>,
     supervisor: Supervisor<Serving>,
+    strangers: Strangers,
     /// Oldest first.
     draining: Vec<Draining>,
     /// Of processes that have ended since the last observation.
@@ -99,6 +103,25 @@ pub struct Proxy {
     warnings: Vec<String>,
 }
 
+/// Processes in the namespace that run from another directory. They would serve beside ours, on the same ports.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Strangers {
+    /// Any that ran when the agent started have yet to be adopted.
+    AsAtStart,
+    /// Another agent may have started some since.
+    Unknown,
+    Adopted,
+}
+
+/// Why a process that does not answer is not hung.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Excuse {
+    NoDescriptors,
+    Readers,
+}
+
+const NO_DESCRIPTORS: &str = "haproxy has no descriptors left";
+
 /// What is known of the serving process beyond its configuration file.
 #[derive(Default)]
 struct Serving {
@@ -110,6 +133,10 @@ struct Serving {
     retired: Retired,
     /// Questions in a row that it has not answered.
     silences: u8,
+    lacks_descriptors: bool,
+    /// This agent started it.
+    is_new: bool,
+    failures: Failures,
     /// Watches for clients that have to wait.
     doorbell: Option<Task>,
     streaks: Streaks,
@@ -139,6 +166,7 @@ impl Proxy {
             files,
             doubt: was_interrupted.then_some("the agent was stopped during the last change"),
             supervisor,
+            strangers: Strangers::AsAtStart,
             draining: Vec::new(),
             last_readings: Vec::new(),
             servers: Vec::new(),
@@ -153,14 +181,49 @@ impl Proxy {
         proxy
     }
 
-    async fn finish_adoption(&mut self) -> Result<()> {
+    /// For a namespace that the state directory does not account for, and that this agent is about to use.
+    pub fn expect_strangers(&mut self, is_there: bool) {
+        if is_there {
+            self.strangers = Strangers::Unknown;
+        }
+    }
+
+    async fn finish_adoption(&mut self, namespace: Option<&Namespace>) -> Result<()> {
         let older = self.supervisor.search(|| self.files.pending()).await?;
         self.adopt_draining(older);
+        if let Some(namespace) = namespace.filter(|_| self.strangers != Strangers::Adopted) {
+            let (known, had_none) =
+                (Vec::from_iter(self.processes().iter().map(|it| it.pid())), self.serving().is_none());
+            let recent = self.strangers == Strangers::Unknown;
+            let older = self.supervisor.adopt_strangers(namespace.identity().inode(), &known, recent)?;
+            if had_none && self.serving().is_some() {
+                self.doubt = Some("haproxy was started from another state directory");
+            }
+            self.strangers = Strangers::Adopted;
+            self.adopt_draining(older);
+        }
         Ok(())
     }
 
     pub fn is_serving(&self) -> bool {
-        self.supervisor.is_running()
+        self.supervisor.is_running() && self.silences() == 0 && !self.lacks_descriptors()
+    }
+
+    fn lacks_descriptors(&self) -> bool {
+        self.serving().is_some_and(|serving| serving.state.lacks_descriptors)
+    }
+
+    pub fn failing_pools(&self) -> BTreeSet<Id> {
+        self.serving().map(|serving| serving.state.failures.pools()).unwrap_or_default()
+    }
+
+    fn excuse(&self) -> Option<Excuse> {
+        let process = &self.serving()?.process;
+        if process.is_out_of_descriptors() {
+            Some(Excuse::NoDescriptors)
+        } else {
+            (!self.files.has_agent_socket() && sockets::is_full_of_readers(process)).then_some(Excuse::Readers)
+        }
     }
 
     fn serving(&self) -> Option<&Supervised<Serving>> {
@@ -177,7 +240,11 @@ impl Proxy {
 
     /// What an operator should know, if anything is wrong.
     pub fn trouble(&self) -> Option<String> {
-        self.supervisor.trouble().or_else(|| (self.silences() > 0).then(|| RuntimeError::Silent.to_string()))
+        let silent = || (self.silences() > 0).then(|| RuntimeError::Silent.to_string());
+        self.supervisor
+            .trouble()
+            .or_else(|| self.lacks_descriptors().then(|| NO_DESCRIPTORS.to_owned()))
+            .or_else(silent)
     }
 
     /// Where haproxy falls short of the model.
@@ -198,8 +265,8 @@ impl Proxy {
     }
 
     /// Ends every process at once, draining ones too. The load balancer can be converged again afterwards.
-    pub async fn destroy(&mut self) -> Result<()> {
-        self.finish_adoption().await?;
+    pub async fn destroy(&mut self, namespace: Option<Namespace>) -> Result<()> {
+        self.finish_adoption(namespace.as_ref()).await?;
         self.kill_all().await?;
         self.doubt = None;
         self.forget_serving();
@@ -233,8 +300,12 @@ impl Proxy {
     }
 
     async fn enclose(&mut self, lb: &LoadBalancer, renew: bool) -> Result<()> {
+        if !self.host.program.has_scopes() {
+            return Ok(());
+        }
         let draining: Vec<_> = self.draining.iter().map(|draining| draining.process().clone()).collect();
-        self.supervisor.enclose(&self.id, &draining, self.host.limits(lb), renew).await
+        let limits = self.limits(lb);
+        self.supervisor.enclose(&self.id, &draining, limits, renew).await
     }
 
     /// Whether the Python agent wrote the configuration. Only ours offer the listening sockets to a successor.

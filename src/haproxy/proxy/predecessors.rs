@@ -101,7 +101,7 @@ impl Proxy {
 
     pub(super) fn forget(&mut self, ended: Vec<Draining>) {
         if !ended.is_empty() {
-            self.last_readings.extend(ended.into_iter().flat_map(Draining::finish));
+            self.last_readings.extend(ended.iter().flat_map(Draining::readings));
             let left: BTreeSet<_> = self.draining.iter().map(|old| old.process().name()).collect();
             self.files.keep_only(DRAINING_DIR, |name| left.contains(name)).unwrap_or_else(|cause| warn!("{cause:#}"));
         }

@@ -6,14 +6,15 @@ use std::time::Duration;
 use anyhow::Result;
 use tracing::{debug, info, warn};
 
-use super::{Goal, Observation, Proxy, Serving, Tended, access_log, draining};
+use super::draining::Draining;
+use super::{Excuse, Goal, NO_DESCRIPTORS, Observation, Proxy, Serving, Tended, access_log, draining, sockets};
 use crate::haproxy::config::names::{ACCESS_LOG_SOCKET, JAIL};
 use crate::haproxy::layout::{Layout, Server};
 use crate::haproxy::runtime::RuntimeError;
 use crate::haproxy::stats::{self, ServerStats, State, Stats};
-use crate::model::{Counters, Id, LoadBalancer, MemberHealth, Method};
+use crate::model::{Counters, Id, ListenerProtocol, LoadBalancer, Member, MemberHealth, Method, PoolProtocol};
 use crate::net::Namespace;
-use crate::store::remove_if_present;
+use crate::store::{Reading, remove_if_present};
 use crate::supervise::Supervised;
 
 /// One silence may be the agent's own, as when the whole machine was paused.
@@ -35,6 +36,8 @@ impl Proxy {
         let (pid, has_retired, probes_differ) = (process.pid(), !state.retired.is_empty(), state.withheld != *down);
         if !self.is_inherited() && !self.files.path(JAIL).exists() {
             self.doubt = Some("haproxy's jail was deleted");
+        } else if self.files.lacks_a_socket() {
+            self.doubt.get_or_insert("haproxy's socket was deleted");
         }
 
         let mut repaired = self.files.lacks_a_key();
@@ -58,7 +61,7 @@ impl Proxy {
     }
 
     /// What cannot be read keeps its last value.
-    pub async fn observe(&mut self) -> Observation {
+    pub async fn observe(&mut self, lb: &LoadBalancer) -> Observation {
         let mut readings = Vec::new();
         if let Ok(listeners) = self.read_servers().await {
             readings = self.serving().map_or(readings, |s| draining::readings(&s.process, listeners));
@@ -76,15 +79,43 @@ impl Proxy {
                 member.down |= server.state == State::Down;
                 member.is_untried |= self.newcomers.is_untried(server);
                 member.traffic += server.traffic;
+                (member.falls, member.seconds_since_change) =
+                    (member.falls.max(server.falls), server.seconds_since_change);
                 member.last_check = member.last_check.take().or_else(|| server.last_check.clone());
             }
         }
-        Observation { readings, members }
+        let mut observation = Observation { readings, members };
+        if self.draining.iter().any(Draining::is_busy) {
+            Box::pin(self.add_draining_connections(lb, &mut observation))
+                .await
+                .unwrap_or_else(|cause| debug!("{cause}"));
+        }
+        observation
+    }
+
+    /// A replaced process cannot always be asked, but its sockets can be counted.
+    async fn add_draining_connections(&self, lb: &LoadBalancer, observation: &mut Observation) -> std::io::Result<()> {
+        let pools = || lb.pools.iter().filter(|pool| pool.protocol != PoolProtocol::Udp);
+        let members = || pools().flat_map(|pool| &pool.members);
+        let processes = self.draining.iter().map(|old| old.process().clone()).collect();
+        let open = sockets::connections(processes, members().map(Member::endpoint)).await?;
+        for member in members() {
+            let count = open.by_peer.get(&member.endpoint()).copied().unwrap_or(0);
+            observation.members.entry(member.id.clone()).or_default().traffic.active_connections += count;
+        }
+        for listener in lb.listeners.iter().filter(|listener| listener.protocol != ListenerProtocol::Udp) {
+            observation.readings.extend(open.by_port.get(&listener.port.get()).map(|&active_connections| Reading {
+                meter: "draining".to_owned(),
+                listener: listener.id.clone(),
+                counters: Counters { active_connections, ..Counters::default() },
+            }));
+        }
+        Ok(())
     }
 
     /// Learns what has happened to the processes since the last call, or under the last agent.
     pub(super) async fn catch_up(&mut self, namespace: &Namespace) -> Result<()> {
-        self.finish_adoption().await?;
+        self.finish_adoption(Some(namespace)).await?;
         self.reap();
         let Some(serving) = self.serving() else { return Ok(()) };
         if serving.state.namespace != Some(namespace.identity()) {
@@ -144,6 +175,9 @@ impl Proxy {
     pub(super) async fn read_servers(&mut self) -> Result<Vec<(Id, Counters)>, RuntimeError> {
         let stats = self.read_stats().await?;
         self.note_crowds(&stats);
+        if let Some(serving) = self.serving_state() {
+            serving.failures.note(&stats, serving.is_new);
+        }
         self.note_servers(stats.servers);
         self.complete_streaks().await;
         self.admit_newcomers().await;
@@ -165,11 +199,19 @@ impl Proxy {
     }
 
     fn note_answer<T>(&mut self, answer: Result<T, RuntimeError>) -> Result<T, RuntimeError> {
+        let excuse = if matches!(answer, Err(RuntimeError::Silent)) { self.excuse() } else { None };
         let Some(Supervised { state: serving, .. }) = &mut self.supervisor.current else { return answer };
         let is_news = match &answer {
             Ok(_) => {
-                serving.silences = 0;
+                (serving.silences, serving.lacks_descriptors) = (0, false);
                 false
+            }
+            // Its connections are sound, so it is replaced by a reload and not killed.
+            Err(RuntimeError::Silent) if excuse.is_some() => {
+                (serving.silences, serving.lacks_descriptors) = (0, excuse == Some(Excuse::NoDescriptors));
+                let reason =
+                    if serving.lacks_descriptors { NO_DESCRIPTORS } else { "readers have filled haproxy's socket" };
+                self.doubt.replace(reason).is_none()
             }
             Err(RuntimeError::Silent) => {
                 serving.silences = serving.silences.saturating_add(1);

@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
+use super::homes::{Homes, Identity};
 use super::load::{id_of, is_load_balancer_file, list};
 use super::refused::Refused;
 use super::watch::{Activity, Event, Followed, Watcher};
 use crate::model::Id;
 
 /// How long a file may be missing or half written without comment. Many programs save by deleting and creating.
-const SETTLING: Duration = Duration::from_millis(500);
+pub const SETTLING: Duration = Duration::from_millis(500);
 /// The same for a file that an editor has renamed to its backup name, which is never meant as a delete.
 const EDITOR_SETTLING: Duration = Duration::from_secs(60);
 const BACKUP_SUFFIXES: [&str; 2] = ["~", "___jb_old___"];
@@ -23,6 +23,8 @@ pub enum Look<T> {
     Unsettled,
     Found(T),
     Deleted,
+    /// Its file was in another directory than this one.
+    Elsewhere,
     Unreadable(String),
 }
 
@@ -43,8 +45,12 @@ pub struct Due {
 pub struct Directory {
     path: PathBuf,
     watcher: Watcher,
-    /// The device and inode that `names` describes, or why there are none.
-    identity: Result<(u64, u64), String>,
+    /// The directory that `names` describes, or why there is none.
+    identity: Result<Identity, String>,
+    is_read: bool,
+    homes: Homes,
+    /// Gives the load balancers that this host holds.
+    held: Box<dyn Fn() -> Vec<Id> + Send>,
     names: BTreeMap<Id, BTreeSet<OsString>>,
     misnamed: BTreeSet<OsString>,
     unsettled_until: HashMap<Id, Instant>,
@@ -55,20 +61,26 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn new(path: &Path) -> anyhow::Result<Self> {
-        let mut directory = Self {
+    /// It is read when it is first asked anything.
+    pub fn new(path: &Path, homes: Homes, held: impl Fn() -> Vec<Id> + Send + 'static) -> anyhow::Result<Self> {
+        Ok(Self {
             path: std::path::absolute(path)?,
             watcher: Watcher::new()?,
             identity: Err(String::new()),
+            is_read: false,
+            homes,
+            held: Box::new(held),
             names: BTreeMap::new(),
             misnamed: BTreeSet::new(),
             unsettled_until: HashMap::new(),
             missed: HashSet::new(),
             undisturbed: HashSet::new(),
             due: Due::default(),
-        };
-        directory.rescan();
-        Ok(directory)
+        })
+    }
+
+    pub fn homes(&self) -> &Homes {
+        &self.homes
     }
 
     pub fn descriptor(&self) -> io::Result<std::os::fd::OwnedFd> {
@@ -88,11 +100,30 @@ impl Directory {
         self.names.contains_key(id)
     }
 
-    /// Lists the directory again, and stops waiting for programs to close what they have written.
-    pub fn start_afresh(&mut self) {
+    /// Lists the directory again, and stops waiting for programs to close what they have written, for one load balancer
+    /// or for all. Says whether a file is missing and has yet to be given its time to come back.
+    pub fn start_afresh(&mut self, only: Option<&Id>) -> bool {
         self.catch_up();
-        self.watcher.forget_writers();
-        self.rescan();
+        self.watcher.forget_writers(only);
+        let ids = match only {
+            Some(id) => {
+                // Another machine's changes to a network file system raise no event.
+                let is_its = |name: &OsString| id_of(name).is_ok_and(|it| it == *id);
+                let listed = list(&self.path).map(|names| names.into_iter().filter(is_its).collect::<BTreeSet<_>>());
+                if listed.ok() != Some(self.names.get(id).cloned().unwrap_or_default()) {
+                    self.rescan();
+                }
+                vec![id.clone()]
+            }
+            None => {
+                self.rescan();
+                (self.held)()
+            }
+        };
+        let (present, missing): (Vec<_>, Vec<_>) = ids.into_iter().partition(|id| self.has(id));
+        present.into_iter().for_each(|id| self.on_activity(id, Activity::Saved));
+        let held = if missing.is_empty() { Vec::new() } else { (self.held)() };
+        missing.iter().filter(|id| held.contains(id) && matches!(self.look(id), Look::Unsettled)).count() > 0
     }
 
     /// The load balancers that need a pass now.
@@ -114,6 +145,9 @@ impl Directory {
         self.catch_up();
         if self.unsettled_until.contains_key(id) {
             return Look::Unsettled;
+        }
+        if self.identity.is_ok() && self.homes.is_stray(id) {
+            return Look::Elsewhere;
         }
         if !self.has(id) && self.missed.contains(id) {
             // Only a complete listing proves a delete.
@@ -151,13 +185,15 @@ impl Directory {
 
     pub fn forget(&mut self, id: &Id) {
         self.missed.remove(id);
+        self.homes.forget(id);
         self.watcher.keep_only(id, Followed::default());
     }
 
-    fn rescan(&mut self) {
+    pub fn rescan(&mut self) {
+        self.is_read = true;
         self.names.clear();
         let known_misnamed = std::mem::take(&mut self.misnamed);
-        let scanned = identity_of(&self.path).and_then(|identity| {
+        let scanned = Identity::of(&self.path).and_then(|identity| {
             self.watcher.watch_main(&self.path)?;
             Ok((identity, list(&self.path)?))
         });
@@ -166,6 +202,7 @@ impl Directory {
                 for name in names {
                     self.add_name(&name, !known_misnamed.contains(&name));
                 }
+                self.homes.note_listing(&identity, &self.names.keys().collect(), &(self.held)());
                 Ok(identity)
             }
             Err(error) => Err(format!("cannot read the directory {}: {error}", self.path.display())),
@@ -198,7 +235,7 @@ impl Directory {
             self.due.ids.extend(self.undisturbed.drain());
         }
         // No event tells of a mount, a renamed parent, or a directory that comes back.
-        if lost_track || identity_of(&self.path).ok().as_ref() != self.identity.as_ref().ok() {
+        if lost_track || !self.is_read || Identity::of(&self.path).ok().as_ref() != self.identity.as_ref().ok() {
             self.rescan();
         }
     }
@@ -242,6 +279,7 @@ impl Directory {
                 if self.missed.remove(&id) {
                     self.unsettled_until.remove(&id);
                 }
+                self.homes.forget(&id);
                 self.names.entry(id.clone()).or_default().insert(name.to_owned());
                 Some(id)
             }
@@ -269,10 +307,6 @@ impl Directory {
         self.missed.insert(id.clone());
         self.unsettled_until.insert(id.clone(), Instant::now() + SETTLING);
     }
-}
-
-fn identity_of(directory: &Path) -> io::Result<(u64, u64)> {
-    fs::metadata(directory).map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
 /// The load balancer whose file an editor would rename to `name` while saving it.

@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, Semaphore};
 
 use super::claims::{Claims, ports_in_use};
 use super::convert::Loader;
-use super::directory::{Directory, Look, Reading};
+use super::directory::{Look, Reading, SETTLING};
 use super::load::only_file;
 use super::ports::with_served_ids;
+use super::reach::Reach;
 use super::refused::Refused;
 use super::watch::Followed;
 use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
@@ -25,37 +25,36 @@ use crate::source::spec::Problem;
 
 /// How often to look for a directory that has been replaced or has come back.
 const DIRECTORY_CHECK: Duration = Duration::from_secs(2);
-/// Enough that one large file holds up no other, and few enough that a cold start needs few threads.
-const READERS: usize = 4;
 
 /// Serves the files in `path`. Returns only if it cannot.
 pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()> {
-    let directory = Directory::new(path)?;
-    match directory.trouble() {
-        Some(trouble) if engine.ids().is_empty() => bail!("{trouble}"),
-        Some(trouble) => tracing::warn!("{trouble}; serving the last good version of each load balancer"),
-        None => tracing::info!("serving the files in {}", path.display()),
-    }
-    let descriptor = directory.descriptor()?;
+    let (reach, descriptor) = Reach::new(path, engine)?;
     // SAFETY: an `OwnedFd` stays open and the same for as long as its owner lives.
     let events = unsafe { AsyncFd::register(descriptor) }.map_err(std::io::Error::from)?;
     let follower = Arc::new(Follower {
         engine: engine.clone(),
         ovs_use_veth: settings.network.ovs_use_veth,
-        directory: Mutex::new(directory),
+        reach,
         claims: Mutex::new(Claims::of(engine)),
         leftover_counts: Mutex::default(),
-        readers: Semaphore::new(READERS),
-        wake: Notify::new(),
     });
-    engine.start(follower.clone());
+    let (reach, mut has_started) = (&follower.reach, false);
     loop {
-        let next = follower.request_due().unwrap_or_else(|| Instant::now() + DIRECTORY_CHECK);
+        let (due, next, trouble) = reach.take_due().await?;
+        if !std::mem::replace(&mut has_started, true) {
+            match trouble {
+                Some(trouble) if engine.ids().is_empty() => bail!("{trouble}"),
+                Some(trouble) => tracing::warn!("{trouble}; serving the last good version of each load balancer"),
+                None => tracing::info!("serving the files in {}", path.display()),
+            }
+            engine.start(follower.clone());
+        }
+        due.iter().for_each(|id| engine.request(id, None));
         // Each of these only says that it is time to look, so cancelling the others loses nothing.
         tokio::select! {
             ready = events.readable() => ready?.clear_ready(),
-            () = follower.wake.notified() => {}
-            () = tokio::time::sleep_until(next.into()) => {}
+            () = reach.has_news() => {}
+            () = tokio::time::sleep_until(next.unwrap_or_else(|| Instant::now() + DIRECTORY_CHECK).into()) => {}
         }
     }
 }
@@ -63,51 +62,42 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
 struct Follower {
     engine: Engine,
     ovs_use_veth: bool,
-    directory: Mutex<Directory>,
+    reach: Arc<Reach>,
     claims: Mutex<Claims>,
     /// Of the load balancers that have any.
     leftover_counts: Mutex<HashMap<Id, usize>>,
-    readers: Semaphore,
-    /// Notified when a pass has read events that the loop in `run` would otherwise miss.
-    wake: Notify,
 }
 
 type Loaded = Result<(PathBuf, Box<Model>), Refused>;
 
 impl Follower {
-    /// Returns when to call it again.
-    fn request_due(&self) -> Option<Instant> {
-        let mut directory = self.directory.lock();
-        let mut due = directory.take_due();
-        if due.everything {
-            due.ids.extend(self.engine.ids());
+    /// Takes the files of one load balancer, or of all, as they are now.
+    async fn start_afresh(&self, only: Option<Id>) -> Result<()> {
+        let afresh = self
+            .reach
+            .ask(move |directory| (directory.start_afresh(only.as_ref()), directory.trouble().map(str::to_owned)));
+        let (is_one_missing, trouble) = afresh.await?;
+        if is_one_missing {
+            tokio::time::sleep(SETTLING).await;
         }
-        due.ids.iter().for_each(|id| self.engine.request(id, None));
-        directory.next_due()
-    }
-
-    fn with_directory<T>(&self, act: impl FnOnce(&mut Directory) -> T) -> T {
-        let mut directory = self.directory.lock();
-        let result = act(&mut directory);
-        if directory.next_due().is_some() {
-            self.wake.notify_one();
-        }
-        result
+        self.reach.ask_for_passes().await?;
+        trouble.map_or(Ok(()), |trouble| bail!(trouble))
     }
 
     fn read(&self, id: &Id, digest: &mut Option<String>) -> Look<Loaded> {
-        let files = match self.with_directory(|directory| directory.look(id)) {
+        let files = match self.reach.with(|directory| directory.look(id)) {
             Look::Found(files) => files,
             Look::Deleted => return Look::Deleted,
+            Look::Elsewhere => return Look::Elsewhere,
             Look::Unreadable(trouble) => return Look::Unreadable(trouble),
             Look::Unsettled => return Look::Unsettled,
         };
         let loader = Loader { ovs_use_veth: self.ovs_use_veth, unsupported: &|model| self.engine.unsupported(model) };
         let mut followed = Followed::default();
-        let mut follow = |path: &Path| self.directory.lock().follow(id, path, &mut followed);
+        let mut follow = |path: &Path| self.reach.with(|directory| directory.follow(id, path, &mut followed));
         let loaded = only_file(&files).and_then(|file| loader.load_announcing(file, &mut follow, digest));
         let file = files.into_iter().next().unwrap_or_default();
-        match (self.with_directory(|directory| directory.finish_reading(id, followed)), loaded) {
+        match (self.reach.with(|directory| directory.finish_reading(id, followed)), loaded) {
             (Reading::Disturbed, _) => Look::Unsettled,
             (Reading::StillOpen(name), _) => {
                 let cause = format!("{} is still being written", name.display());
@@ -123,6 +113,7 @@ impl Follower {
         let refused = match finding {
             Look::Unsettled => return None,
             Look::Deleted => return Some(Report::of(Want::Remove)),
+            Look::Elsewhere => return self.engine.view(id).map(|view| self.report_on_stray(&view)),
             Look::Unreadable(trouble) => {
                 let report = Report::of(Want::LastGood).with_error(Printable(&trouble).to_string());
                 return self.engine.view(id).and(Some(report));
@@ -143,13 +134,32 @@ impl Follower {
         Some(Report::of(Want::LastGood).with_error(why))
     }
 
+    fn report_on_stray(&self, view: &View) -> Report {
+        if view.model.is_none() && !view.is_built {
+            return Report::of(Want::Remove);
+        }
+        let (id, path) = (&view.id, self.reach.path().display().to_string());
+        let why = format!(
+            "{} is not the directory that had its file, so it serves on; \
+             bring back that directory or the file, or remove it with `lbaas-agent release {id}`",
+            Printable(&path)
+        );
+        if view.remarks.error.as_ref() != Some(&why) {
+            tracing::warn!("{why}");
+        }
+        self.claims.lock().stop_waiting(id);
+        Report::of(Want::LastGood).with_error(why)
+    }
+
     /// Gives the engine the report, and passes on the addresses that this frees.
     async fn submit(&self, pass: Pass, report: Report) -> Result<()> {
         let (id, is_removal) = (pass.id().clone(), matches!(report.want, Want::Remove));
         let result = pass.report(report).await;
         if is_removal && result.is_ok() {
             self.claims.lock().stop_waiting(&id);
-            self.directory.lock().forget(&id);
+            let removed = id.clone();
+            // If the directory does not answer, what it remembers does no harm.
+            drop(self.reach.ask(move |directory| directory.forget(&removed)).await);
         }
         let view = self.engine.view(&id);
         let waiters = self.claims.lock().settle(&id, &view.as_deref().map(ports_in_use).unwrap_or_default());
@@ -164,15 +174,13 @@ impl Follower {
 impl Source for Follower {
     fn pass(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
         Box::pin(async move {
-            let (finding, digest) = {
-                let _turn = self.readers.acquire().await?;
-                let (follower, id) = (self.clone(), pass.id().clone());
-                tokio::task::spawn_blocking(move || {
-                    let mut digest = None;
-                    (follower.read(&id, &mut digest), digest)
-                })
-                .await?
+            let (follower, id) = (self.clone(), pass.id().clone());
+            let read = move || {
+                let mut digest = None;
+                (follower.read(&id, &mut digest), digest)
             };
+            let (finding, digest) =
+                self.reach.run(read).await?.unwrap_or_else(|it| (Look::Unreadable(it.to_string()), None));
             let Some(mut report) = self.report_on(pass.id(), finding) else { return Ok(()) };
             report.remarks.revision = digest;
             Box::pin(self.submit(pass, report)).await
@@ -181,8 +189,8 @@ impl Source for Follower {
 
     fn release(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
         Box::pin(async move {
-            let id = pass.id();
-            if self.with_directory(|directory| directory.lists(id)) {
+            let (id, asked) = (pass.id(), pass.id().clone());
+            if self.reach.ask(move |directory| directory.lists(&asked)).await? {
                 bail!("{id} still has a file in the directory; delete the file to remove it");
             }
             self.submit(pass, Report::of(Want::Remove)).await
@@ -199,13 +207,10 @@ impl Source for Follower {
     }
 
     fn resync(&self) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move {
-            let trouble = self.with_directory(|directory| {
-                directory.start_afresh();
-                directory.trouble().map(str::to_owned)
-            });
-            self.request_due();
-            trouble.map_or(Ok(()), |trouble| Err(anyhow!(trouble)))
-        })
+        Box::pin(self.start_afresh(None))
+    }
+
+    fn resync_one(&self, _: &Engine, id: &Id) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.start_afresh(Some(id.clone())))
     }
 }

@@ -1,7 +1,7 @@
 //! The standalone source: one load balancer for each file in a directory.
 //!
 //! `load` reads a file into the types of `format` and the spec, and `convert` makes the model of them.
-//! `directory` decides when to read, from what `watch` sees.
+//! `directory` decides when to read, from what `watch` sees, and `reach` keeps its waits from the runtime.
 
 mod claims;
 mod convert;
@@ -9,8 +9,10 @@ mod cut;
 mod directory;
 mod follower;
 mod format;
+mod homes;
 mod load;
 mod ports;
+mod reach;
 mod refused;
 #[cfg(test)]
 mod tests;

@@ -111,8 +111,11 @@ impl Watcher {
         Some(&entry.1)
     }
 
-    pub fn forget_writers(&mut self) {
-        self.being_written.clear();
+    /// Those of one load balancer's files, or of all.
+    pub fn forget_writers(&mut self, only: Option<&Id>) {
+        let is_meant =
+            |entry: &Entry| only.is_none_or(|id| self.followed.get(id).is_some_and(|its| its.contains(entry)));
+        self.being_written.retain(|entry| !is_meant(entry));
     }
 
     /// Everything that has happened since the last call. Never blocks.
@@ -152,7 +155,7 @@ impl Watcher {
 
     fn on_directory(&mut self, watch: &WatchDescriptor, mask: EventMask, events: &mut Vec<Event>) {
         if mask.contains(EventMask::Q_OVERFLOW) {
-            self.forget_writers();
+            self.forget_writers(None);
             events.push(Event::LostTrack);
         } else if mask.intersects(EventMask::MOVE_SELF | EventMask::DELETE_SELF | EventMask::UNMOUNT) {
             let followers = self.followers.get(watch).into_iter().flat_map(HashMap::values).flatten();

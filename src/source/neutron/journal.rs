@@ -1,7 +1,6 @@
 //! What this source must remember across a restart.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -10,6 +9,7 @@ use tracing::warn;
 use super::ownership::Doubt;
 use crate::engine::Engine;
 use crate::model::Id;
+use crate::store::disk::{self, Saver};
 use crate::store::{self, Versioned};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,7 +46,7 @@ impl Entries {
 
 /// `neutron.json` in the state directory.
 pub struct Journal {
-    path: PathBuf,
+    file: Saver,
     entries: Mutex<Entries>,
     saved: tokio::sync::Mutex<Entries>,
 }
@@ -63,7 +63,7 @@ impl Journal {
             );
             entries.cast_doubt(engine.ids(), Doubt::NewRow);
         }
-        Self { path, entries: entries.into(), saved: saved.into() }
+        Self { file: Saver::new(path), entries: entries.into(), saved: saved.into() }
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Entries) -> T) -> T {
@@ -75,15 +75,13 @@ impl Journal {
         self.save().await;
     }
 
-    /// A full disk must not stop the agent, so a failure is logged and the next edit tries again.
+    /// A full or stalled disk must not stop the agent, so a failure is logged and the next edit tries again.
     pub async fn save(&self) {
         let mut saved = self.saved.lock().await;
         let Some(entries) = self.read(|entries| (*entries != *saved).then(|| entries.clone())) else { return };
-        let path = self.path.clone();
-        match tokio::task::spawn_blocking(move || store::save(&path, &entries).map(|()| entries)).await {
-            Ok(Ok(entries)) => *saved = entries,
-            Ok(Err(cause)) => warn!("{cause:#}"),
-            Err(_shutting_down) => {}
+        match self.file.save(entries, disk::PATIENCE).await {
+            Ok(entries) => *saved = entries,
+            Err(cause) => warn!("{cause:#}"),
         }
     }
 }

@@ -222,7 +222,7 @@ impl Passes {
         let before = engine.view(&lb.id);
         let last_good = before.as_ref().and_then(|view| view.model.as_deref());
         let served = last_good.map(|model| &model.load_balancer);
-        let still_serves = before.as_ref().is_some_and(|view| view.haproxy_serves);
+        let still_serves = before.as_ref().is_some_and(|view| view.carriers.haproxy_serves);
 
         let (mut report, mut trouble) = (Report::of(Want::AsItIs).with_warning(warning), None);
         match convert::draft(lb, &self.plug, last_good) {

@@ -14,7 +14,7 @@ use super::sealing::Secrets;
 use super::wire::{Report, Snapshot, Totals};
 use crate::digest::sha256;
 use crate::engine::View;
-use crate::model::{Counters, Id};
+use crate::model::{Counters, Id, OperatingStatus};
 use crate::store::{Durability, Versioned};
 
 const LEASE: Duration = Duration::from_secs(4);
@@ -96,7 +96,8 @@ impl Applied {
     /// Without a view, the report of a removal.
     pub fn report(&self, host: &str, id: &Id, view: Option<&View>) -> Report {
         let refusals = view.iter().flat_map(|view| &view.refusals);
-        let statuses = view.iter().flat_map(|view| view.statuses());
+        // Octavia's clients build a load balancer object by object, and wait for each to be ONLINE.
+        let statuses = view.iter().flat_map(|view| view.statuses_with(OperatingStatus::Online));
         let mut report = Report {
             host: host.to_owned(),
             id: id.to_string(),

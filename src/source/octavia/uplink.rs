@@ -19,6 +19,7 @@ use crate::engine::Engine;
 use crate::model::Id;
 use crate::oslo::Transport;
 use crate::settings;
+use crate::store::disk;
 
 const BEAT: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
@@ -46,6 +47,8 @@ pub struct Uplink {
     /// The load balancers whose report may have changed.
     news: Mutex<BTreeSet<Id>>,
     has_news: Notify,
+    /// As last seen.
+    is_draining: AtomicBool,
 }
 
 impl Uplink {
@@ -66,6 +69,7 @@ impl Uplink {
             awaits_keep: AtomicBool::new(false),
             news: Mutex::default(),
             has_news: Notify::new(),
+            is_draining: drain_marker(engine.state_directory()).exists().into(),
         }
     }
 
@@ -80,13 +84,17 @@ impl Uplink {
     }
 
     pub async fn send_heartbeat(&self, is_stopping: bool) -> bool {
+        let marker = drain_marker(self.engine.state_directory());
+        if let Ok(exists) = disk::within(TICK, move || marker.exists()).await {
+            self.is_draining.store(exists, Relaxed);
+        }
         let heartbeat = Heartbeat {
             host: &self.settings.host,
             clock: self.holdings.lock().clock.now(),
             key: &self.public_key,
             format: FORMAT,
             zone: &self.settings.availability_zone,
-            is_draining: drain_marker(self.engine.state_directory()).exists(),
+            is_draining: self.is_draining.load(Relaxed),
             is_stopping,
         };
         self.send("heartbeat", &heartbeat, HEARTBEAT_LIFE).await

@@ -11,6 +11,7 @@ mod draw;
 mod json;
 mod lifetime;
 mod ports;
+pub mod shares;
 #[cfg(test)]
 mod tests;
 mod witness;
@@ -60,7 +61,7 @@ struct Hook {
 #[derive(Default)]
 pub struct Ruleset {
     counters: BTreeSet<String>,
-    /// Their declarations. Packets fill them, and their keys expire.
+    /// Their declarations, which are null for those that `preparation` makes. Packets fill them, and their keys expire.
     sets: BTreeMap<String, Value>,
     /// Rules are kept as text, which takes far less memory than a tree.
     chains: BTreeMap<String, Vec<String>>,
@@ -76,6 +77,7 @@ impl Ruleset {
         for (&port, service) in &services.by_port {
             let meters = [Meter::Flows, Meter::In, Meter::Out, Meter::Refused];
             ruleset.counters.extend(meters.map(|meter| meter.name(&service.listener)));
+            ruleset.sets.extend(shares::sets().map(|name| (name, Value::Null)));
             if !service.is_open {
                 continue;
             }
@@ -201,10 +203,15 @@ impl Ruleset {
     fn passage(&mut self, port: u16, service: &Service, families: &[Family]) -> String {
         let accept = || json!({ "accept": null });
         let is_first = json!({ "match": { "op": "==", "left": { "&": [ct("status"), "confirmed"] }, "right": 0 } });
+        let [flows, sent, returned] = shares::METERS.map(|meter| shares::rules(meter, families));
+        let (flows, returned) = (self.chain("shares", flows), self.chain("shares", returned));
         let mut rules = vec![
+            vec![is(ct("direction"), "reply"), jump(&returned)],
             vec![is(ct("direction"), "reply"), count(Meter::Out, service), accept()],
+            vec![is_first.clone(), jump(&flows)],
             vec![is_first, count(Meter::Flows, service), jump(&self.lifetime(port, families))],
         ];
+        rules.extend(sent);
         if let Some((pool, stickiness)) = service.pool.as_ref().and_then(|pool| Some((pool, pool.stickiness?))) {
             for family in [Family::V4, Family::V6] {
                 let mut renewals = Vec::new();
@@ -241,7 +248,8 @@ impl Ruleset {
     /// A script that must run before the additions, and changes no traffic.
     pub fn preparation(&self, present: &Inventory) -> Option<String> {
         let is_missing = lifetime::policies().any(|policy| !present.policies.contains(&policy));
-        (is_missing && !self.counters.is_empty()).then(lifetime::script)
+        let is_missing = is_missing || shares::sets().any(|set| !present.sets.contains(&set));
+        (is_missing && !self.counters.is_empty()).then(|| lifetime::script() + &shares::script())
     }
 
     /// The transaction that puts these rules in force. Counters and sticky clients are kept, and so are inner chains if
@@ -250,7 +258,8 @@ impl Ruleset {
         let mut commands = vec![table_command("add")];
         let counters = self.counters.difference(&present.counters);
         commands.extend(counters.map(|name| command("add", "counter", json!({ "name": name }))));
-        let sets = self.sets.iter().filter(|(name, _)| !present.sets.contains(*name));
+        let sets =
+            self.sets.iter().filter(|(name, declaration)| !present.sets.contains(*name) && !declaration.is_null());
         commands.extend(sets.map(|(_, declaration)| command("add", "set", declaration.clone())));
         let chains = self.chains.keys().filter(|name| !present.chains.contains(*name));
         commands.extend(chains.map(|name| command("add", "chain", json!({ "name": name }))));
