@@ -1,6 +1,7 @@
 //! The Debian package and its units, under a real systemd.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -46,7 +47,9 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
         assert_eq!(host.client.members_answering(VIP, 4), ["a", "b"]);
         check_installation(&system);
         check_hardening_leaves_enough(&system, host);
+        check_default_memory_limit(&system);
         check_scope(&system, host);
+        check_memory_limit_is_enforced(&system, host);
 
         under_load(host, |let_traffic_flow| {
             let before = system.sh(READ_PID);
@@ -121,6 +124,39 @@ fn check_hardening_leaves_enough(system: &Container, host: &Host) {
     let flow = host.client.udp_flow("192.0.2.11:53");
     assert_eq!(eventually("an answer over UDP", || flow.ask()), "dns");
     assert_eq!(system.sh("journalctl --quiet --priority=warning LB_ID=dns"), "");
+}
+
+fn check_default_memory_limit(system: &Container) {
+    let half_of_host: u64 = system.sh("awk '/MemTotal/ {print int($2 / 2048)}' /proc/meminfo").parse().unwrap();
+    let mib = || system.property("lbaas-web.scope", "MemoryMax").parse::<u64>().map(|bytes| bytes >> 20);
+    wait_for_eq("the limit for 2,000 connections", mib, Ok(1536.min(half_of_host)));
+    for (edit, expected) in [("s/default_pool: web/&\\n    connection_limit: 100/", 576), ("/connection_limit/d", 1536)]
+    {
+        system.sh(&format!("sed -i '{edit}' {FILES}/web.yaml; lbaas-agent resync web"));
+        wait_for_eq("the limit", mib, Ok(half_of_host.min(expected)));
+    }
+}
+
+/// Each client that has sent a part of its request holds one of haproxy's buffers.
+fn check_memory_limit_is_enforced(system: &Container, host: &Host) {
+    let file = http_balancer("192.0.2.12", &["192.0.2.21"]) + "tuning: {memory_mib: 16}\n";
+    fs::write(system.root.join("root/small.yaml"), file).unwrap();
+    system.sh(&format!("mv small.yaml {FILES}; lbaas-agent resync small"));
+    let neighbour = system.sh(READ_PID);
+    let mut clients = Vec::new();
+    wait_for("the kernel to end the haproxy", || {
+        for mut client in (0..100).flat_map(|_| host.client.connect("192.0.2.12:80")) {
+            let _ = write!(client.0.get_mut(), "GET /{}", "x".repeat(14_000));
+            clients.push(client);
+        }
+        // Below the usual limit on a test's descriptors.
+        clients.drain(..clients.len().saturating_sub(900));
+        system.sh("journalctl --output=cat LB_ID=small").contains("has died")
+    });
+    drop(clients);
+    host.client.wait_for_member("192.0.2.12:80", "a");
+    assert_eq!((system.sh(READ_PID), host.client.get(VIP, "/").status), (neighbour, 200));
+    system.sh(&format!("rm {FILES}/small.yaml; lbaas-agent resync small"));
 }
 
 fn check_scope(system: &Container, host: &Host) {

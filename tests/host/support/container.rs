@@ -58,6 +58,12 @@ impl Container {
             container.children().into_iter().find(is_systemd).ok_or("no such child of nspawn")
         });
         eventually("the boot to finish", || container.try_sh("systemctl is-active multi-user.target").ok());
+        // With the first version of cgroups, nspawn lets no container limit memory, even within its own group.
+        container.sh(
+            "if [ -d /sys/fs/cgroup/memory ]; then
+                 mount -o remount,bind,rw /sys/fs/cgroup/memory; systemctl daemon-reexec
+             fi",
+        );
         container
     }
 
@@ -109,11 +115,16 @@ fn new_cgroups() -> Vec<String> {
     let name = format!("lbaas-test-{}", uuid::Uuid::new_v4().simple());
     let own = fs::read_to_string("/proc/self/cgroup").unwrap();
     let group_of = |hierarchy: &str| own.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(hierarchy));
-    [("name=systemd:", "/sys/fs/cgroup/systemd"), (":", "/sys/fs/cgroup/unified"), (":", "/sys/fs/cgroup")]
-        .into_iter()
-        .filter_map(|(hierarchy, mount)| Some(format!("{mount}{}", group_of(hierarchy)?)))
-        .filter(|parent| Path::new(parent).join("cgroup.procs").exists())
-        .map(|parent| format!("{parent}/{name}"))
-        .inspect(|cgroup| fs::create_dir(cgroup).unwrap())
-        .collect()
+    [
+        ("name=systemd:", "/sys/fs/cgroup/systemd"),
+        ("memory:", "/sys/fs/cgroup/memory"),
+        (":", "/sys/fs/cgroup/unified"),
+        (":", "/sys/fs/cgroup"),
+    ]
+    .into_iter()
+    .filter_map(|(hierarchy, mount)| Some(format!("{mount}{}", group_of(hierarchy)?)))
+    .filter(|parent| Path::new(parent).join("cgroup.procs").exists())
+    .map(|parent| format!("{parent}/{name}"))
+    .inspect(|cgroup| fs::create_dir(cgroup).unwrap())
+    .collect()
 }
