@@ -41,6 +41,13 @@ groups:
           summary: haproxy keeps dying on {{ $labels.instance }}
           description: The agent's log names the load balancer. A memory limit that is too low is the usual cause.
 
+      - alert: LbaasLogLinesDropped
+        expr: increase(lbaas_log_lines_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Log lines are dropped at {{ $labels.at }} on {{ $labels.instance }}
+          description: The log's reader or disk is stalled, full or too slow, or an access log floods it.
+
       - alert: LbaasChangeNotServed
         expr: lbaas_load_balancer_faults > 0
         for: 5m

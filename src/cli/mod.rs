@@ -20,7 +20,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::admin::Client;
+use crate::admin::{Client, metrics};
+use crate::logging;
 use crate::model::Printable;
 use crate::settings::{Flags, Mode, Settings};
 use crate::source::{files, octavia};
@@ -78,6 +79,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let CommandLine { neutron, command } = CommandLine::parse();
+    metrics::include(logging::register_metrics);
     match run(command, neutron) {
         Ok(()) => ExitCode::SUCCESS,
         // As with `lbaas-agent status | head`.
@@ -85,7 +87,7 @@ pub fn main() -> ExitCode {
         Err(cause) => {
             let prefix = if cause.is::<files::Refused>() { "" } else { "lbaas-agent: " };
             let lines: Vec<_> = format!("{cause:#}").lines().map(|line| Printable(line).to_string()).collect();
-            let _ = writeln!(io::stderr(), "{prefix}{}", lines.join("\n"));
+            logging::print_error(format!("{prefix}{}\n", lines.join("\n")));
             ExitCode::FAILURE
         }
     }

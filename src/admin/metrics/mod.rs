@@ -2,8 +2,11 @@
 //!
 //! A scrape reads what the last poll found, so that no number of scrapes can slow a load balancer.
 
+mod listener;
+mod pages;
+
 use std::fmt;
-use std::sync::Arc;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -14,7 +17,9 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+use tokio_util::sync::CancellationToken;
 
+use self::pages::Pages;
 use crate::engine::{Engine, View};
 use crate::model::Kind::{self, Listener, LoadBalancer, Member, Pool};
 use crate::model::{Counters, Id, OperatingStatus};
@@ -23,10 +28,17 @@ use crate::settings::{Mode, Settings};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+static OF_THE_PROGRAM: OnceLock<fn(&mut Registry)> = OnceLock::new();
+
+/// Names, before `start`, what registers the metrics of the program around the engine.
+pub fn include(register: fn(&mut Registry)) {
+    OF_THE_PROGRAM.get_or_init(|| register);
+}
+
 /// Serves both in the background, if the settings give an address.
 pub async fn start(settings: &Settings, mode: Mode, engine: &Engine) -> Result<()> {
     let Some(address) = settings.agent.metrics_address else { return Ok(()) };
-    let listener = tokio::net::TcpListener::bind(address).await;
+    let listener = listener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}, the metrics_address"))?;
 
     let uses_broker = mode != Mode::Standalone;
@@ -36,21 +48,22 @@ pub async fn start(settings: &Settings, mode: Mode, engine: &Engine) -> Result<(
     if uses_broker {
         oslo::metrics::register(&mut registry);
     }
-    let registry = Arc::new(registry);
-    let routes = Router::new()
-        .route("/metrics", get(move || scrape(registry.clone())))
-        .route("/healthz", get(move || async move { health(uses_broker) }));
-    crate::task::spawn_vital(async { drop(axum::serve(listener, routes).await) });
+    if let Some(register) = OF_THE_PROGRAM.get() {
+        register(&mut registry);
+    }
+    let pages = Pages::start(registry);
+    crate::task::spawn_vital(listener::serve(listener, move |hang_up| {
+        let pages = pages.clone();
+        Router::new()
+            .route("/metrics", get(move || scrape(pages, hang_up)))
+            .route("/healthz", get(move || async move { health(uses_broker) }))
+    }));
     Ok(())
 }
 
-async fn scrape(registry: Arc<Registry>) -> Result<impl IntoResponse, StatusCode> {
-    let encode = move || {
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
-    };
-    let text = tokio::task::spawn_blocking(encode).await.ok().and_then(Result::ok);
-    text.map(|text| ([(header::CONTENT_TYPE, OPEN_METRICS)], text)).ok_or(StatusCode::INTERNAL_SERVER_ERROR)
+async fn scrape(pages: Pages, hang_up: CancellationToken) -> Result<impl IntoResponse, StatusCode> {
+    let page = pages.fresh(hang_up).await;
+    page.map(|page| ([(header::CONTENT_TYPE, OPEN_METRICS)], page)).ok_or(StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 /// The agent's own health. A tenant's broken load balancer is no part of it.
