@@ -34,6 +34,7 @@ lint: test-packages
 
 test: lint
 	$(AS_ROOT) scripts/fetch-haproxies
+	$(AS_ROOT) scripts/fetch-rabbitmq
 	$(AS_ROOT) scripts/fetch-systemd-root
 	scripts/install-tool cargo-deb
 	cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest

@@ -17,7 +17,7 @@ import oslo_messaging as messaging
 from octavia_lib.api.drivers import driver_lib
 from oslo_config import cfg
 
-from . import Json, database, neutron, work
+from . import Json, broker, database, neutron, work
 from .fleet import BEAT, Fleet, Heartbeat
 from .hosts import Hosts
 from .network import Network
@@ -224,7 +224,7 @@ class Endpoint:
 
 def run(exit_event: Event) -> None:
     # This process was forked, so it cannot share its parent's connections.
-    transport = messaging.get_rpc_transport(cfg.CONF)
+    transport = broker.connect(cfg.CONF)
     try:
         agent = Agent(transport)
         target = messaging.Target(topic=CONTROLLERS, server=socket.gethostname())
