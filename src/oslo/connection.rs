@@ -14,7 +14,7 @@ use tracing::{debug, info, warn};
 
 use super::envelope::Reply;
 use super::session::Session;
-use super::topology::Topology;
+use super::topology::{Topology, refuses_transient_queues};
 use super::url::{Broker, TransportUrl};
 use super::{Link, Request, Service, State, metrics, tls};
 use crate::backoff::Backoff;
@@ -35,9 +35,6 @@ pub fn start(settings: &Messaging, served: Option<Served>) -> Result<watch::Rece
     let mut url = TransportUrl::parse(settings.transport_url.expose()).context("transport_url")?;
     url.override_settings(&mut settings).context("transport_url")?;
     tls::connector(&settings)?;
-    if settings.ssl && settings.ssl_ca_file.is_none() {
-        warn!("the broker's certificate is not checked; set [oslo_messaging_rabbit] ssl_ca_file");
-    }
     ensure!(
         !(settings.rabbit_quorum_queue && settings.amqp_auto_delete),
         "rabbit_quorum_queue and amqp_auto_delete cannot both be set: a quorum queue is never deleted automatically"
@@ -76,8 +73,9 @@ struct Open {
 
 impl Task {
     async fn run(&self) {
-        let longest = self.settings.rabbit_interval_max;
-        let mut backoff = Backoff::new(self.settings.rabbit_retry_interval, longest);
+        let first = self.settings.rabbit_retry_interval;
+        let longest = Some(self.settings.rabbit_interval_max).filter(|longest| !longest.is_zero()).unwrap_or(first);
+        let mut backoff = Backoff::new(first, longest);
         let mut causes = Vec::new();
         let mut logged = Vec::new();
         for broker in self.url.brokers.iter().cycle() {
@@ -117,7 +115,15 @@ impl Task {
         self.link.send_modify(|link| link.state = state);
     }
 
+    /// A broker tells that it has no transient queues only by closing the connection that declares one.
     async fn open(&self, broker: &Broker) -> Result<Open> {
+        match self.open_with(broker, true).await {
+            Err(error) if refuses_transient_queues(&error) => self.open_with(broker, false).await,
+            opened => opened,
+        }
+    }
+
+    async fn open_with(&self, broker: &Broker, has_transient_queues: bool) -> Result<Open> {
         let connection = tokio::time::timeout(CONNECT_TIMEOUT, self.dial(broker))
             .await
             .ok()
@@ -128,7 +134,7 @@ impl Task {
             let topology =
                 Topology { connection: &session.connection, channel: &session.channel, settings: &self.settings };
             let requests = match &self.served {
-                Some((service, _)) => topology.requests(service).await?,
+                Some((service, _)) => topology.requests(service, has_transient_queues).await?,
                 None => Vec::new(),
             };
             Ok(Open { session: Arc::new(session), events, replies, requests })

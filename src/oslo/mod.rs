@@ -21,6 +21,7 @@ use tokio::sync::{mpsc, watch};
 use self::envelope::RemoteError;
 pub use self::envelope::Request;
 use self::session::Session;
+pub use self::tls::CERTIFICATE_REFUSED;
 use crate::settings::Messaging;
 
 /// Requests that may wait for the application. Beyond these the broker holds them.

@@ -1,4 +1,4 @@
-//! TLS towards the broker, with oslo's meanings for the `ssl_*` options.
+//! TLS towards the broker, with oslo's `ssl_*` options. Unlike oslo, it always checks the broker's certificate.
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -9,9 +9,15 @@ use openssl::ssl::{SslConnector, SslContextBuilder, SslMethod, SslVerifyMode, Ss
 use openssl::x509::X509;
 use openssl::x509::store::X509StoreBuilder;
 use openssl::x509::verify::X509VerifyFlags;
-use openssl_sys::{X509_V_ERR_HOSTNAME_MISMATCH, X509_V_ERR_IP_ADDRESS_MISMATCH};
+use openssl_sys::{
+    X509_V_ERR_CERT_HAS_EXPIRED, X509_V_ERR_CERT_NOT_YET_VALID, X509_V_ERR_HOSTNAME_MISMATCH,
+    X509_V_ERR_IP_ADDRESS_MISMATCH,
+};
 
 use crate::settings::Messaging;
+
+/// How the cause starts when the broker's certificate is at fault.
+pub const CERTIFICATE_REFUSED: &str = "its certificate is refused";
 
 /// For one connection.
 pub struct Tls {
@@ -31,28 +37,36 @@ pub fn connector(settings: &Messaging) -> Result<Option<Tls>> {
     if !settings.ssl {
         return Ok(None);
     }
+    // It trusts the system's authorities.
     let mut builder = SslConnector::builder(SslMethod::tls_client())?;
     builder.set_min_proto_version(Some(SslVersion::TLS1_2))?;
-    builder.set_verify(SslVerifyMode::NONE);
-    let refusal = Arc::new(OnceLock::new());
     if let Some(path) = &settings.ssl_ca_file {
         let mut authorities = X509StoreBuilder::new()?;
         certificates(path).context("ssl_ca_file")?.into_iter().try_for_each(|each| authorities.add_cert(each))?;
         // An intermediate authority is enough, without its root.
         authorities.set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
         builder.set_cert_store(authorities.build());
-        let (refusal, checks_name) = (refusal.clone(), settings.ssl_enforce_hostname_verification);
-        builder.set_verify_callback(SslVerifyMode::PEER, move |is_good, context| {
-            let error = context.error();
-            let is_name = matches!(error.as_raw(), X509_V_ERR_HOSTNAME_MISMATCH | X509_V_ERR_IP_ADDRESS_MISMATCH);
-            let is_accepted = is_good || (is_name && !checks_name);
-            if !is_accepted {
-                let option = if is_name { "ssl_enforce_hostname_verification" } else { "ssl_ca_file" };
-                _ = refusal.set(format!("its certificate is refused: {error}; see {option}"));
-            }
-            is_accepted
-        });
     }
+    let stranger = match settings.ssl_ca_file {
+        Some(_) => "ssl_ca_file must hold the authority that signed it",
+        None => "set [oslo_messaging_rabbit] ssl_ca_file to the authority that signed it, or add that to the system's",
+    };
+    let refusal = Arc::new(OnceLock::new());
+    let (cause, checks_name) = (refusal.clone(), settings.ssl_enforce_hostname_verification);
+    builder.set_verify_callback(SslVerifyMode::PEER, move |is_good, context| {
+        let error = context.error();
+        let remedy = match error.as_raw() {
+            _ if is_good => return true,
+            X509_V_ERR_HOSTNAME_MISMATCH | X509_V_ERR_IP_ADDRESS_MISMATCH if !checks_name => return true,
+            X509_V_ERR_HOSTNAME_MISMATCH | X509_V_ERR_IP_ADDRESS_MISMATCH => {
+                "use one of its names in transport_url, or see ssl_enforce_hostname_verification"
+            }
+            X509_V_ERR_CERT_HAS_EXPIRED | X509_V_ERR_CERT_NOT_YET_VALID => "renew it, or correct this host's clock",
+            _ => stranger,
+        };
+        _ = cause.set(format!("{CERTIFICATE_REFUSED}: {error}; {remedy}"));
+        false
+    });
     match &settings.ssl_cert_file {
         Some(path) => identify(&mut builder, path, settings.ssl_key_file.as_ref().unwrap_or(path))?,
         None => ensure!(settings.ssl_key_file.is_none(), "ssl_key_file is set without ssl_cert_file"),

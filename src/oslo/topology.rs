@@ -1,6 +1,7 @@
-//! Exchanges and queues, declared as oslo.messaging declares them: the broker refuses any difference.
+//! Exchanges and queues. Those that others declare too are declared as oslo.messaging does, because the broker refuses
+//! any difference.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, Connection, Consumer, ExchangeKind};
@@ -22,8 +23,26 @@ enum Lifetime {
     Session,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// Goes with the connection.
+    Exclusive,
+    Transient,
+    Durable,
+    Quorum,
+}
+
+/// Whether the broker has only durable and exclusive queues, as RabbitMQ has by default from 4.3.
+pub fn refuses_transient_queues(error: &anyhow::Error) -> bool {
+    format!("{error:#}").contains("transient_nonexcl_queues")
+}
+
 impl Topology<'_> {
     pub async fn control_exchange(&self) -> Result<()> {
+        // The one without a name always exists, and leads to every queue.
+        if self.settings.control_exchange.is_empty() {
+            return Ok(());
+        }
         self.exchange(&self.settings.control_exchange, ExchangeKind::Topic, Lifetime::Shared).await
     }
 
@@ -35,17 +54,25 @@ impl Topology<'_> {
         self.channel
             .exchange_declare(name.as_str().into(), ExchangeKind::Direct, options, FieldTable::default())
             .await?;
-        self.consume(&name, &name, &name, Lifetime::Session).await
+        self.consume(&name, &name, &name, Lifetime::Session, self.kind(Lifetime::Session)).await
     }
 
-    pub async fn requests(&self, Service { topic, server }: &Service) -> Result<Vec<Consumer>> {
+    pub async fn requests(&self, service: &Service, has_transient_queues: bool) -> Result<Vec<Consumer>> {
+        let Service { topic, server } = service;
         let fanout = format!("{topic}_fanout");
         self.exchange(&fanout, ExchangeKind::Fanout, Lifetime::Session).await?;
+        let shared = match self.kind(Lifetime::Shared) {
+            // A classic queue that is durable cannot be used or replaced while its node of the cluster is down.
+            Kind::Transient if !has_transient_queues && !self.settings.amqp_auto_delete => Kind::Quorum,
+            Kind::Transient if !has_transient_queues => Kind::Durable,
+            kind => kind,
+        };
         let (exchange, own) = (&self.settings.control_exchange, format!("{topic}.{server}"));
+        let copies = format!("{fanout}_{}", unique_id());
         Ok(vec![
-            self.consume(topic, exchange, topic, Lifetime::Shared).await?,
-            self.consume(&own, exchange, &own, Lifetime::Shared).await?,
-            self.consume(&format!("{fanout}_{}", unique_id()), &fanout, topic, Lifetime::Session).await?,
+            self.consume(topic, exchange, topic, Lifetime::Shared, shared).await?,
+            self.consume(&own, exchange, &own, Lifetime::Shared, shared).await?,
+            self.consume(&copies, &fanout, topic, Lifetime::Session, self.kind(Lifetime::Session)).await?,
         ])
     }
 
@@ -53,7 +80,8 @@ impl Topology<'_> {
     /// on which it refuses a declaration, so this uses a spare one.
     async fn exchange(&self, name: &str, kind: ExchangeKind, lifetime: Lifetime) -> Result<()> {
         let auto_delete = lifetime == Lifetime::Session || self.settings.amqp_auto_delete;
-        let options = ExchangeDeclareOptions { durable: self.is_durable(lifetime), auto_delete, ..Default::default() };
+        let durable = matches!(self.kind(lifetime), Kind::Durable | Kind::Quorum);
+        let options = ExchangeDeclareOptions { durable, auto_delete, ..Default::default() };
         let spare = self.connection.create_channel().await?;
         match spare.exchange_declare(name.into(), kind, options, FieldTable::default()).await {
             Ok(()) => Ok(spare.close(200, "declared".into()).await?),
@@ -65,55 +93,78 @@ impl Topology<'_> {
         }
     }
 
-    async fn consume(&self, queue: &str, exchange: &str, key: &str, lifetime: Lifetime) -> Result<Consumer> {
-        let auto_delete = match lifetime {
-            Lifetime::Shared => self.settings.amqp_auto_delete,
-            Lifetime::Session => !self.is_quorum(lifetime),
-        };
-        let options = QueueDeclareOptions { durable: self.is_durable(lifetime), auto_delete, ..Default::default() };
+    async fn consume(&self, queue: &str, exchange: &str, key: &str, life: Lifetime, kind: Kind) -> Result<Consumer> {
         let (channel, name) = (self.channel, ShortString::from(queue));
         let declare = async {
-            channel.queue_declare(name.clone(), options, self.arguments(lifetime)).await?;
-            channel
-                .queue_bind(name.clone(), exchange.into(), key.into(), Default::default(), Default::default())
-                .await?;
+            self.queue(queue, life, kind).await?;
+            if !exchange.is_empty() {
+                let (options, arguments) = Default::default();
+                channel.queue_bind(name.clone(), exchange.into(), key.into(), options, arguments).await?;
+            }
             channel.basic_consume(name.clone(), name, Default::default(), Default::default()).await
         };
-        declare
-            .await
-            .map_err(|error| advice(&error.to_string(), lifetime).map_or_else(|| error.into(), |text| anyhow!(text)))
-            .with_context(|| format!("queue {queue}"))
+        declare.await.with_context(|| format!("queue {queue}"))
     }
 
-    fn is_quorum(&self, lifetime: Lifetime) -> bool {
+    /// A queue that exists with other options is used as it is too: it may hold casts, and have other consumers.
+    async fn queue(&self, name: &str, lifetime: Lifetime, kind: Kind) -> lapin::Result<()> {
+        let options = QueueDeclareOptions {
+            durable: matches!(kind, Kind::Durable | Kind::Quorum),
+            exclusive: kind == Kind::Exclusive,
+            auto_delete: kind != Kind::Quorum && self.settings.amqp_auto_delete,
+            ..Default::default()
+        };
+        let declare = async |delivery_limit| {
+            let spare = self.connection.create_channel().await?;
+            spare.queue_declare(name.into(), options, self.arguments(lifetime, kind, delivery_limit)).await?;
+            spare.close(200, "declared".into()).await
+        };
+        let limit = self.settings.rabbit_quorum_delivery_limit;
+        let declared = match declare(limit).await {
+            // A broker that has no word for "no limit" sets none by itself.
+            Err(error) if limit < 0 && error.to_string().contains("invalid arg 'x-delivery-limit'") => declare(0).await,
+            declared => declared,
+        };
+        let Err(error) = declared else { return Ok(()) };
+        let advice = advice(&error.to_string(), lifetime).ok_or(error)?;
+        // A broker without transient queues has made an earlier session choose another kind.
+        if self.kind(lifetime) == Kind::Transient {
+            tracing::debug!("using queue {name} as it is, although {advice}");
+        } else {
+            tracing::warn!("using queue {name} as it is, although {advice}");
+        }
+        Ok(())
+    }
+
+    /// What the options ask for.
+    fn kind(&self, lifetime: Lifetime) -> Kind {
         match lifetime {
-            Lifetime::Shared => self.settings.rabbit_quorum_queue,
-            Lifetime::Session => self.settings.rabbit_transient_quorum_queue,
+            Lifetime::Shared if self.settings.rabbit_quorum_queue => Kind::Quorum,
+            Lifetime::Shared if self.settings.amqp_durable_queues => Kind::Durable,
+            Lifetime::Shared => Kind::Transient,
+            Lifetime::Session if self.settings.rabbit_transient_quorum_queue => Kind::Quorum,
+            Lifetime::Session => Kind::Exclusive,
         }
     }
 
-    fn is_durable(&self, lifetime: Lifetime) -> bool {
-        self.is_quorum(lifetime) || lifetime == Lifetime::Shared && self.settings.amqp_durable_queues
-    }
-
-    fn arguments(&self, lifetime: Lifetime) -> FieldTable {
+    fn arguments(&self, lifetime: Lifetime, kind: Kind, delivery_limit: i64) -> FieldTable {
         let settings = self.settings;
         let mut table = FieldTable::default();
         let mut limits = Vec::new();
-        if self.is_quorum(lifetime) {
+        if kind == Kind::Quorum {
             table.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
             limits.extend([
-                ("x-delivery-limit", i64::from(settings.rabbit_quorum_delivery_limit)),
-                ("x-max-in-memory-length", i64::from(settings.rabbit_quorum_max_memory_length)),
-                ("x-max-in-memory-bytes", i64::from(settings.rabbit_quorum_max_memory_bytes)),
+                ("x-delivery-limit", delivery_limit),
+                ("x-max-in-memory-length", settings.rabbit_quorum_max_memory_length.max(0)),
+                ("x-max-in-memory-bytes", settings.rabbit_quorum_max_memory_bytes.max(0)),
             ]);
-        } else if settings.rabbit_ha_queues {
+        } else if settings.rabbit_ha_queues && kind != Kind::Exclusive {
             table.insert("x-ha-policy".into(), AMQPValue::LongString("all".into()));
         }
         if lifetime == Lifetime::Session {
             limits.push(("x-expires", settings.rabbit_transient_queues_ttl.as_millis().try_into().unwrap_or(0)));
         }
-        for (name, limit) in limits.into_iter().filter(|(_, limit)| *limit > 0) {
+        for (name, limit) in limits.into_iter().filter(|(_, limit)| *limit != 0) {
             table.insert(name.into(), AMQPValue::LongLongInt(limit));
         }
         table

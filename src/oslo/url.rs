@@ -7,7 +7,7 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use percent_encoding::percent_decode_str;
 
-use crate::settings::{Messaging, boolean};
+use crate::settings::Messaging;
 
 const DEFAULT_PORT: u16 = 5672;
 const DEFAULT_CREDENTIAL: &str = "guest";
@@ -40,7 +40,7 @@ impl TransportUrl {
     pub fn parse(text: &str) -> Result<Self> {
         let (scheme, rest) = text.trim().split_once("://").context("it must start with rabbit://")?;
         ensure!(
-            ["rabbit", "kombu"].iter().any(|known| scheme.eq_ignore_ascii_case(known)),
+            ["rabbit", "kombu", "kombu+amqp", "kombu+pyamqp"].iter().any(|known| scheme.eq_ignore_ascii_case(known)),
             "it must start with rabbit://, since only RabbitMQ is supported"
         );
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -65,16 +65,9 @@ impl TransportUrl {
     /// As in oslo, the query string overrides `[oslo_messaging_rabbit]`.
     pub fn override_settings(&self, settings: &mut Messaging) -> Result<()> {
         for (key, value) in &self.query {
-            let flag = || boolean(value).ok().with_context(|| format!("{key} must be true or false"));
-            match key.as_str() {
-                "ssl" => settings.ssl = flag()?,
-                "ssl_ca_file" => settings.ssl_ca_file = Some(value.into()),
-                "ssl_cert_file" => settings.ssl_cert_file = Some(value.into()),
-                "ssl_key_file" => settings.ssl_key_file = Some(value.into()),
-                "ssl_enforce_hostname_verification" => settings.ssl_enforce_hostname_verification = flag()?,
-                "amqp_durable_queues" => settings.amqp_durable_queues = flag()?,
-                "rabbit_quorum_queue" => settings.rabbit_quorum_queue = flag()?,
-                _ => tracing::warn!("{key:?} has no effect in transport_url; set it in [oslo_messaging_rabbit]"),
+            match settings.set("oslo_messaging_rabbit", key, value) {
+                Some(outcome) => outcome.ok().with_context(|| format!("{key} has a value that it cannot take"))?,
+                None => tracing::warn!("{key:?} has no effect in transport_url"),
             }
         }
         Ok(())
@@ -134,8 +127,10 @@ mod tests {
     #[test]
     fn the_query_overrides_the_section() {
         let mut settings = crate::settings::Settings::parse("").unwrap().messaging;
-        let url = TransportUrl::parse("rabbit://mq/?ssl=True&ssl_ca_file=%2Fca.pem").unwrap();
+        let url =
+            TransportUrl::parse("rabbit://mq/?ssl=True&ssl_ca_file=%2Fca.pem&rabbit_quorum_delivery_limit=-1").unwrap();
         url.override_settings(&mut settings).unwrap();
+        assert_eq!(settings.rabbit_quorum_delivery_limit, -1);
         assert_eq!((settings.ssl, settings.ssl_ca_file), (true, Some("/ca.pem".into())));
     }
 

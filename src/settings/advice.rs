@@ -46,6 +46,9 @@ pub const UNHONOURED: &[(&str, &str, &str, &str)] = &[
     (RABBIT, "rabbit_login_method", "AMQPLAIN", "the agent logs in with PLAIN; give a password in transport_url"),
     (RABBIT, "rabbit_qos_prefetch_count", "0", "set parallelism to bound the work in hand"),
     (RABBIT, "heartbeat_rate", "2", "set heartbeat_timeout_threshold"),
+    (RABBIT, "tls_minimum_version", "", "TLS 1.2 or 1.3 is negotiated; restrict it on the broker"),
+    (RABBIT, "tls_maximum_version", "", "TLS 1.2 or 1.3 is negotiated; restrict it on the broker"),
+    (RABBIT, "rabbit_stream_fanout", "false", "fanout casts come through a queue of the agent's own"),
     (
         "certificates",
         "barbican_auth",

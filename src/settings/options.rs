@@ -49,6 +49,19 @@ macro_rules! options {
             pub struct $Group {
                 $($(#[doc = $help])+ pub $name: $type,)+
             }
+
+            impl $Group {
+                /// Gives an option of this group another value, if there is such an option.
+                #[allow(dead_code, reason = "only the broker's options have a second source, in transport_url")]
+                pub fn set(&mut self, section: &str, name: &str, text: &str) -> Option<Result<(), String>> {
+                    match (section, name) {
+                        $((stringify!($section), stringify!($name)) => {
+                            Some(($parse)(text).map(|value| self.$name = value))
+                        })+
+                        _ => None,
+                    }
+                }
+            }
         )+
 
         pub(super) const OPTIONS: &[Spec] = &[$($(Spec {
@@ -78,16 +91,16 @@ options! {
         [DEFAULT] host: String = "", host_name;
         /// The base of `loadbalancer_state_path`. In standalone mode the default is /var/lib/lbaas-agent.
         [DEFAULT] state_path: PathBuf = "/var/lib/neutron", absolute_path;
-        /// Seconds between readings of health and statistics, and between checks for drift.
-        [DEFAULT] periodic_interval: Duration = "10", interval;
+        /// Seconds between readings of health and statistics, and between checks for drift. 0 or less means 1.
+        [DEFAULT] periodic_interval: Duration = "10", seconds_or(1.0);
         /// Seconds between full comparisons with the server, which make up for lost messages.
         [DEFAULT] resync_interval: Duration = "600", interval;
         /// How many load balancers are worked on at once.
         [DEFAULT] parallelism: usize = "16", number(1..=1024);
         /// Address and port of /metrics and /healthz, such as 127.0.0.1:9876. If empty, they are off.
         [DEFAULT] metrics_address: Option<SocketAddr> = "", optional(socket_address);
-        /// Seconds between heartbeats to neutron-server. 0 sends none.
-        [agent] report_interval: Duration = "30", seconds;
+        /// Seconds between heartbeats to neutron-server. 0 or empty sends none, and less than 0 means 1.
+        [agent] report_interval: Duration = "30", seconds_or_off;
         /// The Octavia availability zone that this host serves.
         [agent] availability_zone: String = "nova", text;
     }
@@ -118,8 +131,8 @@ options! {
         /// The Open vSwitch database: tcp:HOST:PORT or unix:PATH. In standalone mode the default is
         /// unix:/run/openvswitch/db.sock.
         [ovs] ovsdb_connection: OvsdbAddress = "tcp:127.0.0.1:6640", ovsdb_address;
-        /// Seconds to wait for that database.
-        [ovs] ovsdb_timeout: Duration = "10", interval;
+        /// Seconds to wait for that database. 0 or less means 10.
+        [ovs] ovsdb_timeout: Duration = "10", seconds_or(10.0);
         /// How many gratuitous ARPs or neighbour advertisements announce a new address. 0 sends none.
         [haproxy] send_gratuitous_arp: u32 = "3", number(0..=1000);
     }
@@ -156,20 +169,20 @@ options! {
         /// What to do when a haproxy dies: respawn it, or exit the agent.
         [agent] check_child_processes_action: ChildAction = "respawn",
             one_of(&[("respawn", ChildAction::Respawn), ("exit", ChildAction::Exit)]);
-        /// 0 leaves a dead haproxy alone. With any other value a death is noticed at once.
-        [agent] check_child_processes_interval: Duration = "60", seconds;
+        /// 0 or empty leaves a dead haproxy alone. With any other value a death is noticed at once.
+        [agent] check_child_processes_interval: Duration = "60", seconds_or_off;
     }
 
     messaging: Messaging {
         /// The broker: `rabbit://USER:PASSWORD@HOST:PORT[,USER:PASSWORD@HOST:PORT...]/VHOST`.
         [DEFAULT] transport_url: Secret = "rabbit://", secret;
-        /// The exchange of the RPC topics. In Octavia mode the default is octavia.
-        [DEFAULT] control_exchange: String = "neutron", text;
-        /// Seconds to wait for the answer to a call.
-        [DEFAULT] rpc_response_timeout: Duration = "60", interval;
+        /// The exchange of the RPC topics. In Octavia mode the default is octavia. If empty, the nameless one.
+        [DEFAULT] control_exchange: String = "neutron", any_text;
+        /// Seconds to wait for the answer to a call. 0 or less means 60.
+        [DEFAULT] rpc_response_timeout: Duration = "60", seconds_or(60.0);
         /// Connect with TLS.
         [oslo_messaging_rabbit] ssl: bool = "false", boolean;
-        /// The authorities that may sign the broker's certificate. If empty, it is not checked, as in oslo.
+        /// The authorities that may sign the broker's certificate. If empty, the system's.
         [oslo_messaging_rabbit] ssl_ca_file: Option<PathBuf> = "", optional(path);
         /// A client certificate for the broker.
         [oslo_messaging_rabbit] ssl_cert_file: Option<PathBuf> = "", optional(path);
@@ -177,30 +190,30 @@ options! {
         [oslo_messaging_rabbit] ssl_key_file: Option<PathBuf> = "", optional(path);
         /// Require the broker's certificate to name the host of `transport_url`.
         [oslo_messaging_rabbit] ssl_enforce_hostname_verification: bool = "true", boolean;
-        /// Seconds of silence after which a connection counts as dead. 0 turns heartbeats off.
-        [oslo_messaging_rabbit] heartbeat_timeout_threshold: Duration = "60", seconds;
-        /// Seconds before the first attempt to reconnect.
-        [oslo_messaging_rabbit] rabbit_retry_interval: Duration = "1", interval;
-        /// The most seconds between attempts to reconnect.
-        [oslo_messaging_rabbit] rabbit_interval_max: Duration = "30", interval;
-        /// Declare durable exchanges and queues. This and the options below must match the server's.
+        /// Seconds of silence after which a connection counts as dead. 0 or less leaves it to the broker.
+        [oslo_messaging_rabbit] heartbeat_timeout_threshold: Duration = "60", seconds_or(0.0);
+        /// Seconds before the first attempt to reconnect. 0 or less means 0.05.
+        [oslo_messaging_rabbit] rabbit_retry_interval: Duration = "1", seconds_or(0.05);
+        /// The most seconds between attempts to reconnect. With 0 or less the pauses do not grow.
+        [oslo_messaging_rabbit] rabbit_interval_max: Duration = "30", seconds_or(0.0);
+        /// Declare durable exchanges and queues. This and the options below should match the server's.
         [oslo_messaging_rabbit] amqp_durable_queues: bool = "false", boolean;
         /// Declare exchanges and queues that vanish when unused.
         [oslo_messaging_rabbit] amqp_auto_delete: bool = "false", boolean;
-        /// Declare mirrored classic queues.
+        /// Declare topic queues as mirrored classic queues.
         [oslo_messaging_rabbit] rabbit_ha_queues: bool = "false", boolean;
         /// Declare topic queues as quorum queues.
         [oslo_messaging_rabbit] rabbit_quorum_queue: bool = "false", boolean;
-        /// Declare reply and fanout queues as quorum queues.
+        /// Declare reply and fanout queues as quorum queues, in place of exclusive ones.
         [oslo_messaging_rabbit] rabbit_transient_quorum_queue: bool = "false", boolean;
-        /// How often a quorum queue delivers one message. 0 is no limit.
-        [oslo_messaging_rabbit] rabbit_quorum_delivery_limit: u32 = "0", number(0..=u32::MAX);
-        /// How many messages a quorum queue keeps in memory. 0 is no limit.
-        [oslo_messaging_rabbit] rabbit_quorum_max_memory_length: u32 = "0", number(0..=u32::MAX);
-        /// How many bytes a quorum queue keeps in memory. 0 is no limit.
-        [oslo_messaging_rabbit] rabbit_quorum_max_memory_bytes: u32 = "0", number(0..=u32::MAX);
-        /// Seconds after which the broker deletes an unused reply or fanout queue.
-        [oslo_messaging_rabbit] rabbit_transient_queues_ttl: Duration = "1800", seconds;
+        /// How often a quorum queue delivers one message. 0 leaves it to the broker, and -1 is no limit.
+        [oslo_messaging_rabbit] rabbit_quorum_delivery_limit: i64 = "0", integer;
+        /// How many messages a quorum queue keeps in memory. 0 or less is no limit.
+        [oslo_messaging_rabbit] rabbit_quorum_max_memory_length: i64 = "0", integer;
+        /// How many bytes a quorum queue keeps in memory. 0 or less is no limit.
+        [oslo_messaging_rabbit] rabbit_quorum_max_memory_bytes: i64 = "0", integer;
+        /// Seconds after which the broker deletes an unused reply or fanout queue. 0 is never.
+        [oslo_messaging_rabbit] rabbit_transient_queues_ttl: Duration = "1800", seconds_or(0.0);
     }
 
     certificates: Certificates {
@@ -215,8 +228,7 @@ options! {
         /// Keystone's address. Needed for Barbican only.
         [service_auth] auth_url: Option<String> = "", optional(text);
         /// Keystone's API version: 2 or 3.
-        [service_auth] auth_version: KeystoneVersion = "3",
-            one_of(&[("2", KeystoneVersion::V2), ("3", KeystoneVersion::V3)]);
+        [service_auth] auth_version: KeystoneVersion = "3", keystone_version;
         /// The user who reads tenants' certificates.
         [service_auth] admin_user: String = "admin", text;
         /// That user's password.
@@ -227,8 +239,8 @@ options! {
         [service_auth] admin_tenant_name: String = "admin", text;
         /// That project's domain.
         [service_auth] admin_project_domain: String = "Default", text;
-        /// The region of Barbican's endpoint.
-        [service_auth] region: String = "RegionOne", text;
+        /// The region of Barbican's endpoint. If empty, any.
+        [service_auth] region: String = "RegionOne", any_text;
         /// The interface of Barbican's endpoint: public, internal or admin.
         [service_auth] endpoint_type: String = "public", text;
         /// Do not verify the certificates of Keystone and Barbican.

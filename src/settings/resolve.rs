@@ -88,7 +88,12 @@ impl Assignments {
 
     /// The typed value of one of our options.
     pub fn value<T>(&self, section: &str, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
-        let text = self.substituted(section, name, &mut { MAX_SUBSTITUTIONS })?;
+        let mut written = self.written_or_default(section, name).unwrap_or_default();
+        // To oslo an option with no value is not set. Where that means nothing of its own, the default stands.
+        if written.is_empty() && parse("").is_err() {
+            written = self.default(section, name).unwrap_or_default();
+        }
+        let text = self.substituted(section, name, written, &mut { MAX_SUBSTITUTIONS })?;
         parse(&text).map_err(|cause| self.error(section, name, &cause))
     }
 
@@ -101,13 +106,17 @@ impl Assignments {
 
     fn written_or_default(&self, section: &str, name: &str) -> Option<&str> {
         let written = self.last(section, name).map(|assignment| assignment.value.as_str());
-        written.or_else(|| self.options.iter().find(|spec| spec.is(section, name)).map(|spec| spec.default))
+        written.or_else(|| self.default(section, name))
+    }
+
+    fn default(&self, section: &str, name: &str) -> Option<&str> {
+        self.options.iter().find(|spec| spec.is(section, name)).map(|spec| spec.default)
     }
 
     /// An option's text with its `$` references replaced. A fault in an option that it refers to is reported there.
-    fn substituted(&self, section: &str, name: &str, budget: &mut u32) -> Result<String> {
+    fn substituted(&self, section: &str, name: &str, written: &str, budget: &mut u32) -> Result<String> {
         let error = |cause: &str| self.error(section, name, cause);
-        let text = self.written_or_default(section, name).unwrap_or_default().replace("\\$", "$$");
+        let text = written.replace("\\$", "$$");
         if text.contains('\n') {
             return Err(error("an indented line below continues its value; remove the indentation"));
         }
@@ -127,11 +136,11 @@ impl Assignments {
             let candidates =
                 reference.split_once('.').map_or([(section, reference), ("DEFAULT", reference)], |one| [one; 2]);
             // The error does not quote the unknown name, which is most often the tail of a password.
-            let (section, name) = candidates
+            let (section, name, written) = candidates
                 .into_iter()
-                .find(|(section, name)| self.written_or_default(section, name).is_some())
+                .find_map(|(section, name)| Some((section, name, self.written_or_default(section, name)?)))
                 .ok_or_else(|| error(UNKNOWN_REFERENCE))?;
-            result.push_str(&self.substituted(section, name, budget)?);
+            result.push_str(&self.substituted(section, name, written, budget)?);
             rest = after;
         }
         result.push_str(rest);

@@ -126,13 +126,58 @@ fn limits_are_read_with_their_units() {
 }
 
 #[test]
+fn the_special_values_of_openstack_have_their_meanings() {
+    const RABBIT: &str = "oslo_messaging_rabbit";
+    let read =
+        |section, name, value| format!("{:?}", Settings::parse(&format!("[{section}]\n{name} = {value}")).unwrap());
+    for (section, name, values, meaning) in [
+        ("DEFAULT", "periodic_interval", &["0", "-1"][..], "1s"),
+        ("DEFAULT", "periodic_interval", &["", "+1_0", "' 10 '"], "10s"),
+        ("DEFAULT", "periodic_interval", &["99999999999999999999999"], "315360000s"),
+        ("DEFAULT", "rpc_response_timeout", &["", "0", "-1"], "60s"),
+        ("DEFAULT", "control_exchange", &[""], "\"\""),
+        ("DEFAULT", "ovs_integration_bridge", &[""], "\"br-int\""),
+        ("agent", "report_interval", &["", "0", "0.0"], "0ns"),
+        ("agent", "report_interval", &["-1", "1e0"], "1s"),
+        ("agent", "report_interval", &["inf"], "315360000s"),
+        ("agent", "check_child_processes_interval", &["", "0"], "0ns"),
+        ("agent", "check_child_processes_interval", &["-1"], "1s"),
+        ("agent", "availability_zone", &[""], "\"nova\""),
+        ("ovs", "ovsdb_timeout", &["", "0", "-1"], "10s"),
+        (RABBIT, "heartbeat_timeout_threshold", &["0", "-1"], "0ns"),
+        (RABBIT, "rabbit_retry_interval", &["0", "-1"], "50ms"),
+        (RABBIT, "rabbit_interval_max", &["0", "-1"], "0ns"),
+        (RABBIT, "rabbit_transient_queues_ttl", &["0"], "0ns"),
+        (RABBIT, "rabbit_quorum_delivery_limit", &["-1"], "-1"),
+        (RABBIT, "rabbit_quorum_delivery_limit", &[""], "0"),
+        (RABBIT, "rabbit_quorum_max_memory_length", &["-1"], "-1"),
+        (RABBIT, "rabbit_quorum_max_memory_bytes", &["8_589_934_592"], "8589934592"),
+        ("service_auth", "region", &[""], "\"\""),
+        ("service_auth", "auth_version", &["2", "2.0", "v2.0"], "V2"),
+    ] {
+        for value in values {
+            let settings = read(section, name, value);
+            let has = |end| settings.contains(&format!(" {name}: {meaning}{end}"));
+            assert!(has(",") || has(" }"), "{name} = {value}: {settings}");
+        }
+    }
+}
+
+#[test]
+fn every_option_may_be_left_empty() {
+    for Spec { section, name, .. } in OPTIONS {
+        Settings::parse(&format!("[{section}]\n{name} =")).unwrap();
+    }
+}
+
+#[test]
 fn an_error_names_the_place_and_the_cause() {
     for (text, expected) in [
         ("host = a", "test.conf:1: an option must follow a section"),
         ("[DEFAULT\n", "test.conf:1: a section's line must end"),
         ("[\0D\0", "test.conf:1: this is not UTF-8"),
         ("[DEFAULT]\n\ndebug = maybe", "test.conf:3: [DEFAULT] debug: expected true or false, found \"maybe\""),
-        ("[DEFAULT]\nperiodic_interval = 0", "periodic_interval: expected a number from 0.05"),
+        ("[DEFAULT]\nresync_interval = 0", "resync_interval: expected a number from 0.05"),
         ("[DEFAULT]\nperiodic_interval = nan", "periodic_interval: expected a number"),
         ("[DEFAULT]\nhost = a\n debug = true", "test.conf:2: [DEFAULT] host: an indented line below"),
         ("[DEFAULT]\nhost = $state_path\nstate_path = $host", "host: its `$` references form a cycle"),

@@ -80,6 +80,11 @@ pub fn text(value: &str) -> Parsed<String> {
     if value.is_empty() { Err("the value is empty".to_owned()) } else { Ok(value.to_owned()) }
 }
 
+/// Text that may be empty.
+pub fn any_text(value: &str) -> Parsed<String> {
+    Ok(value.to_owned())
+}
+
 pub fn secret(value: &str) -> Parsed<Secret> {
     text(value).map(Secret)
 }
@@ -103,13 +108,46 @@ pub fn boolean(value: &str) -> Parsed<bool> {
 /// Ten years: more than anyone means, and little enough to add to any instant.
 const MAX_SECONDS: f64 = 315_360_000.0;
 
-pub fn seconds(value: &str) -> Parsed<Duration> {
-    number(0.0..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
+const SHORTEST_INTERVAL: f64 = 0.05;
+/// For what oslo would repeat without a pause.
+const AS_OFTEN_AS_SENSIBLE: Duration = Duration::from_secs(1);
+
+/// A number as Python reads it, which has no bounds.
+fn python_number(value: &str) -> Parsed<f64> {
+    let number = value.trim().replace('_', "").parse().ok().filter(|number: &f64| !number.is_nan());
+    number.ok_or_else(|| expected("a number", value))
+}
+
+pub fn integer(value: &str) -> Parsed<i64> {
+    let number = python_number(value).ok().filter(|number| number.fract() == 0.0);
+    number.map(|number| number as i64).ok_or_else(|| expected("a whole number", value))
 }
 
 /// Seconds for which zero would mean a busy loop or an instant failure.
 pub fn interval(value: &str) -> Parsed<Duration> {
-    number(0.05..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
+    number(SHORTEST_INTERVAL..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
+}
+
+/// Seconds of an option that OpenStack lets be any number. Zero or less stands for `otherwise` seconds.
+pub fn seconds_or(otherwise: f64) -> impl Fn(&str) -> Parsed<Duration> {
+    move |value| {
+        let seconds = Some(python_number(value)?).filter(|seconds| *seconds > 0.0);
+        Ok(Duration::from_secs_f64(seconds.map_or(otherwise, |seconds| seconds.clamp(SHORTEST_INTERVAL, MAX_SECONDS))))
+    }
+}
+
+/// The seconds of something that Neutron turns off for zero or no value, but not for a negative one.
+pub fn seconds_or_off(value: &str) -> Parsed<Duration> {
+    match optional(python_number)(value)? {
+        None => Ok(Duration::ZERO),
+        Some(seconds) if seconds < 0.0 => Ok(AS_OFTEN_AS_SENSIBLE),
+        Some(_) => seconds_or(0.0)(value),
+    }
+}
+
+pub fn keystone_version(value: &str) -> Parsed<KeystoneVersion> {
+    let major = value.trim_start_matches('v').trim_end_matches(".0");
+    one_of(&[("2", KeystoneVersion::V2), ("3", KeystoneVersion::V3)])(major)
 }
 
 /// Bytes, with systemd's binary suffixes.

@@ -1,7 +1,7 @@
 //! Checks of the broker and of the server behind it.
 
 use super::{Diagnosis, Report, counted};
-use crate::oslo::{Error, Transport};
+use crate::oslo::{CERTIFICATE_REFUSED, Error, Transport};
 use crate::settings::{Mode, Settings};
 use crate::source::neutron::ask_server;
 
@@ -16,8 +16,12 @@ pub async fn check(report: &mut Report, settings: &Settings, mode: Mode, held: u
     match transport.first_attempt().await {
         Ok(broker) => report.add("broker", Diagnosis::ok(broker)),
         Err(cause) => {
-            let remedy =
-                "see that RabbitMQ runs, and that transport_url and [oslo_messaging_rabbit] match the server's";
+            let remedy = match cause.contains(CERTIFICATE_REFUSED) {
+                true => "give the broker a current certificate for its name, and put its authority in ssl_ca_file",
+                false => {
+                    "see that RabbitMQ runs, and that transport_url and [oslo_messaging_rabbit] match the server's"
+                }
+            };
             return report.add("broker", Diagnosis::failure(cause, remedy));
         }
     }

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use lapin::options::BasicConsumeOptions;
+use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::{Channel, Connection, ExchangeKind};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -14,24 +14,37 @@ use tokio::runtime::Runtime;
 
 use super::{SCRATCH, eventually, run};
 
+const NEWEST: &str = "/var/cache/lbaas-agent-tests/rabbitmq-newest";
 const PLUGIN_TOPIC: &str = "n-lbaasv2-plugin";
 
 /// Listens on port 5672 of every address of the test's namespace.
-pub struct Broker(Child);
+pub struct Broker {
+    process: Child,
+    is_newest: bool,
+}
 
 impl Broker {
     /// `conf` is added to its `rabbitmq.conf`.
     pub fn start(conf: &str) -> Self {
+        Self::launch(conf, false)
+    }
+
+    /// 4.3 or later, from `scripts/fetch-rabbitmq`. It refuses transient queues, which Debian's build by itself does not.
+    pub fn start_newest(conf: &str) -> Self {
+        Self::launch(&format!("deprecated_features.permit.transient_nonexcl_queues = false\n{conf}"), true)
+    }
+
+    fn launch(conf: &str, is_newest: bool) -> Self {
         fs::create_dir_all(format!("{SCRATCH}/rabbitmq")).unwrap();
         fs::write(format!("{SCRATCH}/rabbitmq/rabbitmq.conf"), format!("listeners.tcp.1 = 0.0.0.0:5672\n{conf}\n"))
             .unwrap();
         let log = File::create(format!("{SCRATCH}/rabbitmq/log")).unwrap();
-        let mut server = command("rabbitmq-server");
-        let mut broker =
-            Self(server.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
+        let mut server = command("rabbitmq-server", is_newest);
+        server.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+        let mut broker = Self { process: server.spawn().expect("RabbitMQ, which `make test` fetches"), is_newest };
         // It starts in seconds, but a loaded machine has taken longer than `PATIENCE`. The runner's own limit applies.
         while TcpStream::connect("127.0.0.1:5672").is_err() {
-            assert_eq!(broker.0.try_wait().unwrap(), None, "the broker has ended");
+            assert_eq!(broker.process.try_wait().unwrap(), None, "the broker has ended");
             std::thread::sleep(std::time::Duration::from_millis(100));
         }
         broker
@@ -48,7 +61,7 @@ impl Broker {
 
     #[track_caller]
     pub fn control(&self, arguments: &str) -> String {
-        run(command("rabbitmqctl").arg("--quiet").args(arguments.split(' '))).ok().unwrap()
+        run(command("rabbitmqctl", self.is_newest).arg("--quiet").args(arguments.split(' '))).ok().unwrap()
     }
 }
 
@@ -62,9 +75,10 @@ impl Drop for Broker {
 }
 
 /// Debian's wrappers on PATH would switch to the machine's own account and directories.
-fn command(program: &str) -> Command {
+fn command(program: &str, is_newest: bool) -> Command {
     let home = format!("{SCRATCH}/rabbitmq");
-    let mut command = Command::new(format!("/usr/lib/rabbitmq/bin/{program}"));
+    let mut command = Command::new(if is_newest { NEWEST.into() } else { format!("/usr/lib/rabbitmq/bin/{program}") });
+    command.args(is_newest.then_some(program));
     command.current_dir(&home).env("HOME", &home).env("LC_ALL", "C.UTF-8").envs([
         ("RABBITMQ_NODENAME", "rabbit@localhost"),
         ("RABBITMQ_CONF_ENV_FILE", "/dev/null"),
@@ -104,7 +118,7 @@ impl Plugin {
             let channel = connection.create_channel().await?;
             channel.exchange_declare(exchange.into(), kind, Default::default(), Default::default()).await?;
             let topic = || topic.into();
-            channel.queue_declare(topic(), Default::default(), Default::default()).await?;
+            channel.queue_declare(topic(), QueueDeclareOptions::durable(), Default::default()).await?;
             channel.queue_bind(topic(), exchange.into(), topic(), Default::default(), Default::default()).await?;
             let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
             let consumer = channel.basic_consume(topic(), topic(), options, Default::default()).await?;
@@ -132,6 +146,16 @@ impl Plugin {
 
     pub fn publish(&self, exchange: &str, routing_key: &str, body: &[u8]) {
         self.runtime.block_on(publish(&self.channel, exchange, routing_key, body));
+    }
+
+    /// Declares a queue of `exchange` as oslo does by default, which must match if it exists.
+    pub fn declare_as_python(&self, exchange: &str, name: &str) {
+        let declare = async {
+            self.channel.queue_declare(name.into(), Default::default(), Default::default()).await?;
+            let (options, arguments) = Default::default();
+            self.channel.queue_bind(name.into(), exchange.into(), name.into(), options, arguments).await
+        };
+        self.runtime.block_on(declare).unwrap();
     }
 
     pub fn delete_queue(&self, name: &str) {
