@@ -5,6 +5,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::model::PerRequest;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 #[display("{major}.{minor}")]
 pub struct Version {
@@ -76,6 +78,15 @@ impl Capabilities {
     /// `del-header` takes a pattern.
     pub fn deletes_headers_by_pattern(&self) -> bool {
         self.since(2, 4)
+    }
+
+    /// The timeouts that `http-request set-timeout` takes.
+    pub fn timeouts_per_request(&self) -> PerRequest {
+        match (self.since(2, 4), self.since(3, 4)) {
+            (_, true) => PerRequest::Both,
+            (true, false) => PerRequest::Data,
+            (false, false) => PerRequest::Neither,
+        }
     }
 
     /// `balance hash`, which SOURCE_IP_PORT needs.

@@ -59,8 +59,15 @@ fn correction(target: &Target, before: &Server, after: Option<&Server>) -> Optio
 
 /// What in a frontend decides who gets what, which leaves out sizes, times, logs, its addresses and its certificates.
 fn decisions<'a>(frontend: &'a Section) -> impl Iterator<Item = &'a str> {
-    const NEUTRAL: [&str; 6] =
-        ["bind ", "maxconn ", "timeout ", "log ", "option httplog", "http-request deny deny_status 503 if { sc2_"];
+    const NEUTRAL: [&str; 7] = [
+        "bind ",
+        "maxconn ",
+        "timeout ",
+        "tcp-request session set-var(sess.member_",
+        "log ",
+        "option httplog",
+        "http-request deny deny_status 503 if { sc2_",
+    ];
     let port_and_options = frontend.lines.iter().find_map(|line| line.strip_prefix("bind ")).and_then(|bind| {
         let address = bind.split(' ').next()?;
         bind.get(address.rfind(':')?..)
@@ -87,6 +94,7 @@ mod tests {
         for (from, to, expected) in [
             ("a.list", "z.list", "||"),
             ("client 5", "client 6", "||"),
+            ("client 5", "client 5\n tcp-request session set-var(sess.member_data) int(6)", "||"),
             ("inter 1s", "inter 2s", "||"),
             ("weight 2", "weight 3", "||"),
             ("bind :443", "bind [::1]:443", "||"),

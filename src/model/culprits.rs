@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::effective::forget_pools;
+use super::effective::{forget_pools, parents_first};
 use super::*;
 
 /// `complaint` says why a load balancer is rejected, if it is. Starting from an empty one, objects are added in groups,
@@ -27,23 +27,6 @@ pub fn culprits<E>(
         }
     }
     Ok(found)
-}
-
-/// Members go with their pool: they hold no text, and the pool's TLS options show only on their lines.
-fn parents_first(lb: &LoadBalancer) -> Vec<ObjectRef> {
-    let mut objects = Vec::new();
-    for pool in &lb.pools {
-        objects.push(Kind::Pool.of(&pool.id));
-        objects.extend(pool.monitor.iter().map(|monitor| Kind::Monitor.of(&monitor.id)));
-    }
-    for listener in &lb.listeners {
-        objects.push(Kind::Listener.of(&listener.id));
-        for policy in &listener.policies {
-            objects.push(Kind::Policy.of(&policy.id));
-            objects.extend(policy.rules.iter().map(|rule| Kind::Rule.of(&rule.id)));
-        }
-    }
-    objects
 }
 
 fn without(lb: &LoadBalancer, absent: &BTreeSet<ObjectRef>) -> LoadBalancer {

@@ -1,6 +1,7 @@
 //! One bad object spoils only itself: its last good version stands in, or it is left out.
 
-use std::collections::BTreeSet;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -47,23 +48,41 @@ pub fn effective(
     let Draft { mut model, refusals: mut pending } = draft;
     let mut refusals: Vec<Refusal> = Vec::new();
     let mut refused = BTreeSet::new();
-    // Each round stands an object in for the first time or removes it, so the loop ends.
+    // Spares `stand_in` a search for each of any number of new objects.
+    let served = LazyCell::new(|| last_good.map(|old| objects(&old.load_balancer)).unwrap_or_default());
+    let mut per_request = PerRequest::Both;
+    // Each round stands an object in for the first time, removes it or lowers `per_request`, so the loop ends.
     loop {
-        for mut refusal in pending {
+        let (known, mut absent) = (refusals.len(), BTreeMap::new());
+        for refusal in pending {
             let is_first = refused.insert(refusal.object.clone());
-            let stood_in = is_first && last_good.and_then(|old| stand_in(&mut model, old, &refusal.object)).is_some();
+            let last_good = last_good.filter(|_| is_first && served.contains(&refusal.object));
+            let stood_in = last_good.and_then(|old| stand_in(&mut model, old, &refusal.object)).is_some();
             if !stood_in {
                 if refusal.object.kind == Kind::LoadBalancer {
                     return Err(refusal);
                 }
-                leave_out(&mut model.load_balancer, &mut refusal);
+                let parent: &mut Option<Id> = absent.entry(refusal.object.clone()).or_default();
+                *parent = parent.take().or(refusal.listener.clone());
             }
             if is_first {
                 refusals.push(refusal);
             }
         }
+        let closed = leave_out(&mut model.load_balancer, &absent);
+        for refusal in &mut refusals[known..] {
+            if let Some(listener) = closed.get(&refusal.object) {
+                refusal.reason += &format!("; listener {listener} is closed until this is corrected");
+            }
+        }
         forget_pools(&mut model.load_balancer, &refused);
 
+        // Size comes first, because it bounds the work of the other checks.
+        pending =
+            surplus(&model, last_good, per_request).into_iter().map(|(it, limit)| Refusal::new(it, limit)).collect();
+        if !pending.is_empty() {
+            continue;
+        }
         let mut found = model.faults();
         if found.is_empty() {
             found = unsupported(&model.load_balancer);
@@ -71,10 +90,38 @@ pub fn effective(
         if found.is_empty() {
             return Ok(Effective { model, refusals });
         }
-        let mut objects = BTreeSet::new();
-        found.retain(|fault| objects.insert(fault.object.clone()));
+        // This host's haproxy copies pools more often than was counted, and only `surplus` knows who must give way.
+        if let Some(fewer) = per_request.fewer().filter(|_| found.contains(&Limit::Servers.fault(&model.load_balancer)))
+        {
+            per_request = fewer;
+            continue;
+        }
+        let mut seen = BTreeSet::new();
+        found.retain(|fault| seen.insert(fault.object.clone()));
         pending = found.into_iter().map(|fault| Refusal::new(fault.object.clone(), fault)).collect();
     }
+}
+
+/// Members go with their pool: they hold no text, and the pool's TLS options show only on their lines.
+pub(super) fn parents_first(lb: &LoadBalancer) -> Vec<ObjectRef> {
+    let mut objects = Vec::new();
+    for pool in &lb.pools {
+        objects.push(Kind::Pool.of(&pool.id));
+        objects.extend(pool.monitor.iter().map(|monitor| Kind::Monitor.of(&monitor.id)));
+    }
+    for listener in &lb.listeners {
+        objects.push(Kind::Listener.of(&listener.id));
+        for policy in &listener.policies {
+            objects.push(Kind::Policy.of(&policy.id));
+            objects.extend(policy.rules.iter().map(|rule| Kind::Rule.of(&rule.id)));
+        }
+    }
+    objects
+}
+
+fn objects(lb: &LoadBalancer) -> BTreeSet<ObjectRef> {
+    let members = lb.members().map(|member| Kind::Member.of(&member.id));
+    members.chain(parents_first(lb)).chain([Kind::LoadBalancer.of(&lb.id)]).collect()
 }
 
 /// Puts the object's old fields in place, keeping its new children. `None` if it has no old version or no parent.
@@ -139,38 +186,35 @@ fn stand_in(model: &mut Model, last_good: &Model, object: &ObjectRef) -> Option<
     Some(())
 }
 
-fn leave_out(lb: &mut LoadBalancer, refusal: &mut Refusal) {
-    let id = &refusal.object.id;
-    match refusal.object.kind {
-        Kind::LoadBalancer => {}
-        Kind::Listener => lb.listeners.retain(|listener| listener.id != *id),
-        Kind::Pool => lb.pools.retain(|pool| pool.id != *id),
-        Kind::Monitor => lb.pools.iter_mut().for_each(|pool| drop(pool.monitor.take_if(|bad| bad.id == *id))),
-        Kind::Member => lb.pools.iter_mut().for_each(|pool| pool.members.retain(|member| member.id != *id)),
-        Kind::Policy | Kind::Rule => {
-            for listener in &mut lb.listeners {
-                let is_parent = refusal.listener.as_ref() == Some(&listener.id);
-                // Without it, requests that the tenant meant to stop could get through.
-                if remove_layer7(listener, &refusal.object).unwrap_or(is_parent) {
-                    listener.admin_state_up = false;
-                    refusal.reason += &format!("; listener {} is closed until this is corrected", listener.id);
-                }
-            }
-        }
+/// `absent` has each object with its `Refusal::listener`. Returns the policies and rules that closed a listener, with it.
+fn leave_out(lb: &mut LoadBalancer, absent: &BTreeMap<ObjectRef, Option<Id>>) -> BTreeMap<ObjectRef, Id> {
+    let is_absent = |kind: Kind, id: &Id| absent.contains_key(&kind.of(id));
+    lb.listeners.retain(|listener| !is_absent(Kind::Listener, &listener.id));
+    lb.pools.retain(|pool| !is_absent(Kind::Pool, &pool.id));
+    for pool in &mut lb.pools {
+        pool.monitor.take_if(|monitor| is_absent(Kind::Monitor, &monitor.id));
+        pool.members.retain(|member| !is_absent(Kind::Member, &member.id));
     }
-}
 
-/// Removes a policy or rule, and says whether it could have decided a request. `None` if it is not here.
-fn remove_layer7(listener: &mut Listener, object: &ObjectRef) -> Option<bool> {
-    if object.kind == Kind::Policy {
-        let place = listener.policies.iter().position(|policy| policy.id == object.id)?;
-        let policy = listener.policies.remove(place);
-        return Some(policy.admin_state_up && policy.rules.iter().any(|rule| rule.admin_state_up));
+    // Without one that could have decided a request, requests that the tenant meant to stop could get through.
+    let mut deciders = absent.clone();
+    for listener in &mut lb.listeners {
+        let mut goes = |object: ObjectRef, decides: bool| {
+            deciders.get_mut(&object).map(|parent| *parent = decides.then(|| listener.id.clone())).is_some()
+        };
+        listener.policies.retain_mut(|policy| {
+            let is_up = policy.admin_state_up;
+            let decides = is_up && policy.rules.iter().any(|rule| rule.admin_state_up);
+            policy.rules.retain(|rule| !goes(Kind::Rule.of(&rule.id), is_up && rule.admin_state_up));
+            !goes(Kind::Policy.of(&policy.id), decides)
+        });
     }
-    listener.policies.iter_mut().find_map(|policy| {
-        let place = policy.rules.iter().position(|rule| rule.id == object.id)?;
-        Some(policy.rules.remove(place).admin_state_up && policy.admin_state_up)
-    })
+    let mut listeners: BTreeMap<_, _> = lb.listeners.iter_mut().map(|it| (&it.id, &mut it.admin_state_up)).collect();
+    let close = |(object, listener): (ObjectRef, Option<Id>)| {
+        **listeners.get_mut(listener.as_ref()?)? = false;
+        Some((object, listener?))
+    };
+    deciders.into_iter().filter_map(close).collect()
 }
 
 /// Drops references to pools that were left out, and those of stand-ins to pools that have since been deleted.

@@ -104,7 +104,8 @@ fn client_of(pool: &Pool) -> Option<&Identity> {
 }
 
 fn only_in<'a>(one: &'a Termination, other: &Termination) -> Vec<&'a Identity> {
-    one.identities().filter(|own| other.identities().all(|it| it != *own)).collect()
+    let others: BTreeSet<_> = other.identities().map(|it| (&it.chain_pem, &it.key_pem.0)).collect();
+    one.identities().filter(|own| !others.contains(&(&own.chain_pem, &own.key_pem.0))).collect()
 }
 
 fn with_fields(tls: &Termination) -> impl Iterator<Item = (&'static str, &Identity)> {

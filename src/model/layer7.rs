@@ -55,6 +55,12 @@ pub struct Rule {
     pub invert: bool,
 }
 
+impl Action {
+    pub fn pool(&self) -> Option<&Id> {
+        if let Self::RedirectToPool(pool) = self { Some(pool) } else { None }
+    }
+}
+
 impl RuleType {
     pub fn takes_key(self) -> bool {
         matches!(self, Self::Header | Self::Cookie | Self::SslDnField)

@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
 use super::fault::{Judge, LONGEST_MILLISECONDS};
-use super::{Action, Id, Identity, Label, Policy, TlsOptions, Trust, keywords};
+use super::{Id, Identity, Label, Policy, TlsOptions, Trust, keywords};
 
 keywords!(ListenerProtocol {
     Http = "HTTP",
@@ -58,6 +58,19 @@ pub struct Timeouts {
     pub member_connect: u32,
     pub member_data: u32,
     pub tcp_inspect: u32,
+}
+
+impl Timeouts {
+    /// haproxy would take 0 for never, and so keep a dead peer's connection for good.
+    pub fn in_force(self) -> Self {
+        let (usual, or) = (Self::default(), |own, usual| if own == 0 { usual } else { own });
+        Self {
+            client_data: or(self.client_data, usual.client_data),
+            member_connect: or(self.member_connect, usual.member_connect),
+            member_data: or(self.member_data, usual.member_data),
+            ..self
+        }
+    }
 }
 
 impl Default for Timeouts {
@@ -123,10 +136,7 @@ impl Listener {
     /// The default pool and those that enabled policies name, possibly with repeats.
     pub fn pool_ids(&self) -> impl Iterator<Item = &Id> {
         let enabled = self.policies.iter().filter(|policy| policy.admin_state_up);
-        self.default_pool.iter().chain(enabled.filter_map(|policy| match &policy.action {
-            Action::RedirectToPool(pool) => Some(pool),
-            _ => None,
-        }))
+        self.default_pool.iter().chain(enabled.filter_map(|policy| policy.action.pool()))
     }
 
     pub(super) fn check(&self, judge: &mut Judge) {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::circles::Circles;
 use super::fault::Judge;
 use super::*;
 
@@ -28,6 +29,7 @@ pub fn faults(lb: &LoadBalancer) -> Vec<Fault> {
         }
     }
 
+    let circles = Circles::of(lb);
     for each in &lb.pools {
         each.check(&mut Judge::new(&mut found, Kind::Pool, &each.id));
         if let Some(child) = &each.monitor {
@@ -39,7 +41,7 @@ pub fn faults(lb: &LoadBalancer) -> Vec<Fault> {
             let endpoint = child.endpoint();
             judge.require(endpoints.insert(endpoint), "address", format_args!("{endpoint} is in the pool already"));
             child.check(judge, each, lb);
-            circles::check(judge, child, each, lb);
+            circles.check(judge, child, each);
         }
     }
     found

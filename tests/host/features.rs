@@ -20,7 +20,12 @@ fn each_supported_feature_names_a_test_that_exists_and_the_totals_add_up() {
             (format!("tests/host/{file}.rs"), format!("#[test]\nfn {name}("))
         };
         let source = fs::read_to_string(root.join(&path)).unwrap_or_default();
-        assert!(source.contains(&definition), "{path} has no test {name}, which docs/features.md names for {}", row[0]);
+        let runs_on_each_haproxy = source.contains(&format!("\non_each_haproxy!({name});"));
+        assert!(
+            source.contains(&definition) || runs_on_each_haproxy,
+            "{path} has no test {name}, which docs/features.md names for {}",
+            row[0]
+        );
     }
 
     for rating in ["yes", "partial", "no", "n/a"] {

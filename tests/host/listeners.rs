@@ -102,56 +102,55 @@ fn allowed_cidrs_and_the_connection_limit_keep_clients_out() {
 }
 
 /// Each timeout is short on one listener and an hour on another. A client of the second starts first and outlasts it.
-#[test]
-fn each_timeout_belongs_to_its_listener_even_with_a_shared_pool() {
-    isolated(|host| {
-        let _echo = host.tcp_member("echo", ECHO);
-        let _silent = Member::custom(&host.servers, WEB, |mut stream| io::copy(&mut stream, &mut io::sink()).map(drop));
-        host.servers.sh("nft 'add table ip test; add chain ip test input { type filter hook input priority 0; }; \
+fn each_timeout_belongs_to_its_listener_even_with_a_shared_pool(host: &Host, haproxy: &str) {
+    let _echo = host.tcp_member("echo", ECHO);
+    let _silent = Member::custom(&host.servers, WEB, |mut stream| io::copy(&mut stream, &mut io::sink()).map(drop));
+    host.servers.sh("nft 'add table ip test; add chain ip test input { type filter hook input priority 0; }; \
                          add rule ip test input tcp dport 9 drop'");
-        let agent = Agent::start("");
-        let timeouts = |name: &str, milliseconds: u32| {
-            let long =
-                json!({"timeout_client_data": HOUR, "timeout_member_connect": HOUR, "timeout_member_data": HOUR});
-            merged(long, json!({name: milliseconds}))
-        };
-        let listeners: Vec<_> = [
-            ("TCP", 10, "echo", "timeout_client_data"),
-            ("HTTP", 20, "silent", "timeout_member_data"),
-            ("HTTP", 30, "unreachable", "timeout_member_connect"),
-            ("HTTPS", 40, "echo", "timeout_tcp_inspect"),
-        ]
-        .into_iter()
-        .flat_map(|(protocol, port, pool, name)| {
-            [
-                listener(protocol, port, pool, timeouts(name, 100)),
-                listener(protocol, port + 1, pool, timeouts(name, HOUR)),
-            ]
-        })
-        .collect();
-        let pools = [
-            pool("echo", "TCP", &[ECHO], json!({})),
-            pool("silent", "HTTP", &[WEB], json!({})),
-            pool("unreachable", "HTTP", &["192.0.2.21:9"], json!({})),
-        ];
-        agent.apply("lb", &balancer(json!({"listeners": listeners, "pools": pools})));
+    let agent = Agent::start(haproxy);
+    let timeouts = |name: &str, milliseconds: u32| {
+        let long = json!({"timeout_client_data": HOUR, "timeout_member_connect": HOUR, "timeout_member_data": HOUR});
+        merged(long, json!({name: milliseconds}))
+    };
+    let listeners: Vec<_> = [
+        ("TCP", 10, "echo", "timeout_client_data"),
+        ("HTTP", 20, "silent", "timeout_member_data"),
+        ("HTTP", 30, "unreachable", "timeout_member_connect"),
+        ("HTTPS", 40, "echo", "timeout_tcp_inspect"),
+        ("TCP", 50, "silent", "timeout_member_data"),
+        ("TCP", 60, "echo", "timeout_member_data"),
+    ]
+    .into_iter()
+    .flat_map(|(protocol, port, pool, name)| {
+        [listener(protocol, port, pool, timeouts(name, 100)), listener(protocol, port + 1, pool, timeouts(name, HOUR))]
+    })
+    .collect();
+    let pools = [
+        pool("echo", "TCP", &[ECHO], json!({})),
+        pool("silent", "HTTP", &[WEB], json!({})),
+        pool("unreachable", "HTTP", &["192.0.2.21:9"], json!({})),
+    ];
+    agent.apply("lb", &balancer(json!({"listeners": listeners, "pools": pools})));
 
-        let mut patient = [11, 21, 31, 41].map(|port| host.client.connect(&vip(port)).unwrap());
-        assert_eq!(patient[0].read_line().unwrap(), "echo");
-        for connection in &mut patient[1..3] {
-            connection.0.get_mut().write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
-        }
+    let mut patient = [11, 61, 21, 31, 51, 41].map(|port| host.client.connect(&vip(port)).unwrap());
+    patient[..2].iter_mut().for_each(|connection| assert_eq!(connection.read_line().unwrap(), "echo"));
+    for connection in &mut patient[2..5] {
+        connection.0.get_mut().write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    }
 
-        let ended = io::copy(&mut host.client.connect(&vip(10)).unwrap().0, &mut io::sink());
-        assert!(!ended.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), "the idle client was not cut off");
-        assert_eq!(host.client.get(&vip(20), "/").status, 504);
-        assert_eq!(host.client.get(&vip(30), "/").status, 503);
-        assert_eq!(host.client.connect(&vip(40)).unwrap().read_line().unwrap(), "echo");
+    for port in [10, 60] {
+        let ended = io::copy(&mut host.client.connect(&vip(port)).unwrap().0, &mut io::sink());
+        assert!(!ended.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), "{port} did not cut off its client");
+    }
+    assert_eq!([20, 50].map(|port| host.client.get(&vip(port), "/").status), [504; 2]);
+    assert_eq!(host.client.get(&vip(30), "/").status, 503);
+    assert_eq!(host.client.connect(&vip(40)).unwrap().read_line().unwrap(), "echo");
 
-        assert_eq!(patient.each_mut().map(is_waiting), [true; 4]);
-        assert_eq!(patient[3].echo("the first bytes end the inspection").unwrap(), "echo");
-    });
+    assert_eq!(patient.each_mut().map(is_waiting), [true; 6]);
+    assert_eq!(patient[5].echo("the first bytes end the inspection").unwrap(), "echo");
 }
+
+on_each_haproxy!(each_timeout_belongs_to_its_listener_even_with_a_shared_pool);
 
 #[test]
 fn names_are_only_shown_and_admin_state_closes_any_object() {

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
-use super::names::{self, Backend, Mode};
+use super::names::{self, Backend, Mode, Timeout};
 use super::tls::TlsFiles;
 use super::{Site, hello, quote, servers};
 use crate::haproxy::capabilities::Capabilities;
-use crate::model::{Algorithm, Alpn, Check, HttpCheck, HttpVersion, LoadBalancer, Persistence, Pool, Timeouts};
+use crate::model::{Algorithm, Alpn, Check, HttpCheck, HttpVersion, LoadBalancer, Persistence, Pool};
 
 /// With all that is not ASCII, what a request line cannot carry as it is.
 const BREAKS_REQUEST_LINE: &AsciiSet = &CONTROLS.add(b' ');
@@ -20,7 +20,8 @@ pub struct BackendView<'a> {
     id: &'a str,
     mode: Mode,
     algorithm: Algorithm,
-    timeouts: Timeouts,
+    connect: Timeout,
+    data: Timeout,
     persistence: Option<&'static str>,
     cookie: Option<String>,
     /// The name that an inserted cookie had before another pool came or went.
@@ -71,12 +72,14 @@ impl<'a> BackendView<'a> {
                 pool.id
             ));
         }
+        let [connect, data] = backend.timeouts();
         BackendView {
             name: &backend.name,
             id: &pool.id,
-            mode: backend.variant.mode,
+            mode: backend.mode(),
             algorithm: pool.algorithm,
-            timeouts: backend.variant.timeouts,
+            connect,
+            data,
             persistence,
             cookie,
             former_cookie: (persistence == Some("HTTP_COOKIE")).then_some(former),

@@ -22,6 +22,8 @@ pub struct FrontendView<'a> {
     room: Option<Room>,
     retired_list: u32,
     timeouts: Timeouts,
+    /// A backend that it shares asks for its member timeouts.
+    tells_timeouts: bool,
     allowed_cidrs: Vec<String>,
     #[serde(flatten)]
     layer7: Layer7View<'a>,
@@ -41,6 +43,7 @@ impl<'a> FrontendView<'a> {
     ) -> Self {
         let port = listener.port.get();
         let termination = listener.tls.as_deref();
+        let route = |pool| routes.get(&(&listener.id, pool)).copied();
         FrontendView {
             name: &listener.id,
             protocol: listener.protocol,
@@ -50,7 +53,8 @@ impl<'a> FrontendView<'a> {
             tls: termination.map(|termination| tls::bind_options(termination, files)).unwrap_or_default(),
             room: capacity.rooms.get(&listener.id).cloned(),
             retired_list: names::retired_list(port),
-            timeouts: names::timeouts(listener),
+            timeouts: listener.timeouts.in_force(),
+            tells_timeouts: listener.pool_ids().filter_map(route).any(|route| route.asks_for_timeouts),
             allowed_cidrs: listener
                 .allowed_cidrs
                 .iter()
@@ -60,7 +64,7 @@ impl<'a> FrontendView<'a> {
             own_headers: InsertHeader::ALL,
             headers: &listener.insert_headers,
             hsts: termination.and_then(|termination| termination.hsts),
-            default_route: listener.default_pool.as_ref().and_then(|pool| routes.get(&(&listener.id, pool)).copied()),
+            default_route: listener.default_pool.as_ref().and_then(route),
         }
     }
 }

@@ -30,7 +30,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use minijinja::value::{Serde, Value};
 use minijinja::{Environment, context};
 
@@ -40,7 +40,7 @@ use self::frontend::FrontendView;
 use self::global::GlobalView;
 use self::tls::TlsFiles;
 use super::capabilities::Capabilities;
-use crate::model::LoadBalancer;
+use crate::model::{Limit, LoadBalancer, excesses};
 use crate::settings;
 
 pub use self::capacity::growth;
@@ -95,6 +95,11 @@ impl Renderer {
 
     /// The model must be free of `model::faults` and of what `unsupported` finds.
     pub fn render(&self, lb: &LoadBalancer, site: &Site) -> Result<Rendered> {
+        // A model that a release with no limits recorded comes here unchecked, whenever haproxy needs a repair.
+        let is_haproxys = |limit: &Limit| matches!(limit, Limit::Servers | Limit::Sockets);
+        if let Some(limit) = excesses(lb, self.capabilities.timeouts_per_request()).find(is_haproxys) {
+            bail!(limit);
+        }
         let directory = site.directory.to_str().context("the state directory's name is not UTF-8")?;
         let mut files = TlsFiles { directory, contents: BTreeMap::new() };
         let mut warnings = Vec::new();

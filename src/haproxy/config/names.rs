@@ -8,7 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::haproxy::capabilities::Capabilities;
-use crate::model::{Alpn, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts};
+use crate::model::{
+    Alpn, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts, Variant,
+};
 
 // In the load balancer's directory.
 pub const STATS_SOCKET: &str = "haproxy_stats.sock";
@@ -46,44 +48,7 @@ impl Mode {
     }
 }
 
-/// haproxy would take 0 for never, and so keep a dead peer's connection for good.
-pub(super) fn timeouts(listener: &Listener) -> Timeouts {
-    let (own, usual) = (listener.timeouts, Timeouts::default());
-    let or = |own, usual| if own == 0 { usual } else { own };
-    Timeouts {
-        client_data: or(own.client_data, usual.client_data),
-        member_connect: or(own.member_connect, usual.member_connect),
-        member_data: or(own.member_data, usual.member_data),
-        ..own
-    }
-}
-
-/// What a listener decides about a backend, since haproxy cannot take it from the frontend.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Variant {
-    pub mode: Mode,
-    pub timeouts: Timeouts,
-    /// A PROXYV2 header should describe the client's TLS session.
-    pub forwards_tls_details: bool,
-}
-
-impl Variant {
-    fn new(pool: &Pool, listener: Option<&Listener>) -> Variant {
-        let Timeouts { member_connect, member_data, .. } = listener.map(timeouts).unwrap_or_default();
-        Variant {
-            mode: match pool.protocol {
-                PoolProtocol::Http => Mode::Http,
-                PoolProtocol::Proxy | PoolProtocol::ProxyV2 => listener.map_or(Mode::Tcp, Mode::of),
-                PoolProtocol::Https | PoolProtocol::Tcp | PoolProtocol::Udp => Mode::Tcp,
-            },
-            timeouts: Timeouts { member_connect, member_data, ..Timeouts::default() },
-            forwards_tls_details: pool.protocol == PoolProtocol::ProxyV2
-                && listener.is_some_and(|listener| listener.tls.is_some()),
-        }
-    }
-}
-
-/// A pool has one backend, and more when listeners that share it disagree about mode or member timeouts.
+/// A pool has one backend, and more when listeners that share it need different variants of it.
 #[derive(Clone, Debug)]
 pub(super) struct Backend<'a> {
     pub name: String,
@@ -93,20 +58,41 @@ pub(super) struct Backend<'a> {
     pub variant: Variant,
     /// A twin that speaks only HTTP/1.1, where haproxy cannot choose that for one request.
     pub is_for_websockets: bool,
-    listeners: Vec<&'a Id>,
+    listeners: Vec<&'a Listener>,
+}
+
+/// One of a backend's timeouts, in milliseconds.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Timeout {
+    /// Of its listeners'. It also holds for checks, and for connections to members that several requests share.
+    longest: u32,
+    /// The listeners differ, so each request gets that of its own.
+    varies: bool,
 }
 
 impl Backend<'_> {
+    pub fn mode(&self) -> Mode {
+        if self.variant.is_http { Mode::Http } else { Mode::Tcp }
+    }
+
+    /// `member_connect` and `member_data`.
+    pub fn timeouts(&self) -> [Timeout; 2] {
+        let fields: [fn(Timeouts) -> u32; 2] = [|it| it.member_connect, |it| it.member_data];
+        fields.map(|field| {
+            let all = || self.listeners.iter().map(|listener| field(listener.timeouts.in_force()));
+            Timeout { longest: all().max().unwrap_or(field(Timeouts::default())), varies: all().min() != all().max() }
+        })
+    }
+
     /// Cookies can be seen only in HTTP mode.
     pub fn persistence(&self) -> Option<&Persistence> {
-        let visible =
-            |kind: &&Persistence| self.variant.mode == Mode::Http || matches!(kind, Persistence::SourceIp { .. });
+        let visible = |kind: &&Persistence| self.variant.is_http || matches!(kind, Persistence::SourceIp { .. });
         self.pool.persistence.as_ref().filter(visible)
     }
 
     pub fn offers_both_protocols(&self) -> bool {
         let offers = |protocol| self.pool.tls.as_ref().is_some_and(|tls| tls.options.alpn.contains(&protocol));
-        self.variant.mode == Mode::Http && offers(Alpn::Http2) && offers(Alpn::Http11)
+        self.variant.is_http && offers(Alpn::Http2) && offers(Alpn::Http11)
     }
 
     fn websocket_twin(&self) -> Self {
@@ -142,8 +128,9 @@ pub(super) fn backends<'a>(lb: &'a LoadBalancer, capabilities: &Capabilities) ->
     let mut backends: Vec<Backend> = Vec::new();
     for pool in pools {
         let mut users = users.remove(&pool.id).unwrap_or_default();
+        let variant = |listener| Variant::new(pool, listener, capabilities.timeouts_per_request());
         // The primary must be able to see cookies if any backend of the pool can.
-        users.sort_by_key(|listener| Variant::new(pool, Some(listener)).mode != Mode::Http);
+        users.sort_by_key(|&listener| !variant(Some(listener)).is_http);
         // Later versions of haproxy refuse a frontend and a backend of one name.
         let primary = if listener_ids.contains(&pool.id) { format!(".pool.{}", pool.id) } else { pool.id.to_string() };
         let backend = |name, variant, listeners| Backend {
@@ -156,14 +143,14 @@ pub(super) fn backends<'a>(lb: &'a LoadBalancer, capabilities: &Capabilities) ->
         };
 
         let first = backends.len();
-        backends.push(backend(primary.clone(), Variant::new(pool, users.first().copied()), Vec::new()));
+        backends.push(backend(primary.clone(), variant(users.first().copied()), Vec::new()));
         for listener in users {
-            let variant = Variant::new(pool, Some(listener));
+            let variant = variant(Some(listener));
             if let Some(same) = backends[first..].iter_mut().find(|backend| backend.variant == variant) {
-                same.listeners.push(&listener.id);
+                same.listeners.push(listener);
             } else {
                 let name = format!(".port{}.{}", listener.port, pool.id);
-                backends.push(backend(name, variant, vec![&listener.id]));
+                backends.push(backend(name, variant, vec![listener]));
             }
         }
     }
@@ -202,6 +189,8 @@ pub fn pool_of(backend: &str) -> &str {
 pub(super) struct Route<'a> {
     backend: &'a str,
     websocket_backend: Option<&'a str>,
+    /// They take their timeouts from the listener.
+    pub asks_for_timeouts: bool,
 }
 
 /// By the ids of the listener and the pool. A disabled pool has none.
@@ -210,8 +199,10 @@ pub(super) type Routes<'a> = BTreeMap<(&'a Id, &'a Id), Route<'a>>;
 pub(super) fn routes<'a>(backends: &'a [Backend]) -> Routes<'a> {
     let mut routes = Routes::new();
     for backend in backends {
-        for &listener in &backend.listeners {
-            let route = routes.entry((listener, &backend.pool.id)).or_default();
+        let asks_for_timeouts = backend.timeouts().iter().any(|timeout| timeout.varies);
+        for listener in &backend.listeners {
+            let route = routes.entry((&listener.id, &backend.pool.id)).or_default();
+            route.asks_for_timeouts = asks_for_timeouts;
             if backend.is_for_websockets {
                 route.websocket_backend = Some(&backend.name);
             } else {

@@ -131,13 +131,18 @@ impl Needs {
     pub fn cookie_aliases(&self) -> Vec<String> {
         // Python writes these escapes itself, and would read any other too.
         let usual = r#"[^\\"]++|\\(?:["\\]|054|073|0[0-3][0-7]|177|[23][0-7]{2})"#;
+        let mut spellings: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        for name in self.cookies.keys() {
+            spellings.entry(name.to_ascii_lowercase()).or_default().push(regex::literal(name));
+        }
         let pattern = |name: &String| {
-            let known = self.cookies.keys().filter(|it| it.eq_ignore_ascii_case(name)).map(|it| regex::literal(it));
-            let (known, name) = (known.collect::<Vec<_>>().join("|"), regex::literal(name));
-            let other_case = format!(r"(?<![^;,\s])(?!{known})(?i:{name})\s*+=");
+            // Once for all the names that differ only in case.
+            let known = spellings.remove(&name.to_ascii_lowercase()).map(|known| known.join("|"));
+            let name = regex::literal(name);
+            let other_case = known.map(|known| format!(r"(?<![^;,\s])(?!{known})(?i:{name})\s*+=|"));
             let after_space = format!(r"[^;,\s]\s++{name}=");
             let escaped = format!(r#"(?<![^;,\s]){name}\s*+=\s*+"(?:{usual})*+\\"#);
-            quote::word(&format!("{other_case}|{after_space}|{escaped}"))
+            quote::word(&format!("{}{after_space}|{escaped}", other_case.unwrap_or_default()))
         };
         self.cookies.keys().map(pattern).collect()
     }

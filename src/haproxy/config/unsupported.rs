@@ -4,13 +4,13 @@ use super::{ciphers, layer7, regex, spelling};
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{
     Algorithm, Check, Comparison, Fault, Invalid, Kind, Listener, ListenerProtocol, LoadBalancer, Policy, Pool,
-    PoolProtocol, TlsOptions,
+    PoolProtocol, TlsOptions, excesses,
 };
 
 const NO_TLS: &str = "this host's haproxy was built without TLS";
 
 pub fn unsupported(lb: &LoadBalancer, capabilities: &Capabilities) -> Vec<Fault> {
-    let mut found = Vec::new();
+    let mut found: Vec<_> = excesses(lb, capabilities.timeouts_per_request()).map(|limit| limit.fault(lb)).collect();
     for each in &lb.listeners {
         listener(each, capabilities, &mut found);
         each.policies.iter().for_each(|each| policy(each, &mut found));

@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use super::format;
 use super::ports::{Ports, short_digest};
 use crate::model::{
-    Fault, Id, Kind, Label, Listener, ListenerProtocol, LoadBalancer, Member, Model, ObjectRef, Policy, Pool,
+    Fault, Id, Kind, Label, Listener, ListenerProtocol, LoadBalancer, Member, Model, ObjectRef, PerRequest, Policy,
+    Pool, surplus,
 };
 use crate::source::spec::{self, Converter, Problem, Route, quoted};
 
@@ -31,6 +32,11 @@ impl Loader<'_> {
     ) -> Result<Model, Vec<Problem>> {
         let mut walk = Walk { converter, routes: HashMap::new() };
         let Some(model) = walk.model(id, file, self.ovs_use_veth) else { return Err(walk.converter.problems) };
+        // Size comes first, because it bounds the work of the other checks.
+        if let Some((object, limit)) = surplus(&model, None, PerRequest::Both).into_iter().next() {
+            let at = walk.routes.remove(&object).unwrap_or_default();
+            return Err(vec![Problem::new(limit.to_string(), "").in_field(&at)]);
+        }
         let mut found = model.faults();
         if found.is_empty() && walk.converter.problems.is_empty() {
             found = (self.unsupported)(&model.load_balancer);

@@ -11,12 +11,12 @@ use super::cut::unfinished_listener;
 use super::format::SCHEMA;
 use super::refused::Refused;
 use crate::digest::sha256;
-use crate::model::{Id, Model};
+use crate::model::{Id, Limit, Model};
 use crate::source::spec::document::{self, MAX_BYTES, Syntax};
 use crate::source::spec::{Converter, MAX_PROBLEMS, Origin, Problem, decode};
 
 /// For all the certificates of one load balancer together.
-const MAX_NAMED_BYTES: usize = 64 << 20;
+const MAX_NAMED_BYTES: usize = Limit::CertificateBytes.most();
 
 impl Loader<'_> {
     pub fn load(&self, file: &Path) -> Result<Model, Refused> {

@@ -237,6 +237,22 @@ mod tests {
     }
 
     #[test]
+    fn a_member_past_the_limit_is_refused_and_the_others_go_on_serving() {
+        let mut source = fixtures::model("rich");
+        let (first, known) = (source.pools[0].members[0].clone(), draft(&source).model.load_balancer.members().count());
+        let member = |id: String, port| wire::Member { id: id.parse().unwrap(), protocol_port: port, ..first.clone() };
+        let more = (20_000..).take(Limit::Members.most() - known);
+        source.pools[0].members.extend(more.map(|port| member(format!("m{port}"), port)));
+        let served = effective(draft(&source), None, |_| Vec::new()).unwrap();
+        assert_eq!(served.refusals, []);
+
+        source.pools[0].members.push(member("0".into(), 19_999));
+        let next = effective(draft(&source), Some(&served.model), |_| Vec::new()).unwrap();
+        assert!(next.model == served.model);
+        assert_eq!(next.refusals, [Refusal::new(Kind::Member.of(&"0".parse().unwrap()), Limit::Members)]);
+    }
+
+    #[test]
     fn a_listener_that_would_ignore_its_certificate_is_refused() {
         let mut source = fixtures::model("rich").listeners.remove(0);
         (source.protocol, source.default_tls_container_id) = ("TCP".into(), Some("site".into()));

@@ -103,6 +103,71 @@ fn a_host_refuses_what_the_providers_api_refuses_and_no_more() {
     }
 }
 
+/// Makes the load balancer as large as an entry of `sizes` in `limits.json` says.
+fn enlarge(lb: &mut Value, size: &Value) {
+    let count = |name: &str, usual| size[name].as_u64().unwrap_or(usual);
+    let many = |name, usual, make: &dyn Fn(u64) -> Value| Value::from_iter((0..count(name, usual)).map(make));
+    let address = |cidr: String| json!({"cidr": cidr, "host_routes": []});
+    let protocol = size["protocol"].as_str().unwrap_or("HTTP");
+    lb["vip_port"]["addresses"] = many("vips", 1, &|n| address(format!("192.0.2.{}/24", n + 1)));
+    lb["member_ports"] = many(
+        "networks",
+        0,
+        &|n| json!({"id": format!("port{n}"), "mac": "fa:16:3e:00:00:02", "addresses": [address(format!("10.{n}.0.2/24"))]}),
+    );
+    lb["pools"] =
+        many("pools", 1, &|n| json!({"id": format!("p{n}"), "protocol": protocol, "lb_algorithm": "ROUND_ROBIN"}));
+    lb["pools"][0]["members"] =
+        many("members", 1, &|n| json!({"id": format!("m{n}"), "address": "198.51.100.1", "protocol_port": n + 1}));
+    lb["listeners"] = many("listeners", 1, &|n| {
+        let timeout = if size["apart"] == true { n + 1 } else { 0 };
+        json!({"id": format!("l{n}"), "protocol": protocol, "protocol_port": n + 1, "default_pool_id": "p0",
+               "timeout_member_connect": timeout, "timeout_member_data": timeout})
+    });
+    let first = &mut lb["listeners"][0];
+    first["allowed_cidrs"] = many("cidrs", 0, &|n| format!("2001:db8:{n:x}::/48").into());
+    first["l7policies"] = many("policies", 0, &|n| {
+        let rule = |n| json!({"id": format!("r{n}"), "type": "PATH", "compare_type": "EQUAL_TO", "value": "/"});
+        let rules: Value = (n * 50..count("rules", 0).min(n * 50 + 50)).map(rule).collect();
+        json!({"id": format!("policy{n}"), "action": "REJECT", "rules": rules})
+    });
+    for pool in lb["pools"].as_array_mut().unwrap().iter_mut().take(count("certificates", 1) as usize - 1) {
+        (pool["tls_enabled"], pool["tls_container_ref"]) = (true.into(), "site".into());
+    }
+    if count("certificates", 0) > 0 {
+        let first = &mut lb["listeners"][0];
+        (first["protocol"], first["default_tls_container_ref"]) = ("TERMINATED_HTTPS".into(), "site".into());
+    }
+}
+
+#[test]
+fn a_host_takes_as_much_as_the_providers_api_and_refuses_one_more() {
+    let table: Value = serde_json::from_str(include_str!("../../../tests/fixtures/octavia/limits.json")).unwrap();
+    let refusals = |size: &Value| {
+        let draft = draft(&snapshot(|snapshot| enlarge(&mut snapshot["load_balancer"], size))).unwrap();
+        let unsupported = |lb: &_| haproxy::config::unsupported(lb, &Capabilities::for_version(3, 4));
+        model::effective(draft, None, unsupported).map_or_else(|whole| vec![whole], |it| it.refusals)
+    };
+    for mut size in table["sizes"].as_array().unwrap().clone() {
+        assert_eq!(refusals(&size), [], "{size}");
+        let grow = size["grow"].as_str().unwrap().to_owned();
+        size[&grow] = (size[&grow].as_u64().unwrap() + 1).into();
+        let refused = refusals(&size);
+        assert!(refused.len() == 1 && refused[0].reason.contains(size["refused"].as_str().unwrap()), "{refused:?}");
+    }
+}
+
+#[test]
+fn a_secret_is_not_copied_for_any_number_of_objects() {
+    let snapshot = snapshot(|it| enlarge(&mut it["load_balancer"], &json!({"pools": 100, "certificates": 101})));
+    let mut secrets = host_key(1).open(snapshot.sealed.as_ref().unwrap(), &snapshot.id, snapshot.version).unwrap();
+    let site = secrets.identities.get_mut("site").unwrap();
+    site.push_str(&"\n".repeat((1 << 20) - site.len()));
+    let refusals = translate::draft(&snapshot, &secrets, &Plug::LinuxBridge { bridge: None }).unwrap().refusals;
+    assert_eq!(refusals.len(), 101 - 64);
+    assert!(refusals.iter().all(|refusal| refusal.reason.contains("bytes of certificates")));
+}
+
 #[test]
 fn what_octavias_database_spells_its_own_way_is_understood() {
     let draft = draft(&snapshot(|snapshot| {

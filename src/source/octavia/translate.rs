@@ -17,13 +17,18 @@ pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draf
     snapshot.check_format()?;
     let wire: wire::LoadBalancer = serde_path_to_error::deserialize(&snapshot.load_balancer)
         .map_err(|cause| anyhow!("it is malformed: {}", Printable(&cause.to_string())))?;
+    // A secret is sent once, and each object that names it gets a copy.
+    let mut bytes_left = Limit::CertificateBytes.most();
     let mut read = |reference: &str, content| {
         let section = match content {
             Content::Identity => &secrets.identities,
             Content::Trust => &secrets.trust,
         };
         let missing = || Problem::new(format!("{reference}: the provider could not fetch it; its log says why"), "");
-        section.get(reference).map(|pem| pem.clone().into_bytes()).ok_or_else(missing)
+        let pem = section.get(reference).ok_or_else(missing)?;
+        let too_much = || Problem::new(Limit::CertificateBytes.to_string(), "");
+        bytes_left = bytes_left.checked_sub(pem.len()).ok_or_else(too_much)?;
+        Ok(pem.clone().into_bytes())
     };
     let mut walk =
         Walk { converter: Converter::new(Origin::Api, &mut read), schemas: HashMap::new(), refusals: Vec::new() };

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use super::problem::{Problem, Route, quoted};
-use crate::model::Id;
+use super::values::ContainerParts;
+use crate::certs::{BadCertificate, Part};
+use crate::model::{Id, Identity};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
@@ -26,6 +28,8 @@ type Read<'a> = &'a mut dyn FnMut(&str, Content) -> Result<Vec<u8>, Problem>;
 pub struct Converter<'a> {
     pub(super) origin: Origin,
     pub(super) read: Read<'a>,
+    /// Opening a key can be slow, and any number of listeners may name the same one.
+    pub(super) identities: HashMap<ContainerParts, Result<Identity, (Part, BadCertificate)>>,
     /// By what listeners and policies call them.
     pub pools: HashMap<String, Id>,
     pub problems: Vec<Problem>,
@@ -33,7 +37,7 @@ pub struct Converter<'a> {
 
 impl<'a> Converter<'a> {
     pub fn new(origin: Origin, read: Read<'a>) -> Self {
-        Self { origin, read, pools: HashMap::new(), problems: Vec::new() }
+        Self { origin, read, identities: HashMap::new(), pools: HashMap::new(), problems: Vec::new() }
     }
 
     pub fn note(&mut self, at: &Route, problem: Problem) {
@@ -64,7 +68,7 @@ impl<'a> Converter<'a> {
         if let Some(id) = self.pools.get(name) {
             return Some(id.clone());
         }
-        let mut names: Vec<_> = self.pools.keys().take(1000).map(|name| quoted(name)).collect();
+        let mut names: Vec<_> = self.pools.keys().take(11).map(|name| quoted(name)).collect();
         names.sort();
         let remedy = match names.len() {
             0 => "add it under pools".to_owned(),

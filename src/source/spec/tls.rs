@@ -53,7 +53,8 @@ impl Converter<'_> {
             let text = certs::without_byte_order_mark(&secret);
             text.into_iter().take_while(|byte| !b"\r\n".contains(byte)).collect()
         });
-        let (part, cause) = match (Parts { certificate, key, intermediates, passphrase }).identity() {
+        let open = || Parts { certificate, key, intermediates, passphrase }.identity();
+        let (part, cause) = match self.identities.entry(parts.clone()).or_insert_with(open).clone() {
             Ok(identity) => return Some(identity),
             Err(blame) => blame,
         };

@@ -32,7 +32,7 @@ pub enum Container {
 }
 
 /// A certificate whose parts are in several files, or whose key is encrypted.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ContainerParts {
     /// A PEM, DER, PKCS#7 or PKCS#12 file, as the next two are.

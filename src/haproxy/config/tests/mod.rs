@@ -158,6 +158,34 @@ fn a_backends_name_gives_its_pool() {
 }
 
 #[test]
+fn a_pool_is_copied_only_for_the_timeouts_that_haproxy_cannot_set_for_a_request() {
+    let mut lb = example::web();
+    lb.listeners.extend([81, 82].map(|port| listener(&format!("l{port}"), ListenerProtocol::Http, port, "web")));
+    (lb.listeners[1].timeouts.member_data, lb.listeners[2].timeouts.member_connect) = (1, 1);
+    let versions = [(2, 2), (2, 4), (3, 3), (3, 4)].map(|(major, minor)| Capabilities::for_version(major, minor));
+    assert_eq!(versions.map(|it| names::backends(&lb, &it).len()), [3, 2, 2, 1]);
+    for haproxy in haproxies() {
+        assert_eq!(renderer_for(&haproxy).try_on(&haproxy, &lb).unwrap(), "", "{}", haproxy.display());
+    }
+    lb.pools[0].protocol = PoolProtocol::Tcp;
+    lb.listeners.iter_mut().for_each(|listener| listener.protocol = ListenerProtocol::Tcp);
+    assert_eq!(versions.map(|it| names::backends(&lb, &it).len()), [3; 4]);
+}
+
+#[test]
+fn cookies_that_differ_only_in_case_do_not_each_list_the_others() {
+    let size = |count: u32| {
+        let name = |n: u32| String::from_iter((0..8).map(|bit| if n >> bit & 1 == 0 { 'a' } else { 'A' }));
+        let on_cookie =
+            |n| policy(Action::Reject, vec![rule(RuleType::Cookie, Some(&name(n)), Comparison::EqualTo, "x")]);
+        let mut lb = example::web();
+        lb.listeners[0].policies = (0..count).map(on_cookie).collect();
+        render(&lb).len()
+    };
+    assert!(size(200) < size(100) * 21 / 10);
+}
+
+#[test]
 fn overrides_add_to_their_sections_and_are_checked_at_start() {
     let start = |files: &[(&str, &str)]| {
         let directory = tempfile::tempdir().unwrap();
