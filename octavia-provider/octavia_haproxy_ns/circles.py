@@ -48,14 +48,22 @@ class Paths:
 
     def circles(self) -> set[tuple[str, int]]:
         """The pool and the port of each member that is on a circle."""
-        return {(pool, port) for pool, ports in self._returns.items() for port in ports if pool in self._behind(port)}
+        pools: dict[str | None, set[str]] = defaultdict(set)
+        for listener, pool in self._links.values():
+            if pool:
+                pools[listener].add(pool)
+        entrances: dict[int, set[str]] = defaultdict(set)
+        for pool, ports in self._returns.items():
+            for port in ports:
+                entrances[port].add(pool)
+        return {(pool, port) for port, origins in entrances.items() for pool in origins & self._behind(port, pools)}
 
-    def _behind(self, port: int) -> set[str]:
+    def _behind(self, port: int, pools: dict[str | None, set[str]]) -> set[str]:
+        """`pools` has those of each listener."""
         seen: set[str] = set()
         ahead = [port]
         while ahead:
-            entered = self._listeners.get(ahead.pop())
-            pools = {pool for listener, pool in self._links.values() if pool and listener == entered} - seen
-            seen |= pools
-            ahead += [port for pool in pools for port in self._returns.get(pool, ())]
+            found = pools[self._listeners.get(ahead.pop())] - seen
+            seen |= found
+            ahead += [port for pool in found for port in self._returns.get(pool, ())]
         return seen

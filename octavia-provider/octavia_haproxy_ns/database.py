@@ -142,11 +142,12 @@ def listener_protocol(id: str) -> str:
 
 
 def read_around(id: str) -> Node | None:
-    """The load balancer that has this listener or pool."""
-    parents = sa.union(*(sa.select(table.c.load_balancer_id).where(table.c.id == id) for table in (LISTENER, POOL)))
+    """The load balancer that has this id, or this listener, policy or pool."""
+    of_policy = sa.select(LISTENER.c.load_balancer_id).join(POLICY).where(POLICY.c.id == id)
+    of_others = (sa.select(table.c.load_balancer_id).where(table.c.id == id) for table in (LISTENER, POOL))
     with api.get_engine().connect() as connection:
-        parent = connection.scalar(parents)
-    return read(parent) if parent else None
+        parent = connection.scalar(sa.union(of_policy, *of_others))
+    return read(parent or id)
 
 
 def pool_protocol_and_vips(id: str) -> tuple[str, list[str]]:

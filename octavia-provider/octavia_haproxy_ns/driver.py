@@ -10,7 +10,7 @@ from typing import Any
 
 from octavia_lib.api.drivers import exceptions, provider_base
 
-from . import Json, database, limits, neutron
+from . import Json, database, limits, neutron, sizes
 from .circles import Paths, canonical
 from .network import Network
 from .tree import Node
@@ -34,26 +34,40 @@ def _fields(*versions: Any) -> Json:
     return {name: value for version in versions for name, value in version.to_dict(recurse=True).items()}
 
 
-def _check_members(pool_id: str, members: list[Json]) -> None:
+def _check_size(parent_id: str, kind: str, fields: Json) -> Node | None:
+    """Gives the load balancer as it is before the change."""
+    tree = database.read_around(parent_id)
+    sizes.check_change(tree, parent_id, [sizes.node(kind, fields)])
+    return tree
+
+
+def _check_members(pool_id: str, members: list[Json], *, replaces_all: bool = False) -> None:
+    tree = database.read_around(pool_id)
+    sizes.check_change(tree, pool_id, [sizes.node("members", each) for each in members], replaces_all=replaces_all)
     protocol, vips = database.pool_protocol_and_vips(pool_id)
     for member in members:
         limits.member(member, protocol, vips)
     if {canonical(member["address"]) for member in members} & {*map(canonical, vips)}:
-        _check_paths(database.read_around(pool_id), lambda paths: paths.add_members(pool_id, members))
+        _check_paths(tree, lambda paths: paths.add_members(pool_id, members))
 
 
 def _check_listener(fields: Json) -> None:
+    tree = _check_size(fields["loadbalancer_id"], "listeners", fields)
     limits.listener(fields)
     if fields.get("default_pool_id"):
-        tree = database.read(fields["loadbalancer_id"])
         _check_paths(tree, lambda paths: paths.set_listener(fields["listener_id"], fields))
+
+
+def _check_pool(fields: Json) -> None:
+    _check_size(fields["loadbalancer_id"], "pools", fields)
+    limits.pool(fields)
 
 
 def _check_policy(fields: Json) -> None:
     listener = fields["listener_id"]
+    tree = _check_size(listener, "l7policies", fields)
     limits.policy(fields, database.listener_protocol(listener))
     if fields.get("redirect_pool_id"):
-        tree = database.read_around(listener)
         _check_paths(tree, lambda paths: paths.set_policy(fields["l7policy_id"], listener, fields))
 
 
@@ -91,7 +105,9 @@ class Driver(provider_base.ProviderDriver):
     @_as_api_errors()
     def loadbalancer_create(self, loadbalancer: Any) -> None:
         try:
-            limits.load_balancer(_fields(loadbalancer))
+            fields = _fields(loadbalancer)
+            sizes.check_new(fields)
+            limits.load_balancer(fields)
         except limits.Unsupported:
             # Octavia rolls back and forgets the port. The audit would find it, but the user may want its address now.
             Network(neutron.connect()).release(loadbalancer.loadbalancer_id)
@@ -114,11 +130,11 @@ class Driver(provider_base.ProviderDriver):
 
     @_as_api_errors()
     def pool_create(self, pool: Any) -> None:
-        limits.pool(_fields(pool))
+        _check_pool(_fields(pool))
 
     @_as_api_errors()
     def pool_update(self, old_pool: Any, new_pool: Any) -> None:
-        limits.pool(_fields(old_pool, new_pool))
+        _check_pool(_fields(old_pool, new_pool))
 
     @_as_api_errors()
     def member_create(self, member: Any) -> None:
@@ -130,7 +146,7 @@ class Driver(provider_base.ProviderDriver):
 
     @_as_api_errors()
     def member_batch_update(self, pool_id: str, members: list[Any]) -> None:
-        _check_members(pool_id, [_fields(member) for member in members])
+        _check_members(pool_id, [_fields(member) for member in members], replaces_all=True)
 
     @_as_api_errors()
     def health_monitor_create(self, healthmonitor: Any) -> None:
@@ -150,6 +166,7 @@ class Driver(provider_base.ProviderDriver):
 
     @_as_api_errors()
     def l7rule_create(self, l7rule: Any) -> None:
+        _check_size(l7rule.l7policy_id, "l7rules", _fields(l7rule))
         limits.rule(_fields(l7rule))
 
     @_as_api_errors()
