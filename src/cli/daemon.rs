@@ -42,7 +42,7 @@ async fn serve(
     let hangup = signal(SignalKind::hangup())?;
     let engine = Engine::open(settings, &mode_name(mode)).await?;
     let control = ControlSocket::bind(&engine, settings, mode)?;
-    metrics::start(settings, mode, &engine).await?;
+    metrics::start(settings, mode, &engine, logging::register_metrics).await?;
     info!("lbaas-agent {} keeps its state in {}", env!("CARGO_PKG_VERSION"), engine.state_directory().display());
 
     // Whichever ends first ends the process, so cancelling the others is no worse than a crash.

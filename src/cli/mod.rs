@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::admin::{Client, metrics};
+use crate::admin::Client;
 use crate::logging;
 use crate::model::Printable;
 use crate::settings::{Flags, Mode, Settings};
@@ -79,7 +79,6 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let CommandLine { neutron, command } = CommandLine::parse();
-    metrics::include(logging::register_metrics);
     match run(command, neutron) {
         Ok(()) => ExitCode::SUCCESS,
         // As with `lbaas-agent status | head`.

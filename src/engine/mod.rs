@@ -180,6 +180,11 @@ impl Engine {
         self.0.keepers.lock().values().map(|keeper| self.shown(keeper.view())).collect()
     }
 
+    /// Whether no load balancer can be changed or repaired now. Their views say why.
+    pub fn is_held_up(&self) -> bool {
+        self.0.workers.trouble().is_some()
+    }
+
     /// A keeper that is held up cannot say so itself.
     fn shown(&self, mut view: Arc<View>) -> Arc<View> {
         if let Some(trouble) = self.0.workers.trouble() {

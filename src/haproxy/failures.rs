@@ -20,8 +20,8 @@ pub struct Failures {
 
 struct Seen {
     outcomes: Outcomes,
-    /// How many of its servers were up.
-    up: usize,
+    /// How many of its servers were up, unless they have changed since.
+    up: Option<usize>,
     failed_at: Option<Instant>,
 }
 
@@ -38,17 +38,18 @@ impl Failures {
             now.entry(pool_of(&server.backend)).or_default().1 += 1;
         }
         let judge = |(pool, (outcomes, up)): (&str, (Outcomes, usize))| {
-            let start = Seen { outcomes: if is_new { Outcomes::default() } else { outcomes }, up, failed_at: None };
+            let start =
+                Seen { outcomes: if is_new { Outcomes::default() } else { outcomes }, up: Some(up), failed_at: None };
             let before = self.pools.get(pool).unwrap_or(&start);
             let ended = outcomes.ended.saturating_sub(before.outcomes.ended);
             let unconnected = outcomes.unconnected.saturating_sub(before.outcomes.unconnected);
             let failed_at = match ended {
-                // Then the members' own statuses say why, or these failures were others'.
-                _ if up == 0 || up != before.up => None,
+                // These failures were other members'.
+                _ if before.up != Some(up) => None,
                 0 => before.failed_at,
                 _ => (unconnected >= ended).then(Instant::now),
             };
-            (pool.to_owned(), Seen { outcomes, up, failed_at })
+            (pool.to_owned(), Seen { outcomes, up: Some(up), failed_at })
         };
         self.pools = now.into_iter().map(judge).collect();
     }
@@ -60,7 +61,7 @@ impl Failures {
 
     /// The members have changed, so neither the last reading nor the next says anything of them.
     pub fn forgive(&mut self) {
-        self.pools.values_mut().for_each(|seen| (seen.up, seen.failed_at) = (0, None));
+        self.pools.values_mut().for_each(|seen| (seen.up, seen.failed_at) = (None, None));
     }
 }
 

@@ -93,7 +93,7 @@ options! {
         [DEFAULT] state_path: PathBuf = "/var/lib/neutron", absolute_path;
         /// Seconds between readings of health and statistics, and between checks for drift. 0 or less means 1.
         [DEFAULT] periodic_interval: Duration = "10", seconds_or(1.0);
-        /// Seconds between full comparisons with the server, which make up for lost messages.
+        /// Seconds between full comparisons with the server or the directory, which make up for lost messages.
         [DEFAULT] resync_interval: Duration = "600", interval;
         /// How many load balancers are worked on at once.
         [DEFAULT] parallelism: usize = "16", number(1..=1024);
@@ -134,7 +134,7 @@ options! {
         /// Seconds to wait for that database. 0 or less means 10.
         [ovs] ovsdb_timeout: Duration = "10", seconds_or(10.0);
         /// How many gratuitous ARPs or neighbour advertisements announce a new address. 0 sends none.
-        [haproxy] send_gratuitous_arp: u32 = "3", number(0..=1000);
+        [haproxy] send_gratuitous_arp: u32 = "3", |value| integer(value).map(|count| count.clamp(0, 1000) as u32);
     }
 
     haproxy: Haproxy {

@@ -109,6 +109,10 @@ fn check_installation(system: &Container) {
     let completion =
         system.sh("bash -c '. /usr/share/bash-completion/completions/lbaas-agent; complete -p lbaas-agent'");
     assert!(completion.ends_with(" lbaas-agent"), "{completion}");
+    // Only the machine's first namespace has these settings, so they cannot take effect here.
+    assert!(
+        system.sh("/lib/systemd/systemd-sysctl --cat-config").contains("-net.ipv4.neigh.default.gc_thresh3 = 65536")
+    );
     system.sh("logrotate --debug /etc/logrotate.d/lbaas-agent");
 
     assert!(system.sh(&documented("## When something is wrong")).contains("inet 192.0.2.10/24"));

@@ -62,7 +62,7 @@ fn a_state_disk_that_takes_no_writes_stops_no_check_and_is_named() {
     isolated(|host| {
         let _web = start_members::<1>(host);
         let _dns = [host.udp_member("a", "192.0.2.31:53"), host.udp_member("b", "192.0.2.32:53")];
-        let agent = Agent::new("");
+        let agent = Agent::new("metrics_address = 127.0.0.1:9876");
         let state = agent.state.display();
         sh(&format!(
             "cd {SCRATCH}; truncate -s 16M disk; mkfs.ext4 -q disk; mkdir {state}; mount -o loop disk {state}"
@@ -85,6 +85,7 @@ fn a_state_disk_that_takes_no_writes_stops_no_check_and_is_named() {
         let frozen = scopeguard::guard((), |()| drop(try_sh(&format!("fsfreeze --unfreeze {state}"))));
         host.client.get(VIP, "/");
         wait_for_error(&agent, "web", "the disk of the state directory does not answer");
+        assert!(sh("curl --silent --include 127.0.0.1:9876/healthz").starts_with("HTTP/1.1 503"));
         for n in 1..=3 {
             agent.write(&format!("new{n}"), &http_balancer(&format!("192.0.2.1{n}"), &[]));
         }

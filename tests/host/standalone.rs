@@ -224,3 +224,16 @@ fn changes_whose_events_the_kernel_dropped_are_found() {
         agent.wait_for_status("old", "to be removed", Value::is_null);
     });
 }
+
+#[test]
+fn a_change_that_raises_no_event_is_found_within_the_resync_interval() {
+    isolated(|_| {
+        let agent = Agent::start("resync_interval = 1");
+        agent.apply("web", &idle(10));
+        // Like another machine's write to a network file system, this is not seen in the directory.
+        let elsewhere = format!("{SCRATCH}/link");
+        fs::hard_link(agent.file("web"), &elsewhere).unwrap();
+        fs::write(elsewhere, idle(11)).unwrap();
+        assert_eq!(agent.wait_until_applied("web")["vip_address"], "192.0.2.11");
+    });
+}

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::changes::{VIP, Web, hold, start_members};
+use crate::changes::{VIP, Web, hold, server_name, start_members};
 use crate::support::*;
 
 #[track_caller]
@@ -47,6 +47,11 @@ fn a_pool_without_checks_is_in_error_while_no_request_reaches_a_member(host: &Ho
     member.resume();
     assert_eq!(host.client.get(VIP, "/").status, 200);
     wait_for_health(&agent, "ONLINE");
+
+    agent.ask_haproxy("web", &format!("disable server web/{}", server_name(1)));
+    wait_for("503s to show", || {
+        host.client.get(VIP, "/").status == 503 && agent.status("web")["operating_status"] == "ERROR"
+    });
 }
 
 #[test]

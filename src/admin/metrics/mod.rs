@@ -6,7 +6,6 @@ mod listener;
 mod pages;
 
 use std::fmt;
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -28,15 +27,8 @@ use crate::settings::{Mode, Settings};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-static OF_THE_PROGRAM: OnceLock<fn(&mut Registry)> = OnceLock::new();
-
-/// Names, before `start`, what registers the metrics of the program around the engine.
-pub fn include(register: fn(&mut Registry)) {
-    OF_THE_PROGRAM.get_or_init(|| register);
-}
-
-/// Serves both in the background, if the settings give an address.
-pub async fn start(settings: &Settings, mode: Mode, engine: &Engine) -> Result<()> {
+/// Serves both in the background, if the settings give an address. `more` adds the rest of the program's metrics.
+pub async fn start(settings: &Settings, mode: Mode, engine: &Engine, more: fn(&mut Registry)) -> Result<()> {
     let Some(address) = settings.agent.metrics_address else { return Ok(()) };
     let listener = listener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}, the metrics_address"))?;
@@ -48,15 +40,13 @@ pub async fn start(settings: &Settings, mode: Mode, engine: &Engine) -> Result<(
     if uses_broker {
         oslo::metrics::register(&mut registry);
     }
-    if let Some(register) = OF_THE_PROGRAM.get() {
-        register(&mut registry);
-    }
-    let pages = Pages::start(registry);
+    more(&mut registry);
+    let (pages, engine) = (Pages::start(registry), engine.clone());
     crate::task::spawn_vital(listener::serve(listener, move |hang_up| {
-        let pages = pages.clone();
+        let (pages, engine) = (pages.clone(), engine.clone());
         Router::new()
             .route("/metrics", get(move || scrape(pages, hang_up)))
-            .route("/healthz", get(move || async move { health(uses_broker) }))
+            .route("/healthz", get(move || std::future::ready(health(uses_broker, &engine))))
     }));
     Ok(())
 }
@@ -67,9 +57,11 @@ async fn scrape(pages: Pages, hang_up: CancellationToken) -> Result<impl IntoRes
 }
 
 /// The agent's own health. A tenant's broken load balancer is no part of it.
-fn health(uses_broker: bool) -> (StatusCode, &'static str) {
+fn health(uses_broker: bool, engine: &Engine) -> (StatusCode, &'static str) {
     if uses_broker && !oslo::metrics::is_connected() {
         (StatusCode::SERVICE_UNAVAILABLE, "the broker is unreachable or blocked\n")
+    } else if engine.is_held_up() {
+        (StatusCode::SERVICE_UNAVAILABLE, "the state directory's disk does not answer\n")
     } else {
         (StatusCode::OK, "ok\n")
     }

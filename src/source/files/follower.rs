@@ -39,7 +39,13 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
         leftover_counts: Mutex::default(),
     });
     let (reach, mut has_started) = (&follower.reach, false);
+    let mut scanned = Instant::now();
     loop {
+        // What another machine changes on a network file system raises no event.
+        if scanned.elapsed() >= settings.agent.resync_interval {
+            scanned = Instant::now();
+            reach.rescan_soon();
+        }
         let (due, next, trouble) = reach.take_due().await?;
         if !std::mem::replace(&mut has_started, true) {
             match trouble {

@@ -39,7 +39,6 @@ pub struct Reach {
     /// A look at the directory that has outlasted `PATIENCE`.
     overdue: Mutex<Option<JoinHandle<News>>>,
     is_silent: watch::Sender<bool>,
-    /// Passes learnt nothing while it was silent.
     must_rescan: AtomicBool,
     homes: watch::Sender<Homes>,
     news: Notify,
@@ -83,6 +82,12 @@ impl Reach {
         let homes = directory.homes();
         self.homes.send_if_modified(|known| known != homes && std::mem::replace(known, homes.clone()) != *homes);
         result
+    }
+
+    /// Has every file read again.
+    pub fn rescan_soon(&self) {
+        self.must_rescan.store(true, Relaxed);
+        self.news.notify_one();
     }
 
     /// Returns when it is time to call `take_due`.
@@ -135,8 +140,8 @@ impl Reach {
         });
         if has_changed {
             due.extend(self.engine.ids());
-            self.must_rescan.store(true, Relaxed);
-            self.news.notify_one();
+            // Passes learn nothing while it is silent.
+            self.rescan_soon();
         }
         Ok((due, next, trouble))
     }

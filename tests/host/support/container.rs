@@ -59,11 +59,9 @@ impl Container {
         });
         eventually("the boot to finish", || container.try_sh("systemctl is-active multi-user.target").ok());
         // With the first version of cgroups, nspawn lets no container limit memory, even within its own group.
-        container.sh(
-            "if [ -d /sys/fs/cgroup/memory ]; then
+        container.sh("if [ -d /sys/fs/cgroup/memory ]; then
                  mount -o remount,bind,rw /sys/fs/cgroup/memory; systemctl daemon-reexec
-             fi",
-        );
+             fi");
         container
     }
 
