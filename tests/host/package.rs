@@ -111,7 +111,10 @@ fn check_installation(system: &Container) {
     assert!(completion.ends_with(" lbaas-agent"), "{completion}");
     // Only the machine's first namespace has these settings, so they cannot take effect here.
     assert!(
-        system.sh("/lib/systemd/systemd-sysctl --cat-config").contains("-net.ipv4.neigh.default.gc_thresh3 = 65536")
+        system
+            .try_sh("/lib/systemd/systemd-sysctl --cat-config")
+            .stdout
+            .contains("-net.ipv4.neigh.default.gc_thresh3 = 65536")
     );
     system.sh("logrotate --debug /etc/logrotate.d/lbaas-agent");
 
