@@ -23,6 +23,7 @@ pub struct Port {
     pub id: Id,
     pub plug: Plug,
     pub mac: Mac,
+    /// Without one, a port that the agent attaches itself has its bridge's.
     pub mtu: Option<u32>,
     /// The instance's own addresses, which are never VIPs.
     pub addresses: Vec<Address>,
@@ -67,9 +68,25 @@ impl Plug {
     pub fn is_wired_by_l2_agent(&self) -> bool {
         matches!(self, Self::LinuxBridge { bridge: None } | Self::OpenVswitch { vlan: Vlan::ByL2Agent, .. })
     }
+
+    /// The bridge and VLAN, if the agent attaches the port itself.
+    pub fn segment(&self) -> Option<(&DeviceName, Vlan)> {
+        match self {
+            Self::LinuxBridge { bridge } => Some((bridge.as_ref()?, Vlan::Untagged)),
+            Self::OpenVswitch { vlan: Vlan::ByL2Agent, .. } => None,
+            Self::OpenVswitch { bridge, vlan, .. } => Some((bridge, *vlan)),
+        }
+    }
 }
 
 impl Port {
+    pub const STEM_LENGTH: usize = 11;
+
+    /// The part of its id that names its devices.
+    pub fn stem(&self) -> &str {
+        self.id.get(..Self::STEM_LENGTH).unwrap_or(&self.id)
+    }
+
     pub(super) fn check(&self, judge: &mut Judge, field: &'static str) {
         judge.require(!self.addresses.is_empty(), field, "the port has no address");
         let least_mtu = if self.addresses.iter().any(|address| address.cidr.is_ipv6()) { 1280 } else { 68 };

@@ -31,11 +31,16 @@ impl Address {
         self.gateway.or_else(|| self.host_routes.iter().find(default).map(|route| route.nexthop))
     }
 
+    /// The gateway and the next hops of the host routes.
+    pub fn routers(&self) -> impl Iterator<Item = IpAddr> {
+        self.gateway.into_iter().chain(self.host_routes.iter().map(|route| route.nexthop))
+    }
+
     pub(super) fn check(&self, judge: &mut Judge, field: &'static str) {
         let ip = self.cidr.ip();
         judge.require(is_unicast(ip) && !ip.is_loopback(), field, format_args!("{ip} cannot be a host's address"));
-        for hop in self.gateway.iter().chain(self.host_routes.iter().map(|route| &route.nexthop)) {
-            let usable = hop.is_ipv4() == ip.is_ipv4() && is_unicast(*hop) && *hop != ip;
+        for hop in self.routers() {
+            let usable = hop.is_ipv4() == ip.is_ipv4() && is_unicast(hop) && hop != ip;
             judge.require(usable, field, format_args!("{hop} cannot be a gateway for {ip}"));
         }
         for Route { destination, nexthop } in &self.host_routes {
@@ -50,7 +55,7 @@ pub(super) fn is_unicast(address: IpAddr) -> bool {
     !(address.is_unspecified() || address.is_multicast() || address == IpAddr::from([255; 4]))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String", into = "String")]
 #[display("{}", _0.map(|octet| hex::encode([octet])).join(":"))]
 pub struct Mac(pub [u8; 6]);

@@ -1,18 +1,17 @@
 //! Tells neighbours where the addresses are, from one background task for the whole host.
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
 use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::layout::{Layout, is_link_local};
+use super::packet::send_frame;
 use super::{Namespace, frames};
 use crate::task::spawn_vital;
 
@@ -122,25 +121,6 @@ async fn send_round(layout: Arc<Layout>) -> Result<Duration> {
     // Closing a packet socket sleeps for milliseconds.
     tokio::task::spawn_blocking(move || drop(socket));
     Ok(cost)
-}
-
-fn send_frame(socket: &OwnedFd, device: u32, frame: &[u8]) -> nix::Result<()> {
-    let address = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as u16,
-        sll_protocol: 0,
-        sll_ifindex: device as i32,
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    let size = size_of_val(&address) as libc::socklen_t;
-    // SAFETY: both pointers come with the sizes of what they point to, and outlive the call. Neither nix nor rustix can
-    // build this kind of address.
-    let sent = unsafe {
-        libc::sendto(socket.as_raw_fd(), frame.as_ptr().cast(), frame.len(), 0, (&raw const address).cast(), size)
-    };
-    Errno::result(sent).map(drop)
 }
 
 #[cfg(test)]

@@ -1,41 +1,77 @@
-//! The Ethernet frames that tell neighbours where an address is. Pure.
+//! The Ethernet frames that tell neighbours where an address is, and that ask whether it is taken. Pure.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::model::Mac;
 
+const ARP: [u8; 2] = [0x08, 0x06];
+const IPV6: [u8; 2] = [0x86, 0xdd];
+const IPV4_ON_ETHERNET: [u8; 6] = [0, 1, 0x08, 0x00, 6, 4];
+pub const ICMPV6: u8 = 58;
+pub const SOLICITATION: u8 = 135;
+pub const ADVERTISEMENT: u8 = 136;
+const HOP_LIMIT: u8 = 255;
+
+/// A request for our own address, as in RFC 5227, or an advertisement to all nodes that overrides what they have
+/// cached, as in RFC 4861.
 pub fn announcement(mac: Mac, address: IpAddr) -> Vec<u8> {
+    const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+    const OVERRIDE: u8 = 0x20;
+    const TARGET_MAC_OPTION: [u8; 2] = [2, 1];
     match address {
-        IpAddr::V4(address) => gratuitous_arp(mac, address),
-        IpAddr::V6(address) => neighbour_advertisement(mac, address),
+        IpAddr::V4(address) => arp_request(mac, address, address),
+        IpAddr::V6(address) => {
+            let start = [ADVERTISEMENT, 0, 0, 0, OVERRIDE, 0, 0, 0];
+            multicast(mac, address, ALL_NODES, [&start[..], &address.octets(), &TARGET_MAC_OPTION, &mac.0].concat())
+        }
     }
 }
 
-/// A request for our own address, as in RFC 5227.
-fn gratuitous_arp(Mac(mac): Mac, address: Ipv4Addr) -> Vec<u8> {
-    const ARP: [u8; 2] = [0x08, 0x06];
-    const REQUEST_FOR_IPV4_ON_ETHERNET: [u8; 8] = [0, 1, 0x08, 0x00, 6, 4, 0, 1];
-    let address = address.octets();
-    [&[0xff; 6][..], &mac, &ARP, &REQUEST_FOR_IPV4_ON_ETHERNET, &mac, &address, &[0; 6], &address].concat()
+/// A question from no address, as in RFC 5227 and RFC 4862, so that nobody's cache learns anything from it.
+pub fn probe(mac: Mac, address: IpAddr) -> Vec<u8> {
+    const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
+    match address {
+        IpAddr::V4(address) => arp_request(mac, Ipv4Addr::UNSPECIFIED, address),
+        IpAddr::V6(address) => {
+            let group = Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | (address.to_bits() & 0xff_ffff));
+            let message = [&[SOLICITATION, 0, 0, 0, 0, 0, 0, 0][..], &address.octets()].concat();
+            multicast(mac, Ipv6Addr::UNSPECIFIED, group, message)
+        }
+    }
 }
 
-/// An unsolicited advertisement to all nodes that overrides what they have cached, as in RFC 4861.
-fn neighbour_advertisement(Mac(mac): Mac, address: Ipv6Addr) -> Vec<u8> {
-    const ALL_NODES_MAC: [u8; 6] = [0x33, 0x33, 0, 0, 0, 1];
-    const ALL_NODES: [u8; 16] = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1).octets();
-    const IPV6: [u8; 2] = [0x86, 0xdd];
-    const ICMPV6: u8 = 58;
-    const ADVERTISEMENT_WITH_OVERRIDE: [u8; 8] = [136, 0, 0, 0, 0x20, 0, 0, 0];
-    const TARGET_MAC_OPTION: [u8; 2] = [2, 1];
-    const HOP_LIMIT: u8 = 255;
+/// The address that a frame's sender has or is itself probing for, and the sender's MAC.
+pub fn claim(frame: &[u8]) -> Option<(IpAddr, Mac)> {
+    fn at<const N: usize>(frame: &[u8], offset: usize) -> Option<[u8; N]> {
+        frame.get(offset..)?.first_chunk().copied()
+    }
+    match at(frame, 12)? {
+        ARP if at(frame, 14)? == IPV4_ON_ETHERNET => {
+            let (sender, target) = (at::<4>(frame, 28)?, at(frame, 38)?);
+            Some((if sender == [0; 4] { target } else { sender }.into(), Mac(at(frame, 22)?)))
+        }
+        IPV6 if at(frame, 20)? == [ICMPV6, HOP_LIMIT] => {
+            let ([kind], is_from_nowhere) = (at(frame, 54)?, at(frame, 22)? == [0; 16]);
+            let is_claim = kind == ADVERTISEMENT || (kind == SOLICITATION && is_from_nowhere);
+            is_claim.then_some((at::<16>(frame, 62)?.into(), Mac(at(frame, 6)?)))
+        }
+        _ => None,
+    }
+}
 
-    let address = address.octets();
-    let mut message = [&ADVERTISEMENT_WITH_OVERRIDE[..], &address, &TARGET_MAC_OPTION, &mac].concat();
-    let length = message.len() as u8;
-    let checksum = internet_checksum(&[&address[..], &ALL_NODES, &[0, length, 0, ICMPV6], &message].concat());
+fn arp_request(Mac(mac): Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
+    const REQUEST: [u8; 2] = [0, 1];
+    [&[0xff; 6][..], &mac, &ARP, &IPV4_ON_ETHERNET, &REQUEST, &mac, &sender.octets(), &[0; 6], &target.octets()]
+        .concat()
+}
+
+/// Fills in the checksum of an ICMPv6 message.
+fn multicast(Mac(mac): Mac, source: Ipv6Addr, group: Ipv6Addr, mut message: Vec<u8>) -> Vec<u8> {
+    let (source, group, length) = (source.octets(), group.octets(), message.len() as u8);
+    let checksum = internet_checksum(&[&source[..], &group, &[0, length, 0, ICMPV6], &message].concat());
     message[2..4].copy_from_slice(&checksum);
     let header = [0x60, 0, 0, 0, 0, length, ICMPV6, HOP_LIMIT];
-    [&ALL_NODES_MAC[..], &mac, &IPV6, &header, &address, &ALL_NODES, &message].concat()
+    [&[0x33, 0x33][..], &group[12..], &mac, &IPV6, &header, &source, &group, &message].concat()
 }
 
 /// RFC 1071.
@@ -68,6 +104,14 @@ mod tests {
             prop_assert_eq!(frame.len(), 42);
             prop_assert_eq!([&frame[6..12], &frame[22..28]], [mac; 2]);
             prop_assert_eq!([&frame[28..32], &frame[38..42]], [address; 2]);
+        }
+
+        #[test]
+        fn announcements_and_probes_are_claims_but_no_part_of_one_is(mac: [u8; 6], address: IpAddr) {
+            for frame in [announcement(Mac(mac), address), probe(Mac(mac), address)] {
+                prop_assert_eq!(claim(&frame), Some((address, Mac(mac))));
+                prop_assert!((0..frame.len().min(78)).all(|length| claim(&frame[..length]).is_none()));
+            }
         }
 
         #[test]

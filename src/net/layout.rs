@@ -13,10 +13,17 @@ pub const OUTER_PREFIX: &str = "tap";
 pub const VETH_PREFIX: &str = "ns-";
 /// Each VIP's table follows from here. Its number is also the packet mark that selects it.
 pub const FIRST_VIP_TABLE: u32 = 1000;
-const DEFAULT_MTU: u32 = 1500;
+pub const DEFAULT_MTU: u32 = 1500;
+pub const LEAST_MTU_FOR_IPV6: u32 = 1280;
 
 pub fn namespace_name(id: &Id) -> String {
     format!("qlbaas-{id}")
+}
+
+/// Whether a device of the host is named as a standalone load balancer's port is.
+pub fn is_named_as_ours(name: &str) -> bool {
+    name.strip_prefix(OUTER_PREFIX)
+        .is_some_and(|stem| stem.len() == Port::STEM_LENGTH && stem.bytes().all(|c| c.is_ascii_hexdigit()))
 }
 
 /// The packet mark that routes a forwarded packet as if it came from each VIP.
@@ -46,7 +53,7 @@ pub struct Device {
     pub outer: String,
     pub plug: Plug,
     pub mac: Mac,
-    pub mtu: u32,
+    pub mtu: Option<u32>,
     pub addresses: Vec<IpNetwork>,
     /// VIPs that move between this instance and its peers. They are neither added nor removed here.
     pub floating: Vec<IpNetwork>,
@@ -140,6 +147,11 @@ impl Layout {
         Self { namespace: namespace_name(id), retired: ports.iter().map(Device::of).collect(), ..Self::default() }
     }
 
+    /// Just these ports, for looking at them or plugging them.
+    pub fn of_ports(id: &Id, ports: &[Port]) -> Self {
+        Self { namespace: namespace_name(id), devices: ports.iter().map(Device::of).collect(), ..Self::default() }
+    }
+
     pub fn device(&self, inner: &str) -> Option<&Device> {
         self.devices.iter().find(|device| device.inner == inner)
     }
@@ -165,7 +177,8 @@ fn add_earlier_ports<'a>(devices: &mut Vec<Device>, ports: &'a [Port]) -> Vec<Ea
             continue;
         }
         let place = same.unwrap_or(devices.len());
-        let has_room_for_ipv6 = devices.get(place).is_none_or(|device| device.mtu >= 1280);
+        let has_room_for_ipv6 =
+            devices.get(place).is_none_or(|device| device.mtu.is_none_or(|mtu| mtu >= LEAST_MTU_FOR_IPV6));
         for address in port.addresses.iter().filter(|address| address.cidr.is_ipv4() || has_room_for_ipv6) {
             let has_it = |device: &Device| device.all_addresses().any(|cidr| cidr.ip() == address.cidr.ip());
             let holder = devices.iter().position(has_it);
@@ -213,7 +226,7 @@ pub fn pin_routes_of_leaving_members(ports: &mut [Port], old: &Model, new: &Mode
 
 impl Device {
     fn of(port: &Port) -> Self {
-        let stem = port.id.get(..11).unwrap_or(&port.id);
+        let stem = port.stem();
         let is_internal = matches!(port.plug, Plug::OpenVswitch { veth: false, .. });
         let mut device = Self {
             port: port.id.clone(),
@@ -221,7 +234,7 @@ impl Device {
             outer: format!("{OUTER_PREFIX}{stem}"),
             plug: port.plug.clone(),
             mac: port.mac,
-            mtu: port.mtu.unwrap_or(DEFAULT_MTU),
+            mtu: port.mtu,
             addresses: Vec::new(),
             floating: Vec::new(),
             is_leftover: false,
@@ -241,6 +254,22 @@ impl Device {
 
     pub fn all_addresses(&self) -> impl Iterator<Item = &IpNetwork> {
         self.addresses.iter().chain(&self.floating)
+    }
+
+    /// The bridge, if the agent attaches the port itself.
+    pub fn bridge(&self) -> Option<&str> {
+        self.plug.segment().map(|(bridge, _)| &**bridge)
+    }
+
+    pub fn has_ipv6(&self) -> bool {
+        self.all_addresses().any(IpNetwork::is_ipv6)
+    }
+
+    /// A second port like this one under other names.
+    pub fn double(&self) -> Self {
+        let stem = &hex::encode(sha256(self.outer.as_bytes()))[..Port::STEM_LENGTH];
+        let inner = format!("{}{stem}", if self.is_veth() { VETH_PREFIX } else { OUTER_PREFIX });
+        Self { inner, outer: format!("{OUTER_PREFIX}{stem}"), ..self.clone() }
     }
 
     pub fn is_veth(&self) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! `layout` says what a model needs, `kernel` and `ovs` say what there is, `plan` lists the steps between the two, and
 //! `host` runs them. `watch` hears of outside changes, so that a check of an untouched load balancer asks nobody.
+//! `probe` asks the neighbours whether an address is free.
 
 mod announce;
 mod frames;
@@ -13,7 +14,9 @@ mod neighbour;
 pub mod netlink;
 mod observed;
 mod ovs;
+mod packet;
 mod plan;
+mod probe;
 mod routing;
 mod step;
 pub mod sysctl;
@@ -25,4 +28,5 @@ pub use layout::{Layout, pin_routes_of_leaving_members, reroutes_a_member, vip_m
 pub use namespace::{Identity, Namespace};
 pub use neighbour::RollCall;
 pub use ovs::Switch;
+pub use probe::Holder;
 pub use twin::announced_elsewhere;

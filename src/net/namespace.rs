@@ -1,7 +1,7 @@
 //! Named network namespaces, kept the way `ip netns` keeps them: each is bind-mounted on a file in `/run/netns`.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, TryLockError};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,16 +9,21 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
+use nix::sys::statfs::{NSFS_MAGIC, fstatfs, statfs};
 use parking_lot::Mutex;
+use procfs::process::Process;
 use procfs::{FromReadSI, current_system_info, net::TcpNetEntries};
 
 const DIRECTORY: &str = "/run/netns";
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
+
+#[derive(Debug, thiserror::Error)]
+#[error("another running agent has the namespace {0}; stop that agent, or give this load balancer another id")]
+pub struct Taken(String);
 
 /// Tells namespaces apart: one that was deleted and made again has the same name but another identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
@@ -72,10 +77,30 @@ impl Namespace {
         let name = name.to_owned();
         on_throwaway_thread(move || {
             unshare(CloneFlags::CLONE_NEWNET).with_context(|| format!("cannot create namespace {name}"))?;
-            publish_own_namespace(&name)?;
-            Self::from_file(&name, File::open(OF_THIS_THREAD)?)
+            let namespace = Self::from_file(&name, File::open(OF_THIS_THREAD)?)?.lock()?;
+            publish_own_namespace(&name).map(|()| namespace)
         })
         .await
+    }
+
+    /// Keeps other agents away until the last clone is dropped or this agent dies.
+    pub(super) fn lock(self) -> Result<Self> {
+        match self.file.try_lock() {
+            Err(TryLockError::WouldBlock) if self.is_locked_by_agent() => Err(Taken(self.name.to_string()).into()),
+            Ok(()) | Err(TryLockError::WouldBlock) => Ok(self),
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", self.name)),
+        }
+    }
+
+    /// Any user can lock a namespace, and must not shut the agent out by that. A lock that cannot be seen is held from
+    /// another container.
+    fn is_locked_by_agent(&self) -> bool {
+        let Identity { device, inode } = self.identity;
+        let mut locks = procfs::locks().unwrap_or_default();
+        locks.retain(|lock| lock.inode == inode && libc::makedev(lock.devmaj, lock.devmin) == device);
+        let is_roots =
+            |pid| Process::new(pid).and_then(|process| process.status()).is_ok_and(|status| status.ruid == 0);
+        locks.is_empty() || locks.iter().any(|lock| lock.pid.is_some_and(is_roots))
     }
 
     fn from_file(name: &str, file: File) -> Result<Self> {
@@ -98,6 +123,7 @@ impl Namespace {
     /// Gives the name back to a namespace that lost it. Its devices and sockets notice nothing.
     pub(super) async fn publish(&self) -> Result<()> {
         let name = self.name().to_owned();
+        Self::open(&name)?.map(Self::lock).transpose()?;
         self.run(move || Self::unpublish(&name).and_then(|()| publish_own_namespace(&name))).await
     }
 
@@ -163,8 +189,10 @@ async fn on_throwaway_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T>
 fn publish_own_namespace(name: &str) -> Result<()> {
     share_directory().with_context(|| format!("cannot make {DIRECTORY} a shared mount"))?;
     let path = path_of(name);
-    let file = File::options().write(true).create(true).truncate(false).mode(0o400).open(&path).map(drop);
-    file.with_context(|| format!("cannot create {}", path.display()))?;
+    let file = File::options().write(true).create(true).truncate(false).mode(0o400).open(&path);
+    let file = file.with_context(|| format!("cannot create {}", path.display()))?;
+    // Two agents may have found the name free at once.
+    ensure!(file.try_lock().is_ok() && statfs(&path)?.filesystem_type() != NSFS_MAGIC, Taken(name.to_owned()));
     mount(Some(OF_THIS_THREAD), &path, None::<&str>, MsFlags::MS_BIND, None::<&str>)
         .with_context(|| format!("cannot mount the namespace on {}", path.display()))
 }

@@ -6,7 +6,7 @@ use ipnetwork::IpNetwork;
 
 use super::layout::{Layout, OUTER_PREFIX, VETH_PREFIX};
 use super::routing::{Route, Rule};
-use crate::model::{Mac, Plug};
+use crate::model::Mac;
 
 /// The alias of a veth's inner end while its outer end is on Open vSwitch. Nothing else in the kernel tells.
 pub const ON_SWITCH_ALIAS: &str = "on Open vSwitch";
@@ -14,8 +14,10 @@ pub const ON_SWITCH_ALIAS: &str = "on Open vSwitch";
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
     pub inside: Vec<Link>,
-    /// Those of the host's devices that have a name of interest.
+    /// Those of the host's devices that have a name of interest, and the Linux bridges that they are on.
     pub outside: Vec<Link>,
+    /// Those that the layout's ports are to be attached to, by name.
+    pub bridges: BTreeMap<String, Bridge>,
     pub addresses: Vec<HeldAddress>,
     pub routes: BTreeSet<Route>,
     pub rules: BTreeSet<Rule>,
@@ -35,9 +37,25 @@ pub struct Link {
     pub mtu: u32,
     pub is_up: bool,
     pub has_carrier: bool,
+    /// The kernel has noticed the carrier, which can take a second. It drops frames until then.
+    pub is_running: bool,
+    /// For a Linux bridge. Without one, it takes the lowest of its ports'.
+    pub has_own_mac: bool,
+    /// For a port of a Linux bridge: the spanning tree is about to let it forward.
+    pub is_learning: bool,
     /// The index of the other end of a veth, if that is in another namespace.
     pub peer: Option<u32>,
     pub bridge: Option<u32>,
+}
+
+/// A bridge of either kind. Unless it was given an MTU, it has the least of its ports'.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Bridge {
+    pub mtu: u32,
+    pub is_empty: bool,
+    /// Among the ports that are no load balancer's.
+    pub least_mtu_of_others: Option<u32>,
+    pub others_are_learning: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -91,6 +109,11 @@ impl Observed {
         self.outside.iter().find(|link| link.name == name)
     }
 
+    /// The devices in the namespace that belong to the port with this outer name.
+    pub fn inner_ends(&self, outer: &str) -> impl Iterator<Item = &Link> {
+        self.inside.iter().filter(move |link| link.outer_name().as_deref() == Some(outer))
+    }
+
     pub fn switch_port(&self, name: &str) -> Option<&SwitchPort> {
         self.switch_ports.iter().find(|port| port.name == name)
     }
@@ -104,10 +127,7 @@ impl Observed {
     /// The names to look for among the host's devices.
     pub fn host_names(&self, layout: &Layout) -> BTreeSet<String> {
         let mut names = self.port_names(layout);
-        names.extend(layout.devices.iter().filter_map(|device| match &device.plug {
-            Plug::LinuxBridge { bridge } => bridge.as_ref().map(ToString::to_string),
-            Plug::OpenVswitch { .. } => None,
-        }));
+        names.extend(layout.devices.iter().filter_map(|device| device.bridge().map(str::to_owned)));
         names
     }
 

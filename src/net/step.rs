@@ -22,6 +22,8 @@ pub enum KernelStep {
     MoveInside { name: String },
     ConfigureInner { name: String, mac: Mac, mtu: u32 },
     ConfigureOuter { name: String, mtu: u32, bridge: Option<(String, u32)> },
+    KeepBridgeMac { name: String, mac: Mac },
+    KeepBridgeMtu { name: String, mtu: u32 },
     DeleteInner { name: String },
     DeleteOuter { name: String },
     AddAddress { device: String, cidr: IpNetwork },
@@ -66,6 +68,8 @@ impl fmt::Display for KernelStep {
             Self::ConfigureOuter { name, mtu, bridge: Some((bridge, _)) } => {
                 write!(f, "bring up {name} on {bridge} with MTU {mtu}")
             }
+            Self::KeepBridgeMac { name, mac } => write!(f, "keep {name} at MAC {mac}"),
+            Self::KeepBridgeMtu { name, mtu } => write!(f, "keep {name} at MTU {mtu}"),
             Self::DeleteInner { name } => write!(f, "delete {name}"),
             Self::DeleteOuter { name } => write!(f, "delete {name} from the host"),
             Self::AddAddress { device, cidr } => write!(f, "add address {cidr} to {device}"),

@@ -1,13 +1,11 @@
 //! Notices another copy of a load balancer on the network, by its announcements.
 
-use std::io::Read;
-
 use anyhow::{Context, Result};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
-use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::net::UdpSocket;
 
 use super::layout::namespace_name;
+use super::packet::{self, instruction};
 use super::{Namespace, frames};
 use crate::model::{Mac, Model};
 
@@ -17,9 +15,7 @@ const LONGEST_ANNOUNCEMENT: usize = 128;
 pub async fn announced_elsewhere(Model { load_balancer: lb, instance }: &Model) -> Result<()> {
     let mac = instance.vip_port.mac;
     let namespace = Namespace::open(&namespace_name(&lb.id))?.context("the namespace is gone")?;
-    // Closing a packet socket sleeps for milliseconds, so it is done off the runtime's threads.
-    let close = |socket| drop(tokio::task::spawn_blocking(move || drop(socket)));
-    let socket = scopeguard::guard(namespace.run(move || listen(mac)).await?, close);
+    let socket = scopeguard::guard(namespace.run(move || listen(mac)).await?, packet::close);
     drop(namespace);
     let ours: Vec<_> = lb.vip_addresses().map(|vip| frames::announcement(mac, vip)).collect();
     let mut frame = [0; LONGEST_ANNOUNCEMENT];
@@ -35,20 +31,13 @@ pub async fn announced_elsewhere(Model { load_balancer: lb, instance }: &Model) 
 /// Hears only frames that come in with this source address, so traffic never wakes the agent.
 fn listen(Mac([.., a, b, c, d]): Mac) -> Result<UdpSocket> {
     const END_OF_SOURCE: u32 = 8;
-    let step = |code: u32, k, jt, jf| SockFilter::new(code as u16, jt, jf, k);
     let program = [
-        step(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, libc::PACKET_OUTGOING.into(), 3, 0),
-        step(BPF_LD | BPF_W | BPF_ABS, END_OF_SOURCE, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, u32::from_be_bytes([a, b, c, d]), 0, 1),
-        step(BPF_RET | BPF_K, LONGEST_ANNOUNCEMENT as u32, 0, 0),
-        step(BPF_RET | BPF_K, 0, 0, 0),
+        instruction(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32, 0, 0),
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, libc::PACKET_OUTGOING.into(), 3, 0),
+        instruction(BPF_LD | BPF_W | BPF_ABS, END_OF_SOURCE, 0, 0),
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, u32::from_be_bytes([a, b, c, d]), 0, 1),
+        instruction(BPF_RET | BPF_K, LONGEST_ANNOUNCEMENT as u32, 0, 0),
+        instruction(BPF_RET | BPF_K, 0, 0, 0),
     ];
-    let every_protocol = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
-    let mut socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(every_protocol))?;
-    socket.attach_filter(&program)?;
-    // What came before the filter could be our own announcement on its way out.
-    while socket.read(&mut [0]).is_ok() {}
-    // Despite its name, this type reads any socket of datagrams.
-    Ok(UdpSocket::from_std(socket.into())?)
+    packet::listen(libc::ETH_P_ALL, &program)
 }

@@ -1,14 +1,16 @@
 //! Hears of changes, so that checking a load balancer that nobody touched takes a few system calls and no lock of the
 //! kernel's.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 use parking_lot::Mutex;
 
-use super::kernel::link_name;
+use super::kernel::{Standing, link_name, standing};
+use super::layout::is_named_as_ours;
 use super::netlink::{LONGEST_DATAGRAM, messages};
 
 /// The names that nothing was heard of since they were last looked at. Whoever looks calls `arm` first, so that a
@@ -38,13 +40,35 @@ impl Quiet {
 pub struct LinkWatch {
     socket_and_buffer: Mutex<(Socket, Vec<u8>)>,
     quiet: Quiet,
+    epoch: AtomicU64,
+    /// The last news of each device that is no load balancer's port.
+    others: Mutex<HashMap<[u8; 8], Standing>>,
 }
 
 impl LinkWatch {
     pub fn open() -> io::Result<Self> {
         let socket = subscribe(&[libc::RTNLGRP_LINK])?;
         let socket_and_buffer = Mutex::new((socket, Vec::with_capacity(LONGEST_DATAGRAM)));
-        Ok(Self { socket_and_buffer, quiet: Quiet::default() })
+        Ok(Self { socket_and_buffer, quiet: Quiet::default(), epoch: AtomicU64::new(0), others: Mutex::default() })
+    }
+
+    /// A number that grows whenever a bridge, or a port of it that is no load balancer's, may have changed.
+    pub fn epoch(&self) -> u64 {
+        self.quiet();
+        self.epoch.load(Relaxed)
+    }
+
+    fn hear(&self, kind: u16, payload: &[u8]) {
+        let Some(name) = link_name(payload) else { return };
+        self.quiet.disturb(&name);
+        let Some((key, now)) = standing(payload).filter(|_| !is_named_as_ours(&name)) else { return };
+        let mut others = self.others.lock();
+        if others.remove(&key).as_ref() != Some(&now) || kind == libc::RTM_DELLINK {
+            self.epoch.fetch_add(1, Relaxed);
+        }
+        if kind != libc::RTM_DELLINK {
+            others.insert(key, now);
+        }
     }
 
     /// Up to date with every change that ended before this call.
@@ -54,12 +78,13 @@ impl LinkWatch {
             buffer.clear();
             match socket.recv(buffer, libc::MSG_DONTWAIT) {
                 Ok(_) => {
-                    let names = messages(buffer).filter_map(|each| link_name(each.payload()));
-                    names.for_each(|name| self.quiet.disturb(&name));
+                    messages(buffer).for_each(|each| self.hear(each.message_type(), each.payload()));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return &self.quiet,
                 Err(error) => {
                     self.quiet.disturb_all();
+                    self.others.lock().clear();
+                    self.epoch.fetch_add(1, Relaxed);
                     if !is_overflow(&error) {
                         return &self.quiet;
                     }

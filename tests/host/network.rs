@@ -116,7 +116,7 @@ fn any_path_of_changes_ends_as_a_fresh_build_and_a_delete_leaves_nothing() {
         }
         assert!(sh("ip netns list").contains("qlbaas-web"));
         assert_eq!(sh("findmnt --noheadings --output PROPAGATION /run/netns").trim(), "shared");
-        assert_eq!(sh(&format!("cat /sys/class/net/{outer}/mtu; ip -o address show {outer}")), "1450\n");
+        assert_eq!(sh(&format!("cat /sys/class/net/{outer}/mtu; ip -o address show {outer}")), "1500\n");
         assert_eq!(namespace().sh("cat /proc/sys/net/ipv4/ip_forward"), "0\n", "the host's setting was inherited");
         let mut connection = host.client.connect("192.0.2.10:80").unwrap();
 
@@ -234,7 +234,7 @@ fn the_python_agents_port_is_adopted_and_a_strangers_device_is_left_alone() {
         agent.stop();
         sh(&format!(
             "ip link del {outer}; ip netns del qlbaas-web; ip netns add qlbaas-web
-             ip link add {outer} mtu 1450 master br-lb up type veth peer name {inner} netns qlbaas-web"
+             ip link add {outer} master br-lb up type veth peer name {inner} netns qlbaas-web"
         ));
         namespace().sh(&format!(
             "ip link set lo up; ip link set {inner} address fa:16:3e:00:00:10 mtu 1450 up

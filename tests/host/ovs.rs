@@ -1,7 +1,12 @@
 //! Ports on a real Open vSwitch, as `ovs-vsctl` and real traffic see them.
 
-use nix::sys::signal::Signal;
+use std::net::UdpSocket;
 
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::neighbours::{mtu_of, mtu_of_port};
+use crate::provider;
 use crate::support::*;
 
 /// A switch whose VLAN 7 is joined to the host's Linux bridge, and so to its client and its servers.
@@ -118,5 +123,95 @@ fn a_frozen_or_dead_database_holds_up_only_what_needs_it() {
         host.client.wait_for_member("192.0.2.10:80", "b");
         agent.wait_until_applied("waiting");
         host.client.wait_for_member("192.0.2.11:80", "a");
+    });
+}
+
+#[test]
+fn a_port_follows_the_switchs_mtu_and_never_lowers_it() {
+    isolated(|_| {
+        let switch = OpenVswitch::start();
+        switch.add_bridge("br-int");
+        sh("ip link add nic mtu 4000 up type veth peer name cable; ovs-vsctl add-port br-int nic");
+        let file = |vip, more| http_balancer(vip, &[]).replace("bridge: br-lb", &format!("{more}ovs_bridge: br-int"));
+        let agent = Agent::start("");
+        for (ini, mtu) in [("ovs_use_veth = true", 9000), ("", 2000)] {
+            agent.configure(ini);
+            agent.restart();
+            let before = mtu_of("br-int");
+            agent.apply("web", &file("192.0.2.10", ""));
+            agent.apply("small", &file("192.0.2.11", "mtu: 1400, "));
+            let mtus = || [mtu_of("br-int"), mtu_of_port("web"), mtu_of_port("small")];
+            assert_eq!(mtus(), [before, before, 1400]);
+            sh(&format!("ip link set nic mtu {mtu}"));
+            wait_for_eq("the MTUs", mtus, [mtu, mtu, 1400]);
+        }
+        agent.expect_error("small", &file("192.0.2.11", "mtu: 2001, "), "more than br-int carries, which is 2000");
+    });
+}
+
+#[test]
+fn an_address_is_probed_for_on_its_own_vlan() {
+    isolated(|host| {
+        let (_switch, _member) = (switch(), host.http_member("a", "192.0.2.21:8000"));
+        // As a copy of the file on another host would, the holder has the port's MAC too.
+        let holder = Machine::new("holder", "br-lb", &["192.0.2.10/24"]);
+        holder.sh("ip link set eth0 address fa:16:3e:00:00:10");
+        let in_use = "192.0.2.10 on br-int is in use by the machine with MAC fa:16:3e:00:00:10";
+        let (agent, file) = (Agent::start(""), on_switch(&["192.0.2.21"]));
+        agent.expect_error("web", &file, in_use);
+        wait_for("nothing to be left between tries", || our_ports().is_empty() && !sh("ip netns").contains("qlbaas"));
+
+        agent.apply("web", &file.replace("vlan: 7", "vlan: 8"));
+        let port = our_ports();
+        agent.expect_error("web", &file, in_use);
+        assert_eq!(sh(&format!("ovs-vsctl get port {port} tag")), "8\n");
+        sh("ip link del to-holder");
+        agent.wait_until_applied("web");
+        assert_eq!(our_ports(), port);
+        wait_until_served(host);
+
+        let more = format!("{file}additional_vips: [{{ip_address: '2001:db8::100', cidr: '2001:db8::/64'}}]");
+        agent.expect_error("web", &more, "2001:db8::100 on br-int is in use");
+    });
+}
+
+#[test]
+fn octavias_ports_hear_nobody_until_they_are_wired_and_then_stay_wired() {
+    isolated(|_| {
+        let (_broker, provider, switch) = (Broker::start(Broker::ACCOUNT), Plugin::as_provider(), OpenVswitch::start());
+        switch.add_bridge("br-int");
+        let _agent = provider::start(
+            "one",
+            "interface_driver = openvswitch\n[ovs]\novsdb_connection = unix:/run/openvswitch/db.sock",
+        );
+        let [near, far] = [("a", 1), ("b", 2)].map(|(id, host)| {
+            let addresses = json!([{"cidr": format!("192.0.2.{host}/24"), "gateway": null, "host_routes": []}]);
+            let port = json!({"id": id, "mac": format!("fa:16:3e:00:00:0{host}"), "addresses": addresses});
+            let lb = json!({"admin_state_up": true, "flavor": {}, "member_ports": [], "listeners": [], "pools": [], "vip_port": port});
+            let snapshot = json!({"format": 2, "id": id, "version": 1, "digest": "", "load_balancer": lb, "totals": {}});
+            let namespace = Machine::existing(&format!("qlbaas-{id}"));
+            eventually("the port to be built", || {
+                let clock = provider::last_from(&provider, "one", "heartbeat")?["clock"].clone();
+                let order = json!({"method": "apply", "args": {"clock": clock, "snapshot": snapshot}});
+                provider.publish("", "haproxy_ns_hosts.one", &seal(&order));
+                try_sh(&format!("ip -n qlbaas-{id} address | grep 192.0.2.")).ok().map_err(|failed| failed.stderr)
+            });
+            namespace.run(|| UdpSocket::bind("0.0.0.0:9").unwrap())
+        });
+        let vlan = || sh("ovs-vsctl get port tapa tag vlan_mode trunks").replace('\n', " ");
+        assert_eq!(vlan(), "4095 trunk [4095] ");
+        near.set_broadcast(true).unwrap();
+        far.set_nonblocking(true).unwrap();
+        near.send_to(b"dead", "192.0.2.255:9").unwrap();
+
+        // As Neutron's L2 agent does it. The switch takes a port's frames in before it looks at its database again.
+        sh("for port in tapa tapb; do ovs-vsctl set port $port tag=3 -- clear port $port vlan_mode trunks; done");
+        let mut first = [0; 4];
+        eventually("a broadcast", || near.send_to(b"live", "192.0.2.255:9").and_then(|_| far.recv(&mut first)));
+        assert_eq!(&first, b"live");
+
+        sh("ovs-vsctl set interface tapa external_ids:attached-mac=none");
+        wait_for("a repair", || sh("ovs-vsctl get interface tapa external_ids:attached-mac").contains("fa:16"));
+        assert_eq!(vlan(), "3 [] [] ");
     });
 }

@@ -4,6 +4,8 @@
 //! because its reload is the one step that cannot be taken back unseen. Until it has succeeded nothing is lost, and
 //! converging on the record rolls back. After it, the model is recorded and what only the old one needed is taken away.
 
+mod wiring;
+
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,18 +36,9 @@ impl Balancer {
     ) -> Result<(), ApplyError> {
         self.phase = Phase::Held;
         let is_built = self.namespace.is_some();
-        let result = if is_built {
-            self.serve(shared, draft, strictness).await
-        } else {
-            // Only builds take turns: a change to what already runs never waits behind a cold start.
-            let turn = shared.builds.acquire().await;
-            let mut build = std::pin::pin!(self.serve(shared, draft, strictness));
-            let early = tokio::time::timeout(LONGEST_TURN, &mut build).await;
-            drop(turn);
-            match early {
-                Ok(result) => result,
-                Err(_) => build.await,
-            }
+        let result = match shared.net.check_fit(&self.id, &draft.model).await {
+            Ok(()) => self.serve(shared, draft, strictness).await,
+            Err(cause) => Err(cause.into()),
         };
         let error = result.as_ref().err().map(|cause| format!("{cause:#}"));
         if matches!(result, Err(ApplyError::Refused(_))) && error != self.change_error {
@@ -54,7 +47,9 @@ impl Balancer {
         self.change_error = error;
         if result.is_err() {
             shared.metrics.failures.inc();
-            Box::pin(self.roll_back(shared)).await.unwrap_or_else(|cause| warn!("cannot roll back: {cause:#}"));
+            Box::pin(self.roll_back(shared, is_built))
+                .await
+                .unwrap_or_else(|cause| warn!("cannot roll back: {cause:#}"));
             return result;
         }
         self.upkeep_error = None;
@@ -67,8 +62,18 @@ impl Balancer {
         Ok(self.save_record().await?)
     }
 
-    async fn roll_back(&mut self, shared: &Shared) -> Result<()> {
+    async fn roll_back(&mut self, shared: &Shared, was_built: bool) -> Result<()> {
         match (self.namespace.clone(), self.last_good()) {
+            (Some(_), Some(last_good)) if !was_built => {
+                // The recorded addresses have been free for others to take.
+                if let Err(cause) = self.require_free_addresses(shared, &last_good.model, &[]).await {
+                    let error = self.change_error.take();
+                    self.tear_down(shared).await?;
+                    self.change_error = error;
+                    return Err(cause);
+                }
+                self.tend(shared).await;
+            }
             (Some(_), Some(_)) => self.tend(shared).await,
             (Some(namespace), None) => self.forwarder.undo_first_rules(&namespace).await?,
             // As after a reboot, when the version before this one may still be able to serve.
@@ -78,18 +83,23 @@ impl Balancer {
         Ok(())
     }
 
-    pub(super) async fn converge(
-        &mut self,
-        shared: &Shared,
-        Effective { model, refusals }: Effective,
-    ) -> Result<(), ApplyError> {
+    pub(super) async fn converge(&mut self, shared: &Shared, wanted: Effective) -> Result<(), ApplyError> {
+        // What another agent has must not be recorded as ours.
+        shared.net.open(&self.id)?;
+        shared.state.claim(&self.id)?;
+        let is_built = self.namespace.is_some();
+        let held = self.record.model.as_ref().filter(|_| is_built).map(|old| old.ports_with_vips()).unwrap_or_default();
+        Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
+        in_turn(shared, is_built, Box::pin(self.change_to(shared, wanted))).await
+    }
+
+    async fn change_to(&mut self, shared: &Shared, Effective { model, refusals }: Effective) -> Result<(), ApplyError> {
         let (began, old, lb) = (Instant::now(), self.record.model.clone(), &model.load_balancer);
         let replaced = old.as_deref().map(|old| replaced_ports(old, &model)).unwrap_or_default();
         let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
         let rewires = old.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips());
         let added = self.added_ports(&model);
         let must_reload = self.reason_to_reload(&model, &added);
-        shared.state.claim(&self.id)?;
         // Rolling back ends the UDP flows that began on the new network or rules, so a rejection must come first.
         if (rewires || forwards_udp)
             && self.proxy.preview(lb, must_reload)?.method == Method::Reload
@@ -100,8 +110,10 @@ impl Balancer {
         self.note_intent(&model, &added, rewires).await?;
 
         self.network = NetworkState::Changed;
-        let (interim, earlier) =
+        let (interim, mut earlier) =
             (with_old_macs(&model, old.as_deref()), [replaced.clone(), self.leftover_ports()].concat());
+        // After a reboot no connection needs a port's old addresses, and others may have them by now.
+        earlier.retain(|old| self.namespace.is_some() || model.instance.ports().all(|port| port.id != old.id));
         let layout = |in_force| Layout { forwards_udp, ..Layout::adding_to(&interim, &earlier, in_force) };
         let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout(&replaced)).await?;
         self.namespace = Some(namespace.clone());
@@ -148,12 +160,7 @@ impl Balancer {
 
     /// Records what a crash in the middle of this change would otherwise hide from the next agent.
     async fn note_intent(&mut self, model: &Model, added: &[Port], rewires: bool) -> Result<()> {
-        // A veth pair goes with its namespace, but a switch keeps its ports.
-        for port in model.instance.ports().filter(|port| matches!(port.plug, Plug::OpenVswitch { .. })) {
-            if !self.known_ports().any(|known| known == port) {
-                self.edit_record().tentative_ports.push(port.clone());
-            }
-        }
+        self.note_switch_ports(model);
         if rewires {
             self.edit_record().is_changing = true;
         }
@@ -164,6 +171,15 @@ impl Balancer {
             }
         }
         self.save_record().await
+    }
+
+    /// A veth pair goes with its namespace, but a switch keeps its ports.
+    fn note_switch_ports(&mut self, model: &Model) {
+        for port in model.instance.ports().filter(|port| matches!(port.plug, Plug::OpenVswitch { .. })) {
+            if !self.known_ports().any(|known| known == port) {
+                self.edit_record().tentative_ports.push(port.clone());
+            }
+        }
     }
 
     fn record_model(&mut self, model: Model, refusals: Vec<Refusal>) {
@@ -186,6 +202,7 @@ impl Balancer {
         if let Some(fault) = shared.haproxy.unsupported(lb).first() {
             anyhow::bail!("{}: {fault}", fault.object);
         }
+        shared.net.check_fit(&self.id, model).await?;
         let mut steps = model::describe_change(old, model);
         let preview = |kept: Vec<Port>| shared.net.preview(&self.id, Layout::keeping(model, &kept));
         let replaced = old.map(|old| replaced_ports(old, model)).unwrap_or_default();
@@ -197,6 +214,17 @@ impl Balancer {
         let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
         Ok(Plan { steps, method, reason: effect.reason })
     }
+}
+
+/// Only builds take turns: a change to what already runs never waits behind a cold start.
+async fn in_turn<T>(shared: &Shared, is_built: bool, mut work: impl Future<Output = T> + Unpin) -> T {
+    if !is_built {
+        let _turn = shared.builds.acquire().await;
+        if let Ok(result) = tokio::time::timeout(LONGEST_TURN, &mut work).await {
+            return result;
+        }
+    }
+    work.await
 }
 
 /// A port has one MAC, and a new one cuts off the old model's traffic until neighbours have heard of it.

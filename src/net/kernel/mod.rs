@@ -5,14 +5,18 @@ mod write;
 
 use anyhow::{Context, Result};
 use netlink_sys::protocols::NETLINK_ROUTE;
+use parking_lot::Mutex;
 
-pub use read::link_name;
+pub use read::{Standing, link_name, standing};
 
 use super::Namespace;
 use super::netlink::Netlink;
 
 /// After the rule for local addresses, and before the one for the main table.
 const RULE_PRIORITY: u32 = 100;
+
+/// Held while a bridge's MTU is read for ports to follow, and while it passes through another value.
+static BRIDGE_MTU: Mutex<()> = Mutex::new(());
 
 /// The two sides of one load balancer's ports. Use it from a thread in the host's namespace.
 pub struct Kernel {

@@ -1,5 +1,6 @@
 //! What the kernel has.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
@@ -13,15 +14,18 @@ use netlink_packet_route::rule::{RuleAttribute, RuleMessage};
 use nix::errno::Errno;
 
 use super::write::encode;
-use super::{Kernel, RULE_PRIORITY};
+use super::{BRIDGE_MTU, Kernel, RULE_PRIORITY};
 use crate::model::Mac;
-use crate::net::layout::{FIRST_VIP_TABLE, Layout, is_link_local};
+use crate::net::layout::{FIRST_VIP_TABLE, Layout, is_link_local, is_named_as_ours};
 use crate::net::netlink::{Netlink, attribute, text};
-use crate::net::observed::{HeldAddress, Link, Observed};
+use crate::net::observed::{Bridge, HeldAddress, Link, Observed};
 use crate::net::routing::{MAIN_TABLE, Route, Rule, Selector, everywhere};
 
 /// The size of `struct ifinfomsg`.
 const LINK_HEADER: usize = 16;
+const NET_ADDR_SET: &str = "3";
+const IFLA_BRPORT_STATE: u16 = 1;
+const LISTENING_AND_LEARNING: [u8; 2] = [1, 2];
 
 impl Kernel {
     pub fn observe(&self, layout: &Layout) -> Result<Observed> {
@@ -30,13 +34,71 @@ impl Kernel {
             observe_inside(netlink, &mut observed).with_context(|| format!("cannot read {}", namespace.name()))?;
         }
         for name in observed.host_names(layout) {
-            let request = encode(&link_query(vec![LinkAttribute::IfName(name.clone())]));
-            match self.host.get(libc::RTM_GETLINK, &request) {
-                Err(error) if error.errno == Errno::ENODEV => {}
-                reply => observed.outside.extend(link(&reply.with_context(|| format!("cannot look up {name}"))?)),
+            observed.outside.extend(self.host_link(&name)?);
+        }
+        for index in observed.outside.iter().filter_map(|link| link.bridge).collect::<BTreeSet<_>>() {
+            if observed.outside.iter().all(|link| link.index != index) {
+                observed.outside.extend(self.host_link_at(index)?);
             }
         }
+        for bridge in observed.outside.iter_mut().filter(|link| link.kind == "bridge") {
+            // Netlink does not tell.
+            let origin = std::fs::read_to_string(format!("/sys/class/net/{}/addr_assign_type", bridge.name));
+            bridge.has_own_mac = origin.is_ok_and(|origin| origin.trim() == NET_ADDR_SET);
+        }
         Ok(observed)
+    }
+
+    /// A Linux bridge knows its ports. Those of Open vSwitch must be named.
+    pub fn bridge(&self, name: &str, switch_ports: &[String]) -> Result<Option<Bridge>> {
+        let _steady = BRIDGE_MTU.lock();
+        let Some(bridge) = self.host_link(name)? else { return Ok(None) };
+        let mut ports = Vec::new();
+        if bridge.kind == "bridge" {
+            let query = encode(&link_query(vec![LinkAttribute::Controller(bridge.index)]));
+            self.host.dump(libc::RTM_GETLINK, &query, |payload| ports.extend(link(payload)))?;
+        }
+        for name in switch_ports.iter().filter(|name| !is_named_as_ours(name)) {
+            ports.extend(self.host_link(name)?);
+        }
+        let others = || ports.iter().filter(|port| !is_named_as_ours(&port.name));
+        Ok(Some(Bridge {
+            mtu: bridge.mtu,
+            is_empty: ports.is_empty(),
+            least_mtu_of_others: others().map(|port| port.mtu).min(),
+            others_are_learning: others().any(|port| port.is_learning),
+        }))
+    }
+
+    /// The first of these addresses that the host itself has, and its device.
+    pub fn held_by_host(&self, wanted: &[IpAddr]) -> Result<Option<(IpAddr, Link)>> {
+        for message in dump(&self.host, libc::RTM_GETADDR, &encode(&AddressMessage::default()), AddressMessage::parse)?
+        {
+            if let Some(ip) =
+                address(&message, String::new()).map(|held| held.cidr.ip()).filter(|ip| wanted.contains(ip))
+            {
+                return Ok(self.host_link_at(message.header.index)?.map(|link| (ip, link)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn host_link(&self, name: &str) -> Result<Option<Link>> {
+        let query = link_query(vec![LinkAttribute::IfName(name.to_owned())]);
+        self.look_up(&query).with_context(|| format!("cannot look up {name}"))
+    }
+
+    fn host_link_at(&self, index: u32) -> Result<Option<Link>> {
+        let mut query = link_query(Vec::new());
+        query.header.index = index;
+        self.look_up(&query).with_context(|| format!("cannot look up device {index}"))
+    }
+
+    fn look_up(&self, query: &LinkMessage) -> Result<Option<Link>> {
+        match self.host.get(libc::RTM_GETLINK, &encode(query)) {
+            Err(error) if error.errno == Errno::ENODEV => Ok(None),
+            reply => Ok(link(&reply?)),
+        }
     }
 }
 
@@ -73,6 +135,18 @@ pub fn link_name(payload: &[u8]) -> Option<String> {
     attribute(payload.get(LINK_HEADER..)?, libc::IFLA_IFNAME).map(text)
 }
 
+/// All that a device's part in a bridge depends on. A bridge sends news of itself for every port, with none of it changed.
+#[derive(PartialEq, Eq)]
+pub struct Standing([Option<Vec<u8>>; 5]);
+
+/// Its key is the message's family and the device's index, since a bridge reports on its ports in a family of its own.
+pub fn standing(payload: &[u8]) -> Option<([u8; 8], Standing)> {
+    let get = |kind| attribute(payload.get(LINK_HEADER..)?, kind);
+    let port_state = get(libc::IFLA_PROTINFO).and_then(|port| attribute(port, IFLA_BRPORT_STATE));
+    let facts = [payload.get(8..12), get(libc::IFLA_IFNAME), get(libc::IFLA_MTU), get(libc::IFLA_MASTER), port_state];
+    Some((*payload.first_chunk()?, Standing(facts.map(|fact| fact.map(<[u8]>::to_vec)))))
+}
+
 /// Picks out a few attributes. Parsing all of them costs far more, and fails whenever a new kernel extends one.
 fn link(payload: &[u8]) -> Option<Link> {
     let number = |bytes: &[u8]| bytes.first_chunk().map(|bytes| u32::from_ne_bytes(*bytes));
@@ -81,6 +155,8 @@ fn link(payload: &[u8]) -> Option<Link> {
     let info = |kind| attribute(get(libc::IFLA_LINKINFO)?, kind).map(text);
     let flags = LinkFlags::from_bits_retain(number(&payload[8..])?);
     let is_on_bridge = info(libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| kind == "bridge");
+    let port_state =
+        || attribute(attribute(get(libc::IFLA_LINKINFO)?, libc::IFLA_INFO_SLAVE_DATA)?, IFLA_BRPORT_STATE)?.first();
     Some(Link {
         index: number(&payload[4..])?,
         name: link_name(payload)?,
@@ -90,6 +166,9 @@ fn link(payload: &[u8]) -> Option<Link> {
         mtu: number(get(libc::IFLA_MTU)?)?,
         is_up: flags.contains(LinkFlags::Up),
         has_carrier: flags.contains(LinkFlags::LowerUp),
+        is_running: flags.contains(LinkFlags::Running),
+        has_own_mac: false,
+        is_learning: is_on_bridge && port_state().is_some_and(|state| LISTENING_AND_LEARNING.contains(state)),
         peer: get(libc::IFLA_LINK_NETNSID).and(get(libc::IFLA_LINK)).and_then(number),
         bridge: get(libc::IFLA_MASTER).and_then(number).filter(|_| is_on_bridge),
     })

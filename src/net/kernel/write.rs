@@ -12,7 +12,7 @@ use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, Rout
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use nix::errno::Errno;
 
-use super::{Kernel, RULE_PRIORITY};
+use super::{BRIDGE_MTU, Kernel, RULE_PRIORITY};
 use crate::net::netlink::{self, Netlink, tolerate};
 use crate::net::observed::ON_SWITCH_ALIAS;
 use crate::net::routing::{Route, Rule, Selector, broadcast};
@@ -51,6 +51,16 @@ impl Kernel {
                         anyhow::bail!("a Linux bridge holds at most 1,023 ports; use a second bridge");
                     }
                     raised => raised?,
+                }
+            }
+            KernelStep::KeepBridgeMac { name, mac } => {
+                self.host.change(libc::RTM_SETLINK, 0, &encode(&link(name, [Address(mac.0.into())])))?;
+            }
+            KernelStep::KeepBridgeMtu { name, mtu } => {
+                // Only a change makes the kernel take an MTU as the bridge's own.
+                let _passing = BRIDGE_MTU.lock();
+                for mtu in [mtu + 1, *mtu] {
+                    self.host.change(libc::RTM_SETLINK, 0, &encode(&link(name, [Mtu(mtu)])))?;
                 }
             }
             KernelStep::DeleteInner { name } => delete(inside()?, name)?,

@@ -4,6 +4,7 @@ mod client;
 mod framing;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,15 +19,27 @@ use crate::settings::OvsdbAddress;
 /// The external id that names the namespace of an interface that we made.
 pub const OWNER_KEY: &str = "lbaas-namespace";
 
-pub struct Switch(Client);
+/// Neutron's VLAN for ports that must carry nothing. Untagged, a new port would hear every tenant.
+pub const DEAD_VLAN: u16 = 4095;
+
+pub struct Switch {
+    client: Client,
+    seals_dead_ports: AtomicBool,
+}
 
 impl Switch {
     pub fn new(address: OvsdbAddress, patience: Duration) -> Self {
-        Self(Client::new(address, patience))
+        Self { client: Client::new(address, patience), seals_dead_ports: AtomicBool::new(false) }
+    }
+
+    /// Makes each new port on the dead VLAN a trunk of that VLAN alone, so that its untagged frames are dropped. With
+    /// only the tag, such ports hear each other. The L2 agent must be one that undoes this as it wires the port.
+    pub fn seal_dead_ports(&self) {
+        self.seals_dead_ports.store(true, Relaxed);
     }
 
     pub fn quiet(&self) -> &Quiet {
-        self.0.quiet()
+        self.client.quiet()
     }
 
     /// The ports with these names, and any others that were made for the namespace.
@@ -60,6 +73,24 @@ impl Switch {
         }))
     }
 
+    /// The names of the host's devices that are on a bridge, which are those that decide its MTU.
+    pub async fn devices_on(&self, bridge: &str) -> Result<Vec<String>> {
+        let [bridge, ports, interfaces] = self
+            .transact([
+                select("Bridge", named(bridge), &["ports"]),
+                select("Port", json!(["name", "!=", ""]), &["_uuid", "interfaces"]),
+                select("Interface", json!(["type", "!=", "internal"]), &["_uuid", "name"]),
+            ])
+            .await?;
+        let is_in = |set: &BTreeSet<String>, row: &Value| set.contains(&string(&row["_uuid"][1]));
+        let on_bridge = uuids(&bridge["rows"][0]["ports"]).collect();
+        let ports = rows(&ports).iter().filter(|port| is_in(&on_bridge, port));
+        let on_bridge = ports.flat_map(|port| uuids(&port["interfaces"])).collect();
+        let names = rows(&interfaces).iter().filter(|row| is_in(&on_bridge, row)).map(|row| string(&row["name"]));
+        // A longer name is that of a patch or a tunnel.
+        Ok(names.filter(|name| name.len() < libc::IFNAMSIZ).collect())
+    }
+
     pub async fn has_bridge(&self, bridge: &str) -> Result<bool> {
         let [found] = self.transact([select("Bridge", named(bridge), &["name"])]).await?;
         Ok(found["rows"][0].is_object())
@@ -75,7 +106,7 @@ impl Switch {
             SwitchStep::Add { name, bridge, veth, tag, ids } => {
                 let kind = if veth.is_some() { "" } else { "internal" };
                 let interface = json!({ "name": name, "type": kind, "external_ids": map(ids) });
-                let port = json!({ "name": name, "interfaces": ["named-uuid", "interface"], "tag": optional(*tag) });
+                let port = self.new_port(name, *tag);
                 let [_, _, bridges] = self
                     .transact([
                         json!({ "op": "insert", "table": "Interface", "row": interface, "uuid-name": "interface" }),
@@ -106,6 +137,14 @@ impl Switch {
         Ok(())
     }
 
+    fn new_port(&self, name: &str, tag: Option<u16>) -> Value {
+        let mut port = json!({ "name": name, "interfaces": ["named-uuid", "interface"], "tag": optional(tag) });
+        if tag == Some(DEAD_VLAN) && self.seals_dead_ports.load(Relaxed) {
+            (port["vlan_mode"], port["trunks"]) = (json!("trunk"), json!(DEAD_VLAN));
+        }
+        port
+    }
+
     async fn await_attached(&self, name: &str) -> Result<()> {
         let has_number = self.wait("Interface", json!([named(name), ["ofport", "!=", ["set", []]]])).await?;
         ensure!(has_number, "ovs-vswitchd has not taken it up; check that it runs");
@@ -129,9 +168,9 @@ impl Switch {
     async fn wait(&self, table: &str, conditions: Value) -> Result<bool> {
         let operation = json!({
             "op": "wait", "table": table, "where": conditions, "columns": ["_uuid"], "until": "!=", "rows": [],
-            "timeout": self.0.patience().as_millis() / 2,
+            "timeout": self.client.patience().as_millis() / 2,
         });
-        let results = self.0.transact(vec![operation]).await?;
+        let results = self.client.transact(vec![operation]).await?;
         if results.first().is_some_and(|result| result["error"] == "timed out") {
             return Ok(false);
         }
@@ -139,7 +178,7 @@ impl Switch {
     }
 
     async fn transact<const N: usize>(&self, operations: [Value; N]) -> Result<[Value; N]> {
-        let results = self.0.transact(operations.into()).await?;
+        let results = self.client.transact(operations.into()).await?;
         check(&results)?;
         results.try_into().ok().context("Open vSwitch's database gave the wrong number of results")
     }
@@ -172,10 +211,29 @@ fn optional(number: Option<u16>) -> Value {
     json!(["set", number.as_slice()])
 }
 
+/// A set of one is written as its member.
+fn uuids(set: &Value) -> impl Iterator<Item = String> {
+    set[1].as_array().map_or(std::slice::from_ref(set), Vec::as_slice).iter().map(|uuid| string(&uuid[1]))
+}
+
 fn rows(result: &Value) -> &[Value] {
     result["rows"].as_array().map_or(&[], Vec::as_slice)
 }
 
 fn string(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_dead_port_is_sealed_and_only_where_the_l2_agent_can_undo_it() {
+        let switch = Switch::new(OvsdbAddress::Unix("unused".into()), Duration::ZERO);
+        let is_sealed = |tag| ["vlan_mode", "trunks"].map(|column| switch.new_port("tap0", tag).get(column).is_some());
+        assert_eq!(is_sealed(Some(DEAD_VLAN)), [false; 2]);
+        switch.seal_dead_ports();
+        assert_eq!([Some(DEAD_VLAN), Some(7), None].map(is_sealed), [[true; 2], [false; 2], [false; 2]]);
+    }
 }

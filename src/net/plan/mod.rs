@@ -3,23 +3,24 @@
 //! The plan does not foresee all that the kernel does by the way, such as dropping routes with an address. Its caller
 //! looks and plans again until nothing is left.
 
+mod bridge;
 #[cfg(test)]
 mod tests;
+mod vantage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
 
+pub use self::bridge::check_fit;
+pub use self::vantage::{Question, Vantage, questions};
 use super::layout::{Device, Layout, OUTER_PREFIX, is_link_local};
 use super::observed::{HeldAddress, Link, Observed, SwitchPort};
-use super::ovs::OWNER_KEY;
+use super::ovs::{DEAD_VLAN, OWNER_KEY};
 use super::routing::{Route, subnet};
 use super::step::{KernelStep, Step, SwitchStep};
 use crate::model::{Plug, Vlan};
-
-/// Neutron's VLAN for ports that must carry nothing. Untagged, a new port would hear every tenant.
-const DEAD_VLAN: u16 = 4095;
 
 pub fn plan(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
     let layout = &without_lost_leftovers(layout, observed);
@@ -39,6 +40,13 @@ pub fn plan(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
         planner.addresses();
         planner.routes_and_rules();
     }
+    Ok(planner.steps)
+}
+
+/// Plugs the layout's ports without their addresses, and leaves everything else as it is.
+pub fn plug_only(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
+    let mut planner = Planner { layout, observed, steps: Vec::new(), kept: BTreeSet::new() };
+    layout.devices.iter().try_for_each(|device| planner.plug(device))?;
     Ok(planner.steps)
 }
 
@@ -69,10 +77,6 @@ impl<'a> Planner<'a> {
         self.observed.switch_failure.as_ref().map_or(Ok(()), |failure| bail!("{failure}"))
     }
 
-    fn inner_ends(&self, outer: &str) -> impl Iterator<Item = &'a Link> {
-        self.observed.inside.iter().filter(move |link| link.outer_name().as_deref() == Some(outer))
-    }
-
     /// The Python agent leaves no mark, but gives the id of the Neutron port that the name was made from.
     fn owns_switch_port(&self, port: &SwitchPort) -> bool {
         match (port.external_ids.get(OWNER_KEY), port.external_ids.get("iface-id")) {
@@ -89,7 +93,7 @@ impl<'a> Planner<'a> {
         }
         let known = self.layout.devices.iter().chain(&self.layout.retired).find(|device| device.outer == link.name);
         link.mac == Some(self.layout.mark(&link.name))
-            || self.inner_ends(&link.name).any(|inner| inner.is_peer_of(link))
+            || self.observed.inner_ends(&link.name).any(|inner| inner.is_peer_of(link))
             // The Python agent's, leading into a namespace that has lost its name.
             || (known.is_some_and(|device| device.plug.is_wired_by_l2_agent()) && link.peer.is_some())
     }
@@ -97,12 +101,18 @@ impl<'a> Planner<'a> {
     /// Removes whatever there is of ours under this name. The switch port goes first, because the device is the only
     /// sign that there may be one.
     fn unplug(&mut self, name: &str) -> Result<()> {
-        let inner_ends: Vec<&Link> = self.inner_ends(name).collect();
+        let inner_ends: Vec<&Link> = self.observed.inner_ends(name).collect();
         if inner_ends.iter().any(|link| link.is_on_switch()) {
             self.require_switch()?;
         }
         if let Some(port) = self.observed.switch_port(name).filter(|port| self.owns_switch_port(port)) {
             self.push(SwitchStep::Remove { name: name.to_owned(), uuid: port.uuid.clone() });
+        }
+        let known = self.layout.devices.iter().chain(&self.layout.retired).find(|device| device.outer == name);
+        if let Some(outer) = self.observed.outer(name).filter(|outer| self.owns_outer(outer))
+            && known.is_none_or(|device| device.bridge().is_some())
+        {
+            self.steps.extend(bridge::before_leaving(outer, self.observed).map(Step::from));
         }
         for link in &inner_ends {
             self.push(KernelStep::DeleteInner { name: link.name.clone() });
@@ -127,8 +137,8 @@ impl<'a> Planner<'a> {
     }
 
     fn plug_veth(&mut self, device: &'a Device, inner: Option<&Link>, outer: Option<&Link>) -> Result<()> {
-        let bridge = self.linux_bridge(device)?;
-        let (name, mtu) = (device.outer.clone(), device.mtu);
+        let bridge = bridge::linux_bridge(device, self.observed)?;
+        let (name, mtu) = (device.outer.clone(), bridge::outer_mtu(device, self.observed));
         let is_on_other_plug = |inner: &Link, outer: &Link| match device.is_on_switch() {
             true => outer.bridge.is_some(),
             false => inner.is_on_switch(),
@@ -141,8 +151,13 @@ impl<'a> Planner<'a> {
             let (inner, mark) = (device.inner.clone(), self.layout.mark(&name));
             self.push(KernelStep::CreateVeth { inner, outer: name.clone(), mac: device.mac, mark, mtu });
         }
-        let is_bridged = |outer: &Link| bridge.as_ref().is_none_or(|(_, index)| outer.bridge == Some(*index));
+        let is_bridged = |outer: &Link| bridge.is_none_or(|bridge| outer.bridge == Some(bridge.index));
+        if let Some(bridge) = bridge.filter(|_| !pair.is_some_and(|(_, outer)| is_bridged(outer))) {
+            let steps = bridge::before_joining(bridge, self.layout.mark(&name), self.observed);
+            self.steps.extend(steps.map(Step::from));
+        }
         if !pair.is_some_and(|(_, outer)| outer.is_up && outer.mtu == mtu && is_bridged(outer)) {
+            let bridge = bridge.map(|bridge| (bridge.name.clone(), bridge.index));
             self.push(KernelStep::ConfigureOuter { name: name.clone(), mtu, bridge });
         }
         self.configure_inner(device, pair.map(|(inner, _)| inner));
@@ -160,15 +175,6 @@ impl<'a> Planner<'a> {
             }
         }
         Ok(())
-    }
-
-    fn linux_bridge(&self, device: &Device) -> Result<Option<(String, u32)>> {
-        let Plug::LinuxBridge { bridge: Some(name) } = &device.plug else { return Ok(None) };
-        match self.observed.outer(name) {
-            Some(link) if link.kind == "bridge" => Ok(Some((name.to_string(), link.index))),
-            Some(_) => bail!("{name} is not a Linux bridge"),
-            None => bail!("there is no bridge {name}; create it with `ip link add {name} up type bridge`"),
-        }
     }
 
     /// ovs-vswitchd makes an internal port's device on the host, and makes it there again if it loses track of it.
@@ -205,8 +211,9 @@ impl<'a> Planner<'a> {
     }
 
     fn configure_inner(&mut self, device: &Device, link: Option<&Link>) {
-        if !link.is_some_and(|link| link.is_up && link.mac == Some(device.mac) && link.mtu == device.mtu) {
-            self.push(KernelStep::ConfigureInner { name: device.inner.clone(), mac: device.mac, mtu: device.mtu });
+        let mtu = bridge::inner_mtu(device, self.observed);
+        if !link.is_some_and(|link| link.is_up && link.mac == Some(device.mac) && link.mtu == mtu) {
+            self.push(KernelStep::ConfigureInner { name: device.inner.clone(), mac: device.mac, mtu });
         }
     }
 

@@ -26,7 +26,7 @@ fn words(lb: &Model, observed: &Observed) -> Vec<String> {
 }
 
 fn empty_host() -> Observed {
-    let bridge = Link { index: 1, name: "br-lb".into(), kind: "bridge".into(), ..Link::default() };
+    let bridge = Link { index: 1, name: "br-lb".into(), kind: "bridge".into(), has_own_mac: true, ..Link::default() };
     Observed {
         outside: vec![bridge],
         inside: vec![Link { name: "lo".into(), ..Link::default() }],
@@ -86,6 +86,8 @@ fn pretend(host: &mut Observed, step: Step) {
             host.addresses.retain(|held| held.device != name);
             host.routes.retain(|route| route.device != name);
         }
+        Step::Kernel(KeepBridgeMac { name, .. }) => named(&mut host.outside, &name).has_own_mac = true,
+        Step::Kernel(KeepBridgeMtu { .. }) => {}
         Step::Kernel(DeleteOuter { name }) => host.outside.retain(|link| link.name != name),
         Step::Kernel(AddAddress { device, cidr }) => {
             assert!(host.inner(&device).is_some() && host.addresses.iter().all(|held| held.cidr != cidr));

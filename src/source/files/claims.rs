@@ -1,22 +1,55 @@
-//! One address on one bridge belongs to one file: the one that had it first.
+//! What two files cannot share, such as an address on a bridge, belongs to the one that had it first.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use crate::engine::{Engine, View};
-use crate::model::{DeviceName, Id, Model, Plug, Port, Vlan};
+use crate::model::{DeviceName, Id, Mac, Model, Port, Vlan};
 use crate::source::spec::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-struct Place {
-    bridge: DeviceName,
-    vlan: Vlan,
-    address: IpAddr,
+enum Place {
+    Address(Segment, IpAddr),
+    /// Any number of files may route through an address, as long as none has it.
+    Router(Segment, IpAddr),
+    Mac(Segment, Mac),
+    /// The part of a port's id that names its devices.
+    Device(String),
+}
+
+type Segment = (DeviceName, Vlan);
+
+impl Place {
+    /// What nobody else may hold beside it.
+    fn rivals(&self) -> Vec<Self> {
+        match self {
+            Self::Address(segment, ip) => vec![self.clone(), Self::Router(segment.clone(), *ip)],
+            Self::Router(segment, ip) => vec![Self::Address(segment.clone(), *ip)],
+            Self::Mac(..) | Self::Device(_) => vec![self.clone()],
+        }
+    }
+
+    fn lost_to(&self, rival: &Self, holder: &Id) -> Problem {
+        let (cause, remedy) = match (self, rival) {
+            (Self::Router((bridge, _), ip), _) => (format!("the gateway {ip} on {bridge} belongs to"), "name a router"),
+            (_, Self::Router((bridge, _), ip)) => {
+                (format!("{ip} on {bridge} is a gateway of"), "choose another address")
+            }
+            (_, Self::Address((bridge, _), ip)) => {
+                (format!("{ip} on {bridge} belongs to"), "choose another address, or free that one")
+            }
+            (_, Self::Mac((bridge, _), mac)) => {
+                (format!("the MAC {mac} on {bridge} belongs to"), "change mac_address, or leave it out")
+            }
+            (_, Self::Device(stem)) => (format!("the device tap{stem} belongs to"), "rename one of the files"),
+        };
+        Problem::new(format!("{cause} the load balancer {holder}"), remedy)
+    }
 }
 
 #[derive(Default)]
 pub struct Claims {
-    /// A place has two holders only while two files swap addresses.
+    /// Any place but a router's has two holders only while two files swap.
     holders: HashMap<Place, BTreeSet<Id>>,
     held: HashMap<Id, BTreeSet<Place>>,
     waiting: HashMap<Id, Wait>,
@@ -41,13 +74,14 @@ impl Claims {
     pub fn claim(&mut self, wanted: &Model) -> Result<(), Problem> {
         let (id, places) = (&wanted.load_balancer.id, places(&wanted.ports_with_vips()));
         let conflict = places.iter().filter(|place| !self.holds(id, place)).find_map(|place| {
-            let holder = self.holders.get(place)?.iter().find(|holder| !self.yields_to(holder, place, id))?;
-            Some((place.clone(), holder.clone()))
+            place.rivals().iter().find_map(|rival| {
+                let holder = self.holders.get(rival)?.iter().find(|it| *it != id && !self.yields_to(it, rival, id))?;
+                Some((place.lost_to(rival, holder), holder.clone()))
+            })
         });
-        if let Some((Place { bridge, address, .. }, holder)) = conflict {
-            let cause = format!("{address} on {bridge} belongs to the load balancer {holder}");
+        if let Some((problem, holder)) = conflict {
             self.waiting.insert(id.clone(), Wait { holder, wanted: places });
-            return Err(Problem::new(cause, "choose another address, or free that one"));
+            return Err(problem);
         }
         self.waiting.remove(id);
         self.hold(id, places);
@@ -64,7 +98,7 @@ impl Claims {
             }
         }
         self.hold(id, after);
-        let is_helped = |wait: &Wait| freed.iter().any(|place| wait.wanted.contains(place));
+        let is_helped = |wait: &Wait| freed.iter().flat_map(Place::rivals).any(|place| wait.wanted.contains(&place));
         self.waiting.iter().filter(|(_, wait)| is_helped(wait)).map(|(waiter, _)| waiter.clone()).collect()
     }
 
@@ -99,12 +133,13 @@ pub fn ports_in_use(view: &View) -> Vec<Port> {
 fn places(ports: &[Port]) -> BTreeSet<Place> {
     let mut places = BTreeSet::new();
     for port in ports {
-        let (bridge, vlan) = match &port.plug {
-            Plug::LinuxBridge { bridge: None } => continue,
-            Plug::LinuxBridge { bridge: Some(bridge) } => (bridge, Vlan::Untagged),
-            Plug::OpenVswitch { bridge, vlan, .. } => (bridge, *vlan),
-        };
-        places.extend(port.addresses.iter().map(|own| Place { bridge: bridge.clone(), vlan, address: own.cidr.ip() }));
+        let Some((bridge, vlan)) = port.plug.segment() else { continue };
+        let segment = || (bridge.clone(), vlan);
+        places.extend([Place::Mac(segment(), port.mac), Place::Device(port.stem().to_owned())]);
+        for own in &port.addresses {
+            places.insert(Place::Address(segment(), own.cidr.ip()));
+            places.extend(own.routers().map(|router| Place::Router(segment(), router)));
+        }
     }
     places
 }
@@ -112,12 +147,38 @@ fn places(ports: &[Port]) -> BTreeSet<Place> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Plug;
     use crate::model::example::{self, id};
 
     fn at(name: &str, host: u8) -> Model {
         let mut load_balancer = crate::model::LoadBalancer { id: id(name), ..example::web() };
         load_balancer.vips[0].cidr = format!("192.0.2.{host}/24").parse().unwrap();
-        example::model(load_balancer)
+        let mut model = example::model(load_balancer);
+        (model.instance.vip_port.id, model.instance.vip_port.mac.0[5]) = (id(name), name.as_bytes()[0]);
+        model
+    }
+
+    #[test]
+    fn a_mac_a_device_and_a_gateway_are_not_taken_from_another_file() {
+        let via = |mut model: Model, router: u8| {
+            model.load_balancer.vips[0].gateway = Some([192, 0, 2, router].into());
+            model
+        };
+        let mut claims = Claims::default();
+        claims.claim(&via(at("a", 10), 1)).unwrap();
+        let (mut same_mac, mut same_device) = (at("b", 11), at("b", 11));
+        same_mac.instance.vip_port.mac = at("a", 10).instance.vip_port.mac;
+        same_device.instance.vip_port.id = id("a");
+        for (model, cause) in [
+            (same_mac, "the MAC fa:16:3e:00:00:61 on br-lb belongs to"),
+            (same_device, "the device tapa belongs to"),
+            (via(at("b", 11), 10), "the gateway 192.0.2.10 on br-lb belongs to"),
+            (at("b", 1), "192.0.2.1 on br-lb is a gateway of"),
+        ] {
+            assert_eq!(claims.claim(&model).unwrap_err().cause, format!("{cause} the load balancer a"));
+        }
+        assert_eq!(claims.settle(&id("a"), &via(at("a", 10), 2).ports_with_vips()), [id("b")]);
+        claims.claim(&via(at("b", 1), 2)).unwrap();
     }
 
     #[test]

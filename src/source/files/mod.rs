@@ -4,6 +4,7 @@
 //! `directory` decides when to read, from what `watch` sees, and `reach` keeps its waits from the runtime.
 
 mod claims;
+mod clashes;
 mod convert;
 mod cut;
 mod directory;

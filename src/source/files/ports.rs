@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
+use super::clashes::first_clash;
 use super::format;
 use crate::digest::sha256;
 use crate::engine::Engine;
@@ -35,16 +36,23 @@ impl Ports<'_, '_> {
         let cidr = self.within(&top.field("vip_address"), file.vip_address, network.cidr.0);
         let vip_port = self.port(&at, network, "vip", cidr);
 
-        let networks = file.member_networks.iter().enumerate();
-        let mut member_ports: Vec<_> = networks
-            .filter_map(|(index, it)| self.member_port(&top.field("member_networks").item(index), it))
-            .collect();
-        member_ports.sort_by_key(|port| port.addresses[0].cidr);
-
-        // A lone instance has no address of its own there, and so takes its MAC from the VIP.
+        let mut ports = Vec::new();
+        for (index, network) in file.member_networks.iter().enumerate() {
+            let at = top.field("member_networks").item(index);
+            ports.extend(self.member_port(&at, network).map(|port| (at, port)));
+        }
         let mut vip_port = vip_port?;
-        let vips = vip_port.addresses.drain(..).chain(additional).collect();
-        Some((vips, Instance::alone(vip_port, member_ports)))
+        vip_port.addresses.extend(additional);
+        ports.insert(0, (at, vip_port));
+        if let Some((place, cause, remedy)) = first_clash(&ports.iter().map(|(_, port)| port).collect::<Vec<_>>()) {
+            self.converter.refuse::<()>(&ports[place].0, cause, remedy);
+        }
+
+        let mut ports = ports.into_iter().map(|(_, port)| port);
+        let (mut vip_port, mut member_ports) = (ports.next()?, ports.collect::<Vec<_>>());
+        member_ports.sort_by_key(|port| port.addresses[0].cidr);
+        // A lone instance has no address of its own there, and so takes its MAC from the VIP.
+        Some((std::mem::take(&mut vip_port.addresses), Instance::alone(vip_port, member_ports)))
     }
 
     fn member_port(&mut self, at: &Route, network: &format::Network) -> Option<Port> {

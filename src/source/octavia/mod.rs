@@ -55,6 +55,8 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     messaging.rabbit_interval_max = messaging.rabbit_interval_max.min(LONGEST_RECONNECT_DELAY);
     let service = oslo::Service { topic: wire::HOSTS.to_owned(), server: settings.agent.host.clone() };
     let plug = super::neutron_plug(&settings.network)?;
+    // The L2 agents of Octavia's releases unseal a port as they wire it. Stein's, under Neutron's LBaaS, never does.
+    engine.seal_dead_ports();
     let (transport, mut requests) = oslo::Transport::serve(&messaging, service)?;
     let (holdings, key) = (Arc::new(Mutex::new(holdings)), HostKey::generate());
     let uplink = Uplink::new(engine, transport, holdings.clone(), &settings.agent, key.public());

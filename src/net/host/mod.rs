@@ -1,15 +1,21 @@
 //! Brings each load balancer's network in line with its model. Calls for one load balancer must not overlap.
 
-use std::collections::{BTreeSet, HashMap};
+mod bridges;
+mod inquiry;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
+use self::bridges::Surveys;
 use super::announce::Announcer;
 use super::kernel::Kernel;
 use super::layout::{Layout, namespace_name};
-use super::observed::Observed;
+use super::namespace::Taken;
+use super::observed::{Bridge, Observed};
 use super::ovs::Switch;
 use super::plan::plan;
 use super::step::{Step, SwitchStep};
@@ -31,6 +37,10 @@ pub struct Host {
     switch: Switch,
     links: LinkWatch,
     announcer: Arc<Announcer>,
+    surveys: Surveys,
+    inquiries: Semaphore,
+    /// The namespaces that this agent keeps from others.
+    locked: Mutex<HashMap<Id, Namespace>>,
     namespaces: Mutex<HashMap<Id, Arc<Watched>>>,
 }
 
@@ -40,6 +50,8 @@ struct Watched {
     watch: NamespaceWatch,
     /// What was found to be in place at the last look.
     settled: Mutex<Option<Arc<Layout>>>,
+    /// As they were then.
+    bridges: Mutex<BTreeMap<String, Bridge>>,
 }
 
 impl Host {
@@ -48,13 +60,27 @@ impl Host {
             switch: Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout),
             links: LinkWatch::open().context("cannot watch the host's network devices")?,
             announcer: Announcer::new(settings.send_gratuitous_arp),
+            surveys: Surveys::default(),
+            inquiries: Semaphore::new(inquiry::MOST_AT_ONCE),
+            locked: Mutex::default(),
             namespaces: Mutex::default(),
         })
     }
 
+    /// The load balancer's namespace if there is one, which is this agent's from now until `destroy`. Fails if another
+    /// running agent has it.
     pub fn open(&self, id: &Id) -> Result<Option<Namespace>> {
-        let held = self.namespaces.lock().get(id).map(|watched| watched.namespace.clone());
-        held.map_or_else(|| Namespace::open(&namespace_name(id)), |namespace| Ok(Some(namespace)))
+        if let Some(held) = self.locked.lock().get(id) {
+            return Ok(Some(held.clone()));
+        }
+        let found = Namespace::open(&namespace_name(id))?.map(Namespace::lock).transpose()?;
+        self.locked.lock().extend(found.clone().map(|namespace| (id.clone(), namespace)));
+        Ok(found)
+    }
+
+    /// See [`Switch::seal_dead_ports`].
+    pub fn seal_dead_ports(&self) {
+        self.switch.seal_dead_ports();
     }
 
     /// Builds what is missing and repairs what differs. It asks the kernel nothing unless the layout or the host has
@@ -83,7 +109,8 @@ impl Host {
 
     /// What `converge` would do.
     pub async fn preview(&self, id: &Id, layout: Layout) -> Result<Vec<String>> {
-        let (layout, namespace) = (Arc::new(layout), self.open(id)?);
+        let (layout, held) = (Arc::new(layout), self.locked.lock().get(id).cloned());
+        let namespace = if held.is_some() { held } else { Namespace::open(&layout.namespace)? };
         let kernel = Arc::new(Kernel::open(namespace.as_ref()).await?);
         let steps = plan(&layout, &self.observe(&kernel, &layout).await?)?;
         let creation = namespace.is_none().then(|| format!("create namespace {}", layout.namespace));
@@ -95,11 +122,15 @@ impl Host {
         self.announcer.start(Arc::new(Layout::of(model)));
     }
 
-    /// Removes the ports and the namespace, from any half-finished state.
+    /// Removes the ports and the namespace, from any half-finished state. Those of another running agent stay.
     pub async fn destroy(&self, id: &Id, known_ports: &[Port]) -> Result<()> {
         let layout = Arc::new(Layout::without(id, known_ports));
         self.announcer.cancel(&layout.namespace);
-        let kernel = Arc::new(Kernel::open(self.open(id)?.as_ref()).await?);
+        let namespace = match self.open(id) {
+            Err(error) if error.is::<Taken>() => return Ok(()),
+            opened => opened?,
+        };
+        let kernel = Arc::new(Kernel::open(namespace.as_ref()).await?);
         let mut observed = self.observe(&kernel, &layout).await?;
         // The addresses stop answering even while the switch is out of reach. Its ports then wait for the next try.
         let switch_failure = observed.switch_failure.take();
@@ -110,28 +141,28 @@ impl Host {
         if let Some(watched) = self.namespaces.lock().remove(id) {
             self.unsettle(&watched);
         }
+        self.locked.lock().remove(id);
         tokio::task::spawn_blocking(move || Namespace::unpublish(&layout.namespace)).await?
     }
 
     async fn watch(&self, id: &Id, done: &mut Vec<String>) -> Result<Arc<Watched>> {
         let held = self.namespaces.lock().get(id).cloned();
         if let Some(watched) = held {
-            if !watched.namespace.is_published() {
-                watched.namespace.publish().await?;
-                done.push(format!("restore namespace {}", watched.namespace.name()));
-            }
+            restore_name(&watched.namespace, done).await?;
             return Ok(watched);
         }
         let name = namespace_name(id);
-        let namespace = match Namespace::open(&name)? {
-            Some(namespace) => namespace,
+        let namespace = match self.open(id)? {
+            Some(namespace) => restore_name(&namespace, done).await.map(|()| namespace)?,
             None => {
                 done.push(format!("create namespace {name}"));
-                Namespace::create(&name).await?
+                let namespace = Namespace::create(&name).await?;
+                self.locked.lock().insert(id.clone(), namespace.clone());
+                namespace
             }
         };
         let watch = namespace.run(|| NamespaceWatch::open().context("cannot watch the namespace")).await?;
-        let watched = Arc::new(Watched { namespace, watch, settled: Mutex::default() });
+        let watched = Arc::new(Watched { namespace, watch, settled: Mutex::default(), bridges: Mutex::default() });
         self.namespaces.lock().insert(id.clone(), Arc::clone(&watched));
         Ok(watched)
     }
@@ -142,6 +173,7 @@ impl Host {
             && layout.devices.iter().all(|device| {
                 links.contains(&device.outer) && (!device.is_on_switch() || switch.contains(&device.outer))
             })
+            && self.bridges_are(layout, &watched.bridges.lock())
     }
 
     fn unsettle(&self, watched: &Watched) {
@@ -181,6 +213,7 @@ impl Host {
             let observed = self.observe(&kernel, layout).await?;
             let steps = plan(layout, &observed)?;
             if steps.is_empty() {
+                *watched.bridges.lock() = observed.bridges;
                 return Ok(observed.switch_failure.is_none());
             }
             if round == 0 {
@@ -199,6 +232,12 @@ impl Host {
     }
 
     async fn observe(&self, kernel: &Arc<Kernel>, layout: &Arc<Layout>) -> Result<Observed> {
+        let observed = self.observe_ports(kernel, layout).await?;
+        let bridges = self.survey_bridges(kernel, layout, observed.switch_failure.is_none()).await?;
+        Ok(Observed { bridges, ..observed })
+    }
+
+    async fn observe_ports(&self, kernel: &Arc<Kernel>, layout: &Arc<Layout>) -> Result<Observed> {
         let look = || {
             let layout = Arc::clone(layout);
             blocking(kernel, move |kernel| kernel.observe(&layout))
@@ -240,6 +279,14 @@ impl Host {
         }
         self.switch.apply(step).await
     }
+}
+
+async fn restore_name(namespace: &Namespace, done: &mut Vec<String>) -> Result<()> {
+    if !namespace.is_published() {
+        namespace.publish().await?;
+        done.push(format!("restore namespace {}", namespace.name()));
+    }
+    Ok(())
 }
 
 /// Sets what the namespace's kernel needs. Forwarding is turned on elsewhere, behind a filter.

@@ -1,0 +1,69 @@
+//! What comes before a port joins a network, so that the others there come to no harm.
+
+use anyhow::{Result, bail};
+use tracing::debug;
+
+use super::in_turn;
+use crate::engine::balancer::{Balancer, NetworkState};
+use crate::engine::{Engine, Shared};
+use crate::model::{Id, Model, Plug, Port};
+use crate::net::Holder;
+
+impl Engine {
+    /// Makes new switch ports carry nothing until the L2 agent has wired them. Call it before `start`.
+    pub fn seal_dead_ports(&self) {
+        self.0.net.seal_dead_ports();
+    }
+}
+
+impl Balancer {
+    /// Fails if anyone else has an address of the model. Those of the `held` ports are not asked about, nor are any
+    /// that Neutron gave out.
+    pub(super) async fn require_free_addresses(&mut self, shared: &Shared, model: &Model, held: &[Port]) -> Result<()> {
+        let mut new = model.ports_with_vips();
+        for port in &mut new {
+            let beside = held.iter().filter(|old| old.plug.segment() == port.plug.segment());
+            let known: Vec<_> = beside.flat_map(|old| &old.addresses).map(|old| old.cidr.ip()).collect();
+            port.addresses.retain(|own| !known.contains(&own.cidr.ip()));
+        }
+        new.retain(|port| port.plug.segment().is_some() && !port.addresses.is_empty());
+        if new.is_empty() {
+            return Ok(());
+        }
+        let (is_built, plugs) =
+            (self.namespace.is_some(), new.iter().any(|it| matches!(it.plug, Plug::OpenVswitch { .. })));
+        if plugs {
+            self.note_switch_ports(model);
+            self.save_record().await?;
+            self.network = NetworkState::Changed;
+        }
+        let id = &self.id;
+        let inquire = async {
+            let inquiry = in_turn(shared, is_built, Box::pin(shared.net.prepare_inquiry(id, &new))).await?;
+            let holders = shared.net.holders(inquiry, is_built).await?;
+            match holders.iter().find(|holder| !is_another_of_ours(shared, id, holder)) {
+                Some(holder) => bail!("{holder}; choose another address, or free that one"),
+                None => Ok(()),
+            }
+        };
+        let result = inquire.await;
+        if result.is_err() && plugs && !is_built {
+            shared.net.discard_if_bare(id, &new).await.unwrap_or_else(|cause| debug!("{cause:#}"));
+        }
+        result
+    }
+}
+
+/// The source decides between this agent's load balancers on one bridge, and lets two of them swap addresses.
+fn is_another_of_ours(shared: &Shared, id: &Id, holder: &Holder) -> bool {
+    let views: Vec<_> = shared.keepers.lock().values().map(|keeper| keeper.view()).collect();
+    let models = views
+        .iter()
+        .filter(|view| view.is_built && view.id != *id)
+        .filter_map(|view| Some((view, view.model.as_ref()?)));
+    models.flat_map(|(view, model)| [model.ports_with_vips(), view.leftover_ports.clone()].concat()).any(|port| {
+        port.mac == holder.mac
+            && port.plug.segment().is_some_and(|(bridge, _)| **bridge == holder.bridge)
+            && port.addresses.iter().any(|own| own.cidr.ip() == holder.address)
+    })
+}

@@ -1,0 +1,137 @@
+//! Finds out who has the addresses that a load balancer is about to claim.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::try_join_all;
+
+use super::{Host, blocking};
+use crate::digest::sha256;
+use crate::model::{Id, Mac, Port};
+use crate::net::kernel::Kernel;
+use crate::net::layout::Layout;
+use crate::net::observed::{HeldAddress, Link, Observed};
+use crate::net::plan::{Question, Vantage, plug_only, questions};
+use crate::net::probe::{Holder, Probe};
+use crate::net::{Namespace, sysctl};
+
+/// Of a cold start's. Each has a socket or two, and together they stay ahead of the builds.
+pub const MOST_AT_ONCE: usize = 64;
+const CARRIER_CHECK: Duration = Duration::from_millis(10);
+const MOST_CARRIER_CHECKS: usize = 200;
+
+/// Ready to be sent.
+#[derive(Default)]
+pub struct Inquiry {
+    probes: Vec<Probe>,
+    /// What the load balancer already has, and would itself answer for where two bridges are joined.
+    own: Vec<(IpAddr, Mac)>,
+}
+
+impl Host {
+    /// All the work that comes before asking about those addresses of `ports` that they do not have yet. It may plug
+    /// switch ports with no address, which the next `converge` uses or removes. Fails if the host has an address.
+    pub async fn prepare_inquiry(&self, id: &Id, ports: &[Port]) -> Result<Inquiry> {
+        let layout = Arc::new(Layout::of_ports(id, ports));
+        if layout.devices.iter().any(|device| device.is_on_switch()) {
+            self.watch(id, &mut Vec::new()).await?;
+        }
+        let namespace = self.open(id)?;
+        let kernel = Arc::new(Kernel::open(namespace.as_ref()).await?);
+        let mut observed = self.observe(&kernel, &layout).await?;
+        let questions = questions(&layout, &observed)?;
+        if questions.is_empty() {
+            return Ok(Inquiry::default());
+        }
+        let wanted: Vec<_> = questions.iter().flat_map(|it| &it.addresses).map(|cidr| cidr.ip()).collect();
+        if let Some((ip, Link { name, mac, .. })) = blocking(&kernel, move |it| it.held_by_host(&wanted)).await? {
+            let mac = mac.filter(|mac| mac.0 != [0; 6]).map(|mac| format!(" with MAC {mac}")).unwrap_or_default();
+            bail!("{ip} is in use by this host, on {name}{mac}; choose another address, or free that one");
+        }
+        if let Some(namespace) = &namespace {
+            self.plug_vantages(namespace, &kernel, &questions).await?;
+        }
+        for _ in 0..MOST_CARRIER_CHECKS {
+            if questions.iter().all(|question| is_ready(question, &observed)) {
+                let probes = questions.into_iter().filter_map(|it| probe(it, namespace.as_ref(), &observed)).collect();
+                return Ok(Inquiry { probes, own: held_on_other_ports(&layout, &observed) });
+            }
+            let look = Arc::clone(&layout);
+            observed = blocking(&kernel, move |kernel| kernel.observe(&look)).await?;
+            if !questions.iter().all(|question| is_ready(question, &observed)) {
+                tokio::time::sleep(CARRIER_CHECK).await;
+            }
+        }
+        bail!("cannot ask whether the addresses are free, because a port has no carrier")
+    }
+
+    /// Nearly all of this is waiting. The inquiries of builds take turns, but many at a time.
+    pub async fn holders(&self, Inquiry { probes, own }: Inquiry, is_built: bool) -> Result<Vec<Holder>> {
+        let _turn = if is_built || probes.is_empty() { None } else { Some(self.inquiries.acquire().await?) };
+        let found = try_join_all(probes.iter().map(Probe::holders)).await.context("cannot probe for an address")?;
+        Ok(found.into_iter().flatten().filter(|holder| !own.contains(&(holder.address, holder.mac))).collect())
+    }
+
+    /// Removes a namespace that was made only for an inquiry, so that the next agent does not take it for a built one.
+    pub async fn discard_if_bare(&self, id: &Id, ports: &[Port]) -> Result<()> {
+        let Some(namespace) = self.open(id)? else { return Ok(()) };
+        let kernel = Arc::new(Kernel::open(Some(&namespace)).await?);
+        if blocking(&kernel, |kernel| kernel.observe(&Layout::default())).await?.addresses.is_empty() {
+            self.destroy(id, ports).await?;
+        }
+        Ok(())
+    }
+
+    async fn plug_vantages(&self, namespace: &Namespace, kernel: &Arc<Kernel>, questions: &[Question]) -> Result<()> {
+        let new = questions.iter().filter_map(|question| match &question.vantage {
+            Vantage::NewPort(device) => Some(device.clone()),
+            Vantage::Bridge | Vantage::Port(_) => None,
+        });
+        let layout =
+            Arc::new(Layout { namespace: namespace.name().into(), devices: new.collect(), ..Layout::default() });
+        if !layout.devices.is_empty() {
+            namespace.run(sysctl::prepare_namespace).await?;
+            self.apply(kernel, &plug_only(&layout, &self.observe(kernel, &layout).await?)?).await?;
+        }
+        Ok(())
+    }
+}
+
+/// A port that is asking for an address which it has is on its way to another VLAN, where it cannot be the one to answer.
+fn held_on_other_ports(layout: &Layout, observed: &Observed) -> Vec<(IpAddr, Mac)> {
+    let is_asking = |held: &HeldAddress| {
+        layout.device(&held.device).is_some_and(|device| device.addresses.iter().any(|it| it.ip() == held.cidr.ip()))
+    };
+    let others = observed.addresses.iter().filter(|held| !is_asking(held));
+    others.filter_map(|held| Some((held.cidr.ip(), observed.inner(&held.device)?.mac?))).collect()
+}
+
+fn link<'a>(question: &Question, observed: &'a Observed) -> Option<&'a Link> {
+    match &question.vantage {
+        Vantage::Bridge => observed.outer(&question.bridge),
+        Vantage::Port(name) => observed.inner(name),
+        Vantage::NewPort(device) => observed.inner(&device.inner),
+    }
+}
+
+fn is_ready(question: &Question, observed: &Observed) -> bool {
+    let is_bridge = matches!(question.vantage, Vantage::Bridge);
+    link(question, observed).is_some_and(|link| link.is_running || (is_bridge && !link.has_carrier))
+}
+
+/// `None` for a bridge that leads nowhere.
+fn probe(question: Question, namespace: Option<&Namespace>, observed: &Observed) -> Option<Probe> {
+    let link = link(&question, observed).filter(|link| link.has_carrier)?;
+    let of_host = observed.outer(&question.bridge).and_then(|bridge| bridge.mac);
+    let (namespace, mac) = match question.vantage {
+        Vantage::Bridge => (None, of_host?),
+        // Not the port's own MAC. A copy of the file on another host has that too, and would lose its traffic.
+        Vantage::Port(_) | Vantage::NewPort(_) => {
+            let digest = sha256(format!("{of_host:?} {}", link.name).as_bytes());
+            (namespace.cloned(), Mac([0xfa, digest[0], digest[1], digest[2], digest[3], digest[4]]))
+        }
+    };
+    Some(Probe { namespace, device: link.index, mac, bridge: question.bridge, addresses: question.addresses })
+}
