@@ -103,3 +103,62 @@ fn each_fault_of_the_switch_the_broker_and_the_server_is_named() {
         expect("", "neutron", url, "FAIL", "server", "nothing for the host here, which holds 1 load balancer");
     });
 }
+
+#[test]
+fn a_firewall_that_drops_bridged_traffic_is_named_and_its_remedy_works() {
+    isolated(|host| {
+        let agent = Agent::start("");
+        agent.apply("web", &balancer(serde_json::json!({"listeners": []})));
+        let arguments = format!("standalone {}", agent.files.display());
+        let firewall = |verdict, detail| expect("", &arguments, "", verdict, "firewall", detail);
+        // With no listener, a connection that gets through is refused.
+        let gets_through = |vip: &str, patience| {
+            let address = format!("{vip}:80").parse().unwrap();
+            let attempt = host.client.run(|| std::net::TcpStream::connect_timeout(&address, patience));
+            attempt.unwrap_err().kind() == std::io::ErrorKind::ConnectionRefused
+        };
+        let as_docker = |program| {
+            format!(
+                "{program} -P FORWARD DROP; {program} -N DOCKER-USER; {program} -A DOCKER-USER -j RETURN
+                 {program} -A FORWARD -j DOCKER-USER; {program} -A FORWARD -i docker0 ! -o docker0 -j ACCEPT
+                 {program} -A FORWARD -o docker0 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"
+            )
+        };
+        let chain = |family, body| {
+            format!("nft 'table {family} t {{ chain c {{ type filter hook forward priority 0; {body}; }}; }}'")
+        };
+        sh("cd /proc/sys/net/bridge; echo 1 | tee bridge-nf-call-iptables bridge-nf-call-ip6tables");
+
+        for (setup, vip, culprit) in [
+            (
+                as_docker("iptables-legacy"),
+                VIP,
+                "FORWARD chain of iptables-legacy drops the IPv4 traffic that crosses br-lb",
+            ),
+            (as_docker("iptables-nft"), VIP, "FORWARD chain of iptables-nft"),
+            (as_docker("ip6tables-nft"), VIP6, "FORWARD chain of ip6tables-nft drops the IPv6"),
+            (
+                chain("inet", "ct state established,related accept; iifname { eth8, eth9 } accept; drop"),
+                VIP,
+                "inet t c",
+            ),
+            (chain("bridge", "policy drop"), VIP, "chain bridge t c"),
+        ] {
+            sh(&setup);
+            assert!(!gets_through(vip, std::time::Duration::from_millis(100)), "{setup}");
+            firewall("FAIL", culprit);
+            let report = try_sh(&format!("{BINARY} doctor {arguments}")).stdout;
+            sh(report.split_once("remedy: run `").unwrap().1.split('`').next().unwrap());
+            assert!(gets_through(vip, PATIENCE), "{report}");
+            firewall("ok", "let through");
+        }
+
+        sh("iptables-nft -R FORWARD 1 -p tcp --dport 80 -j ACCEPT");
+        firewall("WARN", "but for what its rules single out");
+        expect("", "standalone", "", "WARN", "firewall", "crosses br-lb");
+        sh("echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables");
+        firewall("ok", "let through");
+        sh("ip link set br-lb type bridge nf_call_iptables 1");
+        firewall("WARN", "iptables-nft");
+    });
+}

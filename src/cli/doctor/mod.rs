@@ -1,6 +1,7 @@
 //! `doctor`: checks a host before or after installation, and changes nothing.
 
 mod control_plane;
+mod firewall;
 mod haproxy;
 mod machine;
 mod network;
@@ -124,5 +125,7 @@ async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directo
         control_plane::check(report, &settings, mode, held).await;
     } else if let Some(directory) = directory {
         network::check_files(report, &OfflineHost::with_settings(settings), directory).await;
+    } else {
+        firewall::check(report, &firewall::every_bridge());
     }
 }

@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 
-use super::{Diagnosis, OfflineHost, Report, counted};
-use crate::model::Plug;
+use super::{Diagnosis, OfflineHost, Report, counted, firewall};
+use crate::model::{Model, Plug};
 use crate::net::Switch;
 use crate::settings::{InterfaceDriver, Network};
 use crate::source::files;
@@ -100,6 +100,14 @@ pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Pa
         let diagnosis = if is_switch { switch(&host.settings.network, bridge).await } else { linux_bridge(bridge) };
         report.add("network", diagnosis);
     }
+    let mut uses = BTreeSet::new();
+    for port in checked.iter().flatten().flat_map(Model::ports_with_vips) {
+        if let Plug::LinuxBridge { bridge: Some(bridge) } = &port.plug {
+            let used = |is_ipv6| firewall::Use { bridge: bridge.to_string(), is_ipv6, is_certain: true };
+            uses.extend(port.addresses.iter().map(|own| used(own.cidr.is_ipv6())));
+        }
+    }
+    firewall::check(report, &uses);
 }
 
 fn linux_bridge(name: &str) -> Diagnosis {
