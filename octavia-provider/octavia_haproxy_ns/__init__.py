@@ -1,8 +1,8 @@
 """An Octavia provider whose load balancers run in network namespaces under lbaas-agent.
 
 `driver` runs in octavia-api and only judges requests. `agent` runs in octavia-driver-agent and does the work: whatever
-Octavia's database shows as PENDING, and whatever a host reports, becomes a step of `reconciler`. The provider stores
-nothing: the database says what is wanted, and the VIP port's binding in Neutron says where it runs.
+Octavia's database shows as PENDING, and whatever a host reports, becomes a step of `reconciler`. The provider has no
+store: the database says what is wanted, and the VIP port's binding in Neutron says where it runs and whose it is.
 """
 
 from typing import Any

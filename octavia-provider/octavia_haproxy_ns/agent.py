@@ -56,7 +56,7 @@ class Agent:
         self._octavia = driver_lib.DriverLibrary(
             paths.status_socket_path, paths.stats_socket_path, paths.get_socket_path
         )
-        self._network = Network(neutron.connect())
+        self._network = Network(neutron.connect(), database.deployment)
         self.name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         self.hosts = Hosts(Fleet(self.name, time.monotonic()), self._cast)
         self.reconciler = Reconciler(database.read, self._write, self._network, self.hosts)
@@ -185,12 +185,22 @@ class Agent:
         placements = {id: ports[port].host if port in ports else "" for id, port in database.vip_ports().items()}
         self.hosts.learn(placements)
         self._vacating = (set(), set())
+        for id, host in placements.items():
+            if not host:
+                self.queue.add_background(id)
+        # Another Octavia may share this Neutron, so being unknown to the database is not enough.
+        deployment = database.deployment()
+        ours = database.deleted() | {port.claimed_for for port in ports.values() if port.deployment == deployment}
+        orphans = (in_neutron & ours) - placements.keys()
         # The API makes a VIP port before it commits, so only what two audits in a row find is a leak.
-        orphans = in_neutron - placements.keys()
-        for id in (orphans & self._suspects) | {id for id, host in placements.items() if not host}:
-            self.queue.add_background(id)
-        self._suspects = orphans
+        leaks, self._suspects = orphans & self._suspects, orphans
         self._audit_at = time.monotonic() + AUDIT_INTERVAL
+        for id in leaks:
+            LOG.info("Load balancer %s does not exist; removing what it has in Neutron", id)
+            try:
+                self._network.release(id)
+            except neutron.Error as error:
+                LOG.warning("Load balancer %s: %s", id, error)
 
 
 class Endpoint:

@@ -4,6 +4,7 @@ The driver interface can neither list load balancers nor tell their statuses, so
 message was lost would stay PENDING for ever.
 """
 
+import hashlib
 import json
 from collections import defaultdict
 from typing import Any
@@ -63,12 +64,37 @@ QUERIES = {
         models.AvailabilityZone, models.AvailabilityZoneProfile, "availability_zone_data", "name", "availability_zone"
     ),
 }
+# No migration rebuilds this table.
+SET_UP_AT = sa.text(
+    "SELECT UNIX_TIMESTAMP(create_time) FROM information_schema.tables"
+    " WHERE table_schema = DATABASE() AND table_name = 'alembic_version'"
+)
 
 
 def _node(kind: str, row: Any) -> Node:
     names = (word.partition("=") for word in FIELDS[kind].split())
     fields = {name: row[column or name] for name, _, column in names}
     return Node(kind, row["id"], row["provisioning_status"], row["operating_status"], fields)
+
+
+def deployment() -> str:
+    """Tells this Octavia from others on the same Neutron, by where its database is and when that was set up.
+
+    The address alone would not do: two sites can use one name for different servers.
+    """
+    engine = api.get_engine()
+    identity = [engine.url.host, engine.url.port, engine.url.database]
+    if engine.dialect.name in ("mysql", "mariadb"):
+        with engine.connect() as connection:
+            identity.append(connection.scalar(SET_UP_AT))
+    return hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:32]
+
+
+def deleted() -> set[str]:
+    """Those that Octavia's housekeeping has not yet purged."""
+    query = sa.select(BALANCER.c.id).where(BALANCER.c.provider == PROVIDER, BALANCER.c.provisioning_status == DELETED)
+    with api.get_engine().connect() as connection:
+        return set(connection.scalars(query))
 
 
 def pending() -> set[str]:

@@ -29,6 +29,10 @@ def _as_api_errors() -> Iterator[None]:
         raise kind(user_fault_string=str(error), operator_fault_string=str(error)) from error
 
 
+def _network() -> Network:
+    return Network(neutron.connect(), database.deployment)
+
+
 def _fields(*versions: Any) -> Json:
     """An object's fields, or those that it will have after an update."""
     return {name: value for version in versions for name, value in version.to_dict(recurse=True).items()}
@@ -87,7 +91,7 @@ class Driver(provider_base.ProviderDriver):
     ) -> tuple[Json, list[Json]]:
         primary = {"subnet_id": vip_dictionary["vip_subnet_id"], "ip_address": vip_dictionary.get("vip_address")}
         wanted = [primary, *additional_vip_dicts]
-        network = Network(neutron.connect())
+        network = _network()
         if vip_dictionary.get("vip_port_id"):
             port = network.port(vip_dictionary["vip_port_id"])
         else:
@@ -110,13 +114,13 @@ class Driver(provider_base.ProviderDriver):
             limits.load_balancer(fields)
         except limits.Unsupported:
             # Octavia rolls back and forgets the port. The audit would find it, but the user may want its address now.
-            Network(neutron.connect()).release(loadbalancer.loadbalancer_id)
+            _network().release(loadbalancer.loadbalancer_id)
             raise
 
     @_as_api_errors()
     def loadbalancer_failover(self, loadbalancer_id: str) -> None:
         if tree := database.read(loadbalancer_id):
-            Network(neutron.connect()).ask_to_move(loadbalancer_id, tree.fields["vip_port_id"])
+            _network().ask_to_move(loadbalancer_id, tree.fields["vip_port_id"])
 
     @_as_api_errors()
     def listener_create(self, listener: Any) -> None:

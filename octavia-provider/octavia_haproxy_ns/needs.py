@@ -38,6 +38,10 @@ class Port:
     is_wired: bool
     # Found bound but not connected, as a controller that died while moving it would have left it.
     may_be_half_moved: bool = False
+    # Each binding has its own, so a move must take it along.
+    profile: Json = field(default_factory=dict)
+    has_security: bool = True
+    is_on_hybrid_host: bool = False
 
 
 @dataclass
@@ -58,6 +62,10 @@ class Wiring:
     @property
     def host(self) -> str | None:
         return self.ports[0].host
+
+    @property
+    def must_be_filtered(self) -> bool:
+        return any(port.has_security for port in self.ports)
 
 
 def needs_of(tree: Node) -> Needs:

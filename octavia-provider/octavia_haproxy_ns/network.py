@@ -1,6 +1,7 @@
 """A load balancer's ports and security group. Every method can be repeated after dying half way."""
 
 import ipaddress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import Json, neutron
@@ -18,10 +19,17 @@ GROUP = "haproxy-ns-"
 # and which the tenant cannot write.
 LEAVE = "Asked to move away from "
 HOST = "binding:host_id"
+# Tenants can neither read nor write it, and it changes in the same request as the rest of the port.
+PROFILE = "binding:profile"
+# Our key in a VIP port's profile. It has the `load_balancer`, the `deployment` and, if the port is lent, what it was
+# `before`. Ports of the first release have none.
+NOTE = "haproxy_ns"
+BORROWED = ("admin_state_up", "device_owner", "qos_policy_id", "security_groups", HOST)
+HYBRID = "uses the iptables_hybrid firewall, which cannot filter a load balancer's ports"
 
 
 class BindingFailed(Exception):
-    """The host has no working L2 agent, or does not reach the network."""
+    """The host has no working L2 agent, does not reach the network, or would not filter the port."""
 
 
 class VipPort(NamedTuple):
@@ -29,11 +37,13 @@ class VipPort(NamedTuple):
     claimed_for: str
     # Empty if it is not bound.
     host: str
+    # The one that made or borrowed it for `claimed_for`, if that is known.
+    deployment: str | None
 
 
 class Network:
-    def __init__(self, client: neutron.Client) -> None:
-        self._client = client
+    def __init__(self, client: neutron.Client, deployment: Callable[[], str]) -> None:
+        self._client, self._deployment = client, deployment
 
     def port(self, id: str) -> Json:
         return self._client.show("port", id)
@@ -47,6 +57,7 @@ class Network:
             "device_owner": VIP_OWNER,
             "device_id": DEVICE + id,
             "security_groups": [],
+            PROFILE: {NOTE: {"load_balancer": id, "deployment": self._deployment()}},
         }
         return self._client.create("port", fields)
 
@@ -68,6 +79,8 @@ class Network:
         if vip.get("port_security_enabled", True):
             wanted["security_groups"] = sorted(needs.own_groups or [group["id"]])
         vip["security_groups"].sort()
+        if not vip["device_id"]:
+            wanted[PROFILE] = self._note_loan(vip, needs.id)
         if changes := {key: value for key, value in wanted.items() if vip.get(key) != value}:
             vip = self._client.update("port", vip["id"], changes)
 
@@ -82,6 +95,14 @@ class Network:
         self._prepare_member_ports(wiring)
         return wiring
 
+    def _note_loan(self, port: Json, id: str) -> Json:
+        """Gives the port's new profile."""
+        note = _note(port)
+        # If we have it already, and the tenant only cleared its device, it is no longer as its user had it.
+        if port["device_owner"] not in (VIP_OWNER, LENT_OWNER) and note.get("load_balancer") != id:
+            note["before"] = {key: port[key] for key in BORROWED if key in port}
+        return _profile(port) | {NOTE: note | {"load_balancer": id, "deployment": self._deployment()}}
+
     def _prepare_member_ports(self, wiring: Wiring) -> None:
         needs = wiring.needs
         present: dict[str, Json] = {}
@@ -94,7 +115,7 @@ class Network:
                 wiring.spare_ports.add(port["id"])
         for subnet in sorted(needs.member_subnets):
             try:
-                port = present.get(subnet) or self._create_member_port(ours, subnet, wiring.group_id)
+                port = present.get(subnet) or self._create_member_port(ours, subnet, wiring)
             except neutron.Error as error:
                 if not error.is_final:
                     raise
@@ -108,13 +129,16 @@ class Network:
             self._client.delete("port", id)
             wiring.spare_ports.remove(id)
 
-    def _create_member_port(self, ours: Json, subnet_id: str, group_id: str) -> Json:
+    def _create_member_port(self, ours: Json, subnet_id: str, wiring: Wiring) -> Json:
         network = self._client.show("network", self._client.show("subnet", subnet_id)["network_id"])
+        has_security = network.get("port_security_enabled", True)
+        if has_security and wiring.ports[0].is_on_hybrid_host:
+            raise neutron.Error(403, "", f"{wiring.host} {HYBRID}")
         fields = {
             "name": f"octavia-{ours['device_id']}-members",
             "network_id": network["id"],
             "fixed_ips": [{"subnet_id": subnet_id}],
-            "security_groups": [group_id] if network.get("port_security_enabled", True) else [],
+            "security_groups": [wiring.group_id] if has_security else [],
         }
         return self._client.create("port", ours | fields)
 
@@ -134,10 +158,19 @@ class Network:
             "addresses": [describe(*address) for address in addresses],
         }
         host = port[HOST] if _is_bound(port) else None
-        if host and port["status"] == "ACTIVE":
+        is_wired = host is not None and port["status"] == "ACTIVE"
+        if host and is_wired:
             self._drop_other_bindings(port["id"], host, self._bindings(port["id"]))
-            return Port(port["id"], details, host, is_wired=True)
-        return Port(port["id"], details, host, is_wired=False, may_be_half_moved=host is not None)
+        return Port(
+            port["id"],
+            details,
+            host,
+            is_wired,
+            may_be_half_moved=host is not None and not is_wired,
+            profile=_profile(port),
+            has_security=port.get("port_security_enabled", True),
+            is_on_hybrid_host=host is not None and _is_hybrid(port["binding:vif_details"]),
+        )
 
     def open(self, wiring: Wiring, openings: frozenset[Opening]) -> None:
         """Makes these the group's only ingress rules."""
@@ -167,36 +200,56 @@ class Network:
             self._client.request("POST", "security-group-rules", {"security_group_rules": rules})
         wiring.openings = openings
 
-    def bind(self, port: Port, host: str) -> None:
+    def bind(self, port: Port, host: str, must_filter: bool = False) -> None:
+        """Only a binding tells which firewall a host has, so one that `must_filter` rules out is made and undone."""
         if port.host == host and not port.may_be_half_moved:
             return
         if port.host is not None:
-            self._move(port, host)
-        elif not _is_bound(self._client.update("port", port.id, {HOST: host})):
-            raise BindingFailed(f"Neutron cannot bind port {port.id} to {host}")
+            port.is_on_hybrid_host = self._move(port, host, must_filter)
+        else:
+            bound = self._client.update("port", port.id, {HOST: host})
+            if not _is_bound(bound):
+                raise BindingFailed(f"Neutron cannot bind port {port.id} to {host}")
+            port.is_on_hybrid_host = _is_hybrid(bound["binding:vif_details"])
+            if must_filter and port.is_on_hybrid_host:
+                self.unbind(port)
+                raise BindingFailed(f"{host} {HYBRID}")
         port.host, port.is_wired, port.may_be_half_moved = host, False, False
 
-    def _move(self, port: Port, host: str) -> None:
-        """Unlike a change of binding:host_id, this makes the old host's L2 agent take the port off its bridge."""
-        path = f"ports/{port.id}/bindings"
+    def unbind(self, port: Port) -> None:
+        self._client.update("port", port.id, {HOST: ""})
+        port.host, port.is_wired, port.may_be_half_moved, port.is_on_hybrid_host = None, False, False, False
+
+    def _move(self, port: Port, host: str, must_filter: bool) -> bool:
+        """Unlike a change of binding:host_id, this makes the old host's L2 agent take the port off its bridge.
+
+        Says whether the new host has the hybrid firewall.
+        """
+        path, old = f"ports/{port.id}/bindings", str(port.host)
         # Neutron's time is most of a failover's, so it is not asked what is known.
-        bindings = self._bindings(port.id) if port.may_be_half_moved else {str(port.host): "ACTIVE"}
+        bindings: dict[str, Json] = self._bindings(port.id) if port.may_be_half_moved else {old: {}}
         if host not in bindings:
             try:
-                self._client.request("POST", path, {"binding": {"host": host}})
+                new = {"host": host, "profile": port.profile}
+                bindings[host] = self._client.request("POST", path, {"binding": new})["binding"]
             except neutron.Error as error:
                 if error.kind != "PortBindingError":
                     raise
                 raise BindingFailed(f"Neutron cannot bind port {port.id} to {host}") from error
-        if bindings.get(host) != "ACTIVE":
+        is_hybrid = _is_hybrid(bindings[host]["vif_details"])
+        if bindings[host]["status"] != "ACTIVE":
+            if must_filter and is_hybrid:
+                self._drop_other_bindings(port.id, old, bindings)
+                raise BindingFailed(f"{host} {HYBRID}")
             self._client.request("PUT", f"{path}/{host}/activate")
         self._drop_other_bindings(port.id, host, bindings, always_touch=True)
+        return is_hybrid
 
-    def _bindings(self, port_id: str) -> dict[str, str]:
+    def _bindings(self, port_id: str) -> dict[str, Json]:
         found = self._client.request("GET", f"ports/{port_id}/bindings")["bindings"]
-        return {binding["host"]: binding["status"] for binding in found}
+        return {binding["host"]: binding for binding in found}
 
-    def _drop_other_bindings(self, id: str, host: str, bindings: dict[str, str], always_touch: bool = False) -> None:
+    def _drop_other_bindings(self, id: str, host: str, bindings: dict[str, Json], always_touch: bool = False) -> None:
         others = bindings.keys() - {host}
         for other in others:
             self._client.request("DELETE", f"ports/{id}/bindings/{other}")
@@ -229,24 +282,50 @@ class Network:
         if vip_port_id and all(port["id"] != vip_port_id for port in ports):
             # The tenant has changed its device_id, and it may still hold our group.
             ports += self._client.find("port", id=vip_port_id)
-        for port in ports:
-            if port["device_owner"] in (VIP_OWNER, MEMBER_OWNER):
+        # The VIP port goes last, because its note may be all that says whose the others are.
+        for port in sorted(ports, key=lambda port: port["device_owner"] != MEMBER_OWNER):
+            # Two load balancers can be given one port, and only the first gets it.
+            claimed = port["device_id"].removeprefix(DEVICE) if port["device_id"].startswith(DEVICE) else id
+            is_ours = _note(port).get("load_balancer", claimed) == id
+            if is_ours and port["device_owner"] in (VIP_OWNER, MEMBER_OWNER):
                 self._client.delete("port", port["id"])
                 continue
             changes: Json = {}
             if groups & set(port["security_groups"]):
                 changes["security_groups"] = sorted(set(port["security_groups"]) - groups)
-            if port["device_owner"] == LENT_OWNER:
+            if is_ours and port["device_owner"] == LENT_OWNER:
+                self._drop_other_bindings(port["id"], port[HOST], self._bindings(port["id"]))
                 changes |= {"device_owner": "", "device_id": "", HOST: ""}
+            is_reused = port["device_owner"] != LENT_OWNER and port["device_id"] not in ("", DEVICE + id)
+            if is_ours and _note(port) and not is_reused:
+                changes |= self._as_before(port, groups)
             if changes:
                 self._client.update("port", port["id"], changes)
         for group in groups:
             self._client.delete("security_group", group)
 
+    def _as_before(self, port: Json, our_groups: set[str]) -> Json:
+        """The changes that end a loan. Nothing kept the user from deleting a group or a policy in the meantime."""
+        before: Json = dict(_note(port).get("before", {}))
+        if not port.get("port_security_enabled", True):
+            before.pop("security_groups", None)
+        if before.get("security_groups"):
+            found = self._client.find("security_group", id=before["security_groups"], fields=["id"])
+            before["security_groups"] = sorted({group["id"] for group in found} - our_groups)
+        policy = before.get("qos_policy_id")
+        if policy and not self._client.request("GET", "qos/policies", id=policy)["policies"]:
+            before["qos_policy_id"] = None
+        profile = {key: value for key, value in _profile(port).items() if key != NOTE}
+        return before | {"device_id": "", PROFILE: profile}
+
     def vip_ports(self, **filters: Any) -> dict[str, VipPort]:
-        fields = ["id", "device_id", HOST]
+        def describe(port: Json) -> VipPort:
+            id, note = port["device_id"].removeprefix(DEVICE), _note(port)
+            return VipPort(id, port[HOST] or "", note.get("deployment") if note.get("load_balancer") == id else None)
+
+        fields = ["id", "device_id", HOST, PROFILE]
         ports = self._client.find("port", device_owner=[VIP_OWNER, LENT_OWNER], fields=fields, **filters)
-        return {port["id"]: VipPort(port["device_id"].removeprefix(DEVICE), port[HOST] or "") for port in ports}
+        return {port["id"]: describe(port) for port in ports}
 
     def vip_ports_on(self, host: str) -> set[str]:
         return set(self.vip_ports(**{HOST: host}))
@@ -259,6 +338,19 @@ class Network:
     def _groups(self, id: str) -> list[Json]:
         groups = self._client.find("security_group", name=GROUP + id, project_id=self._client.project_id)
         return sorted(groups, key=lambda group: (group["created_at"], group["id"]))
+
+
+def _profile(port: Json) -> Json:
+    return port.get(PROFILE) or {}
+
+
+def _note(port: Json) -> Json:
+    return dict(_profile(port).get(NOTE, {}))
+
+
+def _is_hybrid(vif_details: Json | None) -> bool:
+    """That firewall works on a Linux bridge in front of the switch, which hosts do not build."""
+    return bool(vif_details and vif_details.get("ovs_hybrid_plug"))
 
 
 def _is_bound(port: Json) -> bool:

@@ -13,9 +13,9 @@ from . import Json, neutron, sealing, snapshot, statuses
 from .certificates import Secrets, needed_by
 from .hosts import Hosts
 from .needs import Wiring, needs_of, openings_of
-from .network import BindingFailed, Network
+from .network import HYBRID, BindingFailed, Network
 from .statuses import Report, Update
-from .tree import PENDING_DELETE, Node, changed
+from .tree import ERROR, PENDING_DELETE, Node, changed
 
 LOG = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Reconciler:
             self._hosts.place(id, None)
             if self._evict(id, progress, version, keep=None):
                 return RESEND
-            self._network.release(id)
+            # What it has in Neutron is left to the audit, because the id may be another deployment's.
             self._forget(id)
             return None
         self._notice_changes(tree, progress, now)
@@ -180,6 +180,8 @@ class Reconciler:
         needs = needs_of(tree)
         if progress.wiring is None or progress.wiring.needs != needs:
             progress.wiring = self._network.prepare(needs)
+            if self._leave_hybrid_host(tree, progress.wiring):
+                progress.wiring = self._network.prepare(needs)
         wiring = progress.wiring
         self._network.open(wiring, openings_of(tree))
         host = self._place(tree, wiring, progress)
@@ -203,6 +205,18 @@ class Reconciler:
                 LOG.warning("Load balancer %s: %s refused %s: %s", tree.id, host, node.id, report.refusals[node.id])
         self._write(update)
 
+    def _leave_hybrid_host(self, tree: Node, wiring: Wiring) -> bool:
+        """Unbinds a load balancer that has yet to serve there, as after a crash while the host was being tried."""
+        vip = wiring.ports[0]
+        if not vip.is_on_hybrid_host:
+            return False
+        if tree.provisioning in ("PENDING_CREATE", ERROR) and not vip.is_wired:
+            if wiring.must_be_filtered or wiring.unreachable:
+                self._network.unbind(vip)
+        elif wiring.must_be_filtered:
+            LOG.warning("Load balancer %s is not filtered: %s %s. Fail it over", tree.id, vip.host, HYBRID)
+        return vip.host is None
+
     def _place(self, tree: Node, wiring: Wiring, progress: Progress) -> str:
         """Binds the VIP port to another host if it has none, or should leave the one it has and can."""
         old, believed = wiring.host, self._hosts.host_of(tree.id)
@@ -221,7 +235,7 @@ class Reconciler:
         avoid = outdated | ({old} if old else set())
         while host := self._hosts.choose(tree.id, zone, avoid):
             try:
-                self._network.bind(wiring.ports[0], host)
+                self._network.bind(wiring.ports[0], host, wiring.must_be_filtered)
             except BindingFailed as error:
                 LOG.warning("Load balancer %s: %s", tree.id, error)
                 self._hosts.place(tree.id, old)

@@ -22,7 +22,7 @@ class World:
         self.now, self.tree, self.bound_to = 0.0, balancer(listener("http", status="PENDING_CREATE")), "a"
         self.tree.provisioning = "PENDING_UPDATE"
         self.orders, self.writes, self.unbindable, self.fault = [], [], set(), None
-        self.spare_ports = set()
+        self.spare_ports, self.hybrid, self.is_wired = set(), set(), True
         self.formats, self.draining = {"a": 2, "b": 2}, set()
         self.hosts = Hosts(Fleet("controller", 0), lambda *order: self.orders.append(order))
         self.reconciler = reconciler.Reconciler(lambda id: self.tree, self.writes.append, self, self.hosts)
@@ -32,10 +32,12 @@ class World:
             raise self.fault
         wiring = trees.wiring(self.tree, self.bound_to)
         wiring.spare_ports = set(self.spare_ports)
+        wiring.ports[0].is_on_hybrid_host = self.bound_to in self.hybrid
+        wiring.ports[0].is_wired &= self.is_wired
         return wiring
 
     def delete_spare_ports(self, wiring, in_use):
-        Network(self).delete_spare_ports(wiring, in_use)
+        Network(self, str).delete_spare_ports(wiring, in_use)
 
     def delete(self, kind, id):
         self.spare_ports.remove(id)
@@ -43,10 +45,13 @@ class World:
     def open(self, wiring, openings):
         pass
 
-    def bind(self, port, host):
-        if host in self.unbindable:
+    def bind(self, port, host, must_filter=False):
+        if host in self.unbindable or (must_filter and host in self.hybrid):
             raise BindingFailed(host)
         port.host = self.bound_to = host
+
+    def unbind(self, port):
+        port.host = self.bound_to = None
 
     def step(self, after=0):
         self.now += after
@@ -126,6 +131,27 @@ def test_a_host_that_neutron_cannot_bind_to_is_passed_over(world):
     world.bound_to, world.unbindable = None, {"a"}
     world.step()
     assert [order[:2] for order in world.orders] == [("b", "apply")]
+
+
+@pytest.mark.parametrize(
+    ("status", "is_wired", "host"),
+    [("PENDING_CREATE", False, "b"), ("ERROR", False, "b"), ("PENDING_CREATE", True, "a"), ("ACTIVE", False, "a")],
+)
+def test_a_port_found_on_a_hybrid_host_stays_only_if_it_has_served_there(world, caplog, status, is_wired, host):
+    world.hybrid, world.tree.provisioning, world.is_wired = {"a"}, status, is_wired
+    world.step()
+    assert [order[0] for order in world.orders if order[1] == "apply"] == [host]
+    assert ("is not filtered: a uses the iptables_hybrid" in caplog.text) == (host == "a")
+
+
+def test_a_report_on_an_unknown_load_balancer_removes_the_copy_and_nothing_in_neutron(world):
+    world.tree, released = None, []
+    world.release = released.append
+    world.reconciler.hear_report(Report("a", "lb", 1, "", ""))
+    world.step()
+    assert [order[:2] for order in world.orders] == [("a", "remove")]
+    world.reconciler.hear_report(Report("a", "lb", 1, "", "", is_removed=True))
+    assert world.step() is None and released == []
 
 
 @pytest.fixture

@@ -222,6 +222,11 @@ class Cloud:
     def ports(self, lb: Json) -> list[Json]:
         return list(self.admin.get(f"ports?device_id=lb-{lb['id']}"))
 
+    def lasting_fields(self, port_id: str) -> Json:
+        """A port, without what Neutron itself changes."""
+        port = self.admin.get(f"ports/{port_id}")
+        return {key: value for key, value in port.items() if key not in ("status", "revision_number", "updated_at")}
+
     def host_of(self, lb: Json) -> str:
         return str(self.admin.get(f"ports/{lb['vip_port_id']}")["binding:host_id"])
 

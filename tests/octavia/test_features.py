@@ -204,6 +204,25 @@ def test_zone_flavor_qos_own_groups_and_a_users_port_with_two_vips(cloud):
     assert_nothing_is_left(cloud, lb, ports)
     returned = cloud.admin.get(f"ports/{port['id']}")
     assert (returned["device_owner"], returned["binding:host_id"]) == ("", "")
+    assert returned["security_groups"] == port["security_groups"] != []
+
+
+def test_a_users_port_comes_back_as_it_was_after_a_move_but_for_what_was_deleted(cloud):
+    kept, dropped = (cloud.demo.create("security-groups", "security_group", name=name)["id"] for name in "kd")
+    silver = cloud.admin.create("qos/policies", "policy", name="silver", shared=True)
+    fields = {"security_groups": [kept, dropped], "qos_policy_id": silver["id"], "admin_state_up": False}
+    id = cloud.demo.create("ports", "port", network_id=cloud.front["network_id"], device_owner="mine", **fields)["id"]
+    before = cloud.lasting_fields(id)
+
+    lb = cloud.create(vip_port_id=id)
+    cloud.settle(lb)
+    cloud.change(lb, "PUT", f"loadbalancers/{lb['id']}", {"loadbalancer": {"vip_qos_policy_id": None}})
+    cloud.move_to(cloud.b if cloud.host_of(lb) == "a" else cloud.a, lb)
+    lent = cloud.demo.get(f"ports/{id}")
+    assert (lent["admin_state_up"], lent["qos_policy_id"], "binding:profile" in lent) == (True, None, False)
+    cloud.demo.call("DELETE", f"security-groups/{dropped}")
+    cloud.delete(lb)
+    assert cloud.lasting_fields(id) == before | {"security_groups": [kept]}
 
 
 def test_vip_network_and_address_with_refusals_in_the_call_and_an_error_that_locks_nothing(cloud):

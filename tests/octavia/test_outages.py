@@ -6,7 +6,7 @@ import time
 import uuid
 
 import pytest
-from cloud import PATIENCE, User, kill, log_of, pid_of, service, wait_for
+from cloud import PATIENCE, RUN, Refused, User, kill, log_of, pid_of, service, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -150,23 +150,85 @@ def test_a_drained_host_is_emptied_and_given_nothing_until_it_is_put_back(cloud,
 
 
 def test_what_a_dead_api_or_controller_left_in_neutron_is_swept_and_nothing_else(cloud, lb, monkeypatch):
-    def port(user, subnet, owner, id):
-        return user.create("ports", "port", network_id=subnet["network_id"], device_owner=owner, device_id=f"lb-{id}")
+    def leave(id, profile):
+        """What a load balancer has in Neutron."""
+        device = {"device_id": f"lb-{id}", "device_owner": "compute:haproxy_ns"}
+        vip = device | {"binding:profile": profile, "project_id": cloud.demo.project_id}
+        provider.create("ports", "port", network_id=cloud.front["network_id"], **vip)
+        member = device | {"device_owner": "compute:haproxy_ns_member"}
+        provider.create("ports", "port", network_id=cloud.back["network_id"], **member)
+        provider.create("security-groups", "security_group", name=f"haproxy-ns-{id}")
 
     def everything():
-        return {each["id"] for kind in ("ports", "security-groups") for each in cloud.admin.get(kind)}
+        objects = cloud.admin.get("ports") + cloud.admin.get("security-groups")
+        return {each["id"] for each in objects if each["name"] != "default"}
 
+    provider, deleted = User("service"), cloud.create()
+    cloud.settle(deleted)
+    cloud.delete(deleted)
     for name in ("standby", "driver-agent"):
         service("stop", name)
-    provider, uncommitted, half_deleted = User("service"), uuid.uuid4(), uuid.uuid4()
-    before = everything()
-    port(cloud.admin, cloud.front, "compute:haproxy_ns", uncommitted)
-    port(provider, cloud.back, "compute:haproxy_ns_member", half_deleted)
-    provider.create("security-groups", "security_group", name=f"haproxy-ns-{half_deleted}")
-    lookalike = cloud.demo.create("security-groups", "security_group", name=f"haproxy-ns-{half_deleted}")
-    defaults = {group["id"] for group in cloud.admin.get("security-groups?name=default")}
+    note = cloud.admin.get(f"ports/{lb['vip_port_id']}")["binding:profile"]["haproxy_ns"]
+    foreign, unmarked, purged = (str(uuid.uuid4()) for _ in range(3))
+    leave(foreign, {"haproxy_ns": {"load_balancer": foreign, "deployment": "another"}})
+    leave(unmarked, {})
+    cloud.demo.create("security-groups", "security_group", name=f"haproxy-ns-{deleted['id']}")
+    # Our mark on a port says nothing about another load balancer that its tenant names.
+    renamed = {"device_id": f"lb-{foreign}", "device_owner": "compute:haproxy_ns"}
+    renamed["binding:profile"] = {"haproxy_ns": note}
+    provider.create("ports", "port", network_id=cloud.front["network_id"], **renamed)
+    staying = everything()
+
+    # Octavia finds this fault only after the VIP port is made, and rolls back without telling the driver.
+    with pytest.raises(Refused, match="409"):
+        cloud.create(listeners=[{"protocol": "TCP", "protocol_port": 80}] * 2)
+    assert len(everything() - staying) == 1
+    leave(deleted["id"], {})
+    leave(purged, {"haproxy_ns": note | {"load_balancer": purged}})
 
     monkeypatch.setenv("LAB_AUDIT_INTERVAL", "2")
     service("start", "driver-agent")
-    wait_for("the leaks to go", lambda: everything() == before | defaults | {lookalike["id"]})
+    wait_for("the leaks to go", lambda: everything() <= staying)
     cloud.wait_until_serving(lb)
+    assert everything() == staying
+    assert not any(id in log_of("driver-agent") for id in (foreign, unmarked))
+
+
+def test_a_host_with_the_hybrid_firewall_gets_no_port_that_needs_filtering(cloud, lb):
+    """It leaves host a with that firewall, so it comes last."""
+
+    def bindings(lb):
+        return [binding["host"] for binding in cloud.admin.get(f"ports/{lb['vip_port_id']}/bindings")]
+
+    def refusals(lb):
+        return log_of("driver-agent").count(f"{lb['id']}: a uses the iptables_hybrid firewall")
+
+    cloud.move_to(cloud.b, lb)
+    kill("l2-agent-a")
+    settings = RUN / "l2-agent-a.ini"
+    settings.write_text(settings.read_text().replace("driver = openvswitch", "driver = iptables_hybrid"))
+    service("start", "l2-agent-a")
+    wait_for("Neutron to know", lambda: cloud.admin.get("agents?host=a")[0]["configurations"]["ovs_hybrid_plug"])
+
+    # Host a has fewer, so it is tried first.
+    new = cloud.create()
+    cloud.settle(new)
+    assert bindings(new) == ["b"] and refusals(new) == 1
+    cloud.admin.call("PUT", f"lbaas/loadbalancers/{lb['id']}/failover")
+    cloud.settle(lb)
+    assert bindings(lb) == ["b"] and refusals(lb) == 1
+    cloud.wait_until_serving(lb)
+
+    port = cloud.demo.create("ports", "port", network_id=cloud.front["network_id"], port_security_enabled=False)
+    bare = cloud.create(vip_port_id=port["id"], listeners=[{"protocol": "HTTP", "protocol_port": 80}])
+    cloud.settle(bare)
+    assert bindings(bare) == ["a"]
+    cloud.demo.call("PUT", f"ports/{port['id']}", {"port": {"port_security_enabled": True}})
+    rename(cloud, bare, "as if it had been there before")
+    assert f"{bare['id']} is not filtered: a uses" in log_of("driver-agent")
+    pool = {"loadbalancer_id": bare["id"], "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN"}
+    members = f"pools/{cloud.change(bare, 'POST', 'pools', {'pool': pool})['id']}/members"
+    cloud.change(bare, "POST", members, {"member": cloud.member(8001)})
+    assert [member["provisioning_status"] for member in cloud.demo.get(f"lbaas/{members}")] == ["ERROR"]
+    assert len(cloud.ports(bare)) == 1
+    wait_for("it to answer", lambda: "503" in (cloud.curl(f"http://{bare['vip_address']}/") or ""))
