@@ -16,7 +16,7 @@ pub async fn attach(
     last_good: Option<&LoadBalancer>,
     awaited: &BTreeSet<ObjectRef>,
 ) -> Option<String> {
-    let mut outage = None;
+    let (mut outage, mut room) = (None, Limit::Certificates.most());
     let terminating = |listener: &&mut Listener| listener.protocol == ListenerProtocol::TerminatedHttps;
     for listener in draft.model.load_balancer.listeners.iter_mut().filter(terminating) {
         let Some(source) = source.listeners.iter().find(|source| source.id == listener.id) else { continue };
@@ -27,6 +27,12 @@ pub async fn attach(
         if listener.tls.is_some() && !awaited.is_empty() {
             continue;
         }
+        // Fetching is slow, so a listener that could not be served is refused first. One that serves keeps its own.
+        let Some(left) = room.checked_sub(1 + source.sni_containers.len()) else {
+            draft.refusals.extend(listener.tls.is_none().then(|| Refusal::new(object, Limit::Certificates)));
+            continue;
+        };
+        room = left;
         match termination(source, store).await {
             Ok(termination) => listener.tls = termination.map(Box::new),
             Err((reason, FetchError::Unreachable(_))) if listener.tls.is_some() => {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::udp::netfilter::TABLE;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
     V4,
     V6,

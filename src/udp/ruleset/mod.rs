@@ -66,6 +66,8 @@ pub struct Ruleset {
     /// Rules are kept as text, which takes far less memory than a tree.
     chains: BTreeMap<String, Vec<String>>,
     hooks: Vec<Hook>,
+    /// The chain of each pool, which is costly to work out and which listeners share.
+    choices: BTreeMap<(Id, Family), String>,
 }
 
 impl Ruleset {
@@ -81,10 +83,12 @@ impl Ruleset {
             if !service.is_open {
                 continue;
             }
+            let chains: BTreeMap<_, _> =
+                families.iter().map(|&it| (it, ruleset.admission(port, service, it))).collect();
             for (vip, _) in &services.vips {
                 let family = Family::of(*vip);
-                let chain = ruleset.admission(port, service, family);
-                arrivals.push(vec![is(family.field("daddr"), vip), is(payload("udp", "dport"), port), goto(&chain)]);
+                let arrives = [is(family.field("daddr"), vip), is(payload("udp", "dport"), port)];
+                arrivals.push([&arrives[..], &[goto(&chains[&family])]].concat());
             }
             passages.push(vec![is(ct("mark"), port), goto(&ruleset.passage(port, service, &families))]);
         }
@@ -164,6 +168,10 @@ impl Ruleset {
 
     /// Picks a member, or returns if there is none.
     fn choice(&mut self, pool: &Balancing, family: Family) -> String {
+        let key = (pool.pool.clone(), family);
+        if let Some(chain) = self.choices.get(&key) {
+            return chain.clone();
+        }
         let (mut rules, mut shares) = (Vec::new(), Vec::new());
         for (&member, &weight) in pool.weights.iter().filter(|(member, _)| Family::of(member.ip()) == family) {
             let dnat = json!({ "dnat": { "family": family.protocol(), "addr": member.ip(), "port": member.port() } });
@@ -183,7 +191,9 @@ impl Ruleset {
             rules.extend(hash.map(|verdict| vec![is_crowded, verdict]));
         }
         rules.extend(draw(pool.algorithm, family.field("saddr"), &shares).map(|verdict| vec![verdict]));
-        self.chain("pool", rules)
+        let chain = self.chain("pool", rules);
+        self.choices.insert(key, chain.clone());
+        chain
     }
 
     /// What identifies a sticky client, and the set of those that belong to this member.
