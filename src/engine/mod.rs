@@ -145,6 +145,11 @@ impl Engine {
         self.0.haproxy.unsupported(lb)
     }
 
+    /// Makes new switch ports carry nothing until the L2 agent has wired them. Call it before `start`.
+    pub fn seal_dead_ports(&self) {
+        self.0.net.seal_dead_ports();
+    }
+
     /// Announces the load balancer's addresses again, for when its port has only now been wired.
     pub fn announce(&self, id: &Id) {
         if let Some(model) = self.view(id).filter(|view| view.is_built).and_then(|view| view.model.clone()) {

@@ -25,8 +25,13 @@ pub(super) fn prepare_namespace() -> Result<()> {
             // Closed connections give theirs up after a second, or if the member sends no timestamps, beyond this many.
             ("tcp_tw_reuse", "1"),
             ("tcp_max_tw_buckets", "16384"),
+            // A peer that stops reading would otherwise hold 4 MiB on its own side and up to 32 MiB on the other.
+            ("tcp_notsent_lowat", "131072"),
+            ("tcp_rmem", "4096\t131072\t2097152"),
         ],
     )?;
+    // Clients that wait at a listener which closes go to its successor. Kernels before 5.14 lack this.
+    drop(set("ipv4", &[("tcp_migrate_req", "1")]));
     set(
         "ipv6/conf",
         &[

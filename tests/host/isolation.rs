@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::Command;
 
+use serde_json::json;
+
 use crate::changes::{VIP, Web, start_members};
 use crate::support::*;
 
@@ -144,5 +146,29 @@ fn a_limit_beyond_the_descriptors_is_capped_and_a_steady_state_is_silent() {
         }
         assert_eq!(lines(), before);
         assert!(!agent.log().contains("no server available"));
+    });
+}
+
+#[test]
+fn clients_that_stop_reading_hold_little_socket_memory() {
+    isolated(|host| {
+        host.servers.add_address("192.0.2.21/24");
+        let _endless = Member::custom(&host.servers, "192.0.2.21:9000", |mut stream| {
+            std::io::copy(&mut std::io::repeat(0), &mut stream).map(drop)
+        });
+        let agent = Agent::start("");
+        let pools = [pool("raw", "TCP", &["192.0.2.21:9000"], json!({}))];
+        agent.apply("web", &balancer(json!({"listeners": [listener("TCP", 90, "raw", json!({}))], "pools": pools})));
+        let clients: Vec<_> = (0..20).map(|_| host.client.connect(&vip(90)).unwrap()).collect();
+
+        // The windows of both sides close once haproxy has nowhere to put more.
+        let sockets = |machine: &Machine| machine.sh("ss --tcp --numeric --options --no-header state established");
+        wait_for_eq("the stalled connections", || sockets(&host.servers).matches("persist").count(), clients.len());
+        let queued: Vec<Vec<u64>> = (sockets(&Machine::existing("qlbaas-web")).lines())
+            .map(|line| line.split_whitespace().take(2).map(|bytes| bytes.parse().unwrap()).collect())
+            .collect();
+        // Together, these are within what the default memory limit allows for a connection.
+        let (received, unsent) = (queued.iter().map(|it| it[0]).max(), queued.iter().map(|it| it[1]).max());
+        assert!(received <= Some(2 << 20) && unsent < Some(384 << 10), "{queued:?}");
     });
 }

@@ -136,8 +136,8 @@ fn check_hardening_leaves_enough(system: &Container, host: &Host) {
 fn check_default_memory_limit(system: &Container) {
     let half_of_host: u64 = system.sh("awk '/MemTotal/ {print int($2 / 2048)}' /proc/meminfo").parse().unwrap();
     let mib = || system.property("lbaas-web.scope", "MemoryMax").parse::<u64>().map(|bytes| bytes >> 20);
-    wait_for_eq("the limit for 2,000 connections", mib, Ok(1536.min(half_of_host)));
-    for (edit, expected) in [("s/default_pool: web/&\\n    connection_limit: 100/", 576), ("/connection_limit/d", 1536)]
+    wait_for_eq("the limit for 2,000 connections", mib, Ok(5312.min(half_of_host)));
+    for (edit, expected) in [("s/default_pool: web/&\\n    connection_limit: 100/", 512), ("/connection_limit/d", 5312)]
     {
         system.sh(&format!("sed -i '{edit}' {FILES}/web.yaml; lbaas-agent resync web"));
         wait_for_eq("the limit", mib, Ok(half_of_host.min(expected)));

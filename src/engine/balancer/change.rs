@@ -7,6 +7,7 @@
 mod wiring;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -184,7 +185,10 @@ impl Balancer {
 
     fn record_model(&mut self, model: Model, refusals: Vec<Refusal>) {
         if refusals != self.record.refusals {
-            for Refusal { object, reason, .. } in refusals.iter().filter(|new| !self.record.refusals.contains(new)) {
+            let known: BTreeSet<_> = self.record.refusals.iter().map(|it| (&it.object, &it.reason)).collect();
+            for Refusal { object, reason, .. } in
+                refusals.iter().filter(|it| !known.contains(&(&it.object, &it.reason)))
+            {
                 warn!("refused {object}: {reason}");
             }
             self.edit_record().refusals = refusals;

@@ -6,10 +6,11 @@ use crate::model::LoadBalancer;
 use crate::supervise::Limits;
 
 const MIB: u64 = 1 << 20;
-/// haproxy itself, and the large socket buffers of a few fast transfers.
-const BASE: u64 = 512 * MIB;
-/// haproxy's buffers and TLS sessions, and both sockets' buffers when one side has stopped reading.
-const PER_CONNECTION: u64 = MIB / 2;
+/// haproxy itself, its tables and its certificates.
+const BASE: u64 = 256 * MIB;
+/// haproxy's buffers and TLS sessions, and both sockets' buffers when one side has stopped reading. The
+/// namespace's settings bound those.
+const PER_CONNECTION: u64 = 5 * MIB / 2;
 /// A server's line of about 100 bytes becomes about 10 kB.
 const PER_BYTE_OF_CONFIGURATION: u64 = 100;
 /// Each new value is a call to systemd.
@@ -46,6 +47,6 @@ mod tests {
     #[test]
     fn it_follows_the_connections_up_to_half_of_the_host() {
         let of = |connections| allowance(connections, 1, 16_384 * MIB) / MIB;
-        assert_eq!([100, 2_000, 10_000, 50_000].map(of), [576, 1_536, 5_568, 8_192]);
+        assert_eq!([100, 2_000, 50_000].map(of), [512, 5_312, 8_192]);
     }
 }

@@ -67,6 +67,7 @@ pub struct Network {
     pub gateway_ip: Option<IpAddr>,
     #[serde(default)]
     pub host_routes: Vec<HostRoute>,
+    /// By default, the bridge's.
     pub mtu: Option<u32>,
     /// By default, one derived from the id and the address.
     pub mac_address: Option<model::Mac>,

@@ -31,6 +31,7 @@ use self::wire::{Message, Snapshot};
 use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
 use crate::model::{Id, Plug, Printable};
 use crate::settings::Settings;
+use crate::store::disk;
 use crate::{oslo, store};
 
 const APPLIED: &str = "octavia.json";
@@ -166,10 +167,9 @@ impl Octavia {
         };
         let mut applied = Applied { version: snapshot.version, digest: snapshot.digest.clone(), failure, ..before };
         applied.inherit(&snapshot.totals, &self.engine.view(id).map(|view| view.listeners.clone()).unwrap_or_default());
-        let directory = self.engine.directory_of(id);
-        if directory.exists() {
-            store::save(&directory.join(APPLIED), &applied)?;
-        }
+        let (directory, saved) = (self.engine.directory_of(id), applied.clone());
+        let save = move || if directory.exists() { store::save(&directory.join(APPLIED), &saved) } else { Ok(()) };
+        disk::within(disk::PATIENCE, save).await??;
         Ok(applied)
     }
 }

@@ -4,17 +4,10 @@ use anyhow::{Result, bail};
 use tracing::debug;
 
 use super::in_turn;
+use crate::engine::Shared;
 use crate::engine::balancer::{Balancer, NetworkState};
-use crate::engine::{Engine, Shared};
 use crate::model::{Id, Model, Plug, Port};
 use crate::net::Holder;
-
-impl Engine {
-    /// Makes new switch ports carry nothing until the L2 agent has wired them. Call it before `start`.
-    pub fn seal_dead_ports(&self) {
-        self.0.net.seal_dead_ports();
-    }
-}
 
 impl Balancer {
     /// Fails if anyone else has an address of the model. Those of the `held` ports are not asked about, nor are any
