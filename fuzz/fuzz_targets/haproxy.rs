@@ -22,6 +22,12 @@ use model::{Member, Persistence, Pool, PoolProtocol};
 mod model {
     pub type Id = String;
 
+    pub enum PerRequest {
+        Neither,
+        Data,
+        Both,
+    }
+
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Counters {
         pub active_connections: u64,

@@ -18,7 +18,7 @@ mod workers;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::FutureExt;
@@ -37,6 +37,9 @@ use crate::model::{Fault, Id, LoadBalancer, Model};
 use crate::net;
 use crate::settings::Settings;
 use crate::store::StateDirectory;
+
+/// A load balancer that is busy for longer is taken to be in a change.
+const LONGEST_POLL: Duration = Duration::from_millis(20);
 
 /// A cheap handle.
 #[derive(Clone)]
@@ -203,7 +206,7 @@ impl Engine {
     pub async fn fresh_view(&self, id: &Id, deadline: Instant) -> Option<Arc<View>> {
         let (keeper, shared) = (self.held(id)?, self.0.clone());
         let read = async move {
-            if let Ok(mut balancer) = keeper.balancer.try_lock() {
+            if let Ok(mut balancer) = tokio::time::timeout(LONGEST_POLL, keeper.balancer.lock()).await {
                 Box::pin(balancer.observe()).await;
                 keeper.publish(&shared, &balancer);
             }

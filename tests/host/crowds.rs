@@ -141,7 +141,14 @@ fn http2_requests_take_no_other_listeners_descriptors(host: &Host, haproxy: &str
         // Unlike a browser, h2load gives up when a reload asks it to use a new connection.
         let (h2load, open) = agent.while_paused(|| {
             let h2load = h2load.stdout(Stdio::piped()).spawn().unwrap();
-            (h2load, Vec::from_iter((0..served).map(|_| requests.recv_timeout(PATIENCE).unwrap())))
+            let open = Vec::from_iter((0..served).map(|_| requests.recv_timeout(PATIENCE).unwrap()));
+            if limit > 0 {
+                // A reload for a neighbour's growth would give it a process that has counted none of these.
+                let refused =
+                    format!("curl --silent --insecure --output /dev/null --write-out %{{http_code}} https://{VIP}/");
+                assert_eq!(host.client.sh(&refused), "503");
+            }
+            (h2load, open)
         });
         assert_others_serve(host);
         if limit < 0 {
@@ -149,9 +156,6 @@ fn http2_requests_take_no_other_listeners_descriptors(host: &Host, haproxy: &str
             let has_grown = || agent.log().contains("made room for more connections on terminated_https_443");
             wait_for("the listener to grow", || host.client.connect(&vip(443)).is_ok() && has_grown());
         } else {
-            let refused =
-                format!("curl --silent --insecure --output /dev/null --write-out %{{http_code}} https://{VIP}/");
-            assert_eq!(host.client.sh(&refused), "503");
             signal(h2load.id().cast_signed(), nix::sys::signal::Signal::SIGKILL);
         }
         for mut request in open {

@@ -159,6 +159,10 @@ fn clients_that_stop_reading_hold_little_socket_memory() {
         let agent = Agent::start("");
         let pools = [pool("raw", "TCP", &["192.0.2.21:9000"], json!({}))];
         agent.apply("web", &balancer(json!({"listeners": [listener("TCP", 90, "raw", json!({}))], "pools": pools})));
+        // A namespace that an earlier release made has the kernel's settings.
+        Machine::existing("qlbaas-web").sh("echo 4194304 >/proc/sys/net/ipv4/tcp_notsent_lowat");
+        agent.restart();
+        agent.wait_until_applied("web");
         let clients: Vec<_> = (0..20).map(|_| host.client.connect(&vip(90)).unwrap()).collect();
 
         // The windows of both sides close once haproxy has nowhere to put more.

@@ -141,7 +141,7 @@ fn readers_of_its_socket_get_no_haproxy_killed(host: &Host, haproxy: &str) {
     web.apply(&agent);
     let (pid, mut held, _readers) = (agent.only_haproxy("web"), hold(host), readers(&agent, 70, 50));
 
-    assert_eq!(agent.status("web")["stats"]["total_connections"], 1);
+    agent.wait_for_status("web", "to be read", |status| status["stats"]["total_connections"] == 1);
     web.members.insert(1, "weight: 2");
     assert_eq!(web.apply(&agent), "live");
     assert_eq!((agent.only_haproxy("web"), held.get("/", &[]).unwrap().status), (pid, 200));

@@ -5,6 +5,7 @@ mod inquiry;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
@@ -52,6 +53,8 @@ struct Watched {
     settled: Mutex<Option<Arc<Layout>>>,
     /// As they were then.
     bridges: Mutex<BTreeMap<String, Bridge>>,
+    /// An earlier release may have given the namespace other settings.
+    is_tuned: AtomicBool,
 }
 
 impl Host {
@@ -162,7 +165,13 @@ impl Host {
             }
         };
         let watch = namespace.run(|| NamespaceWatch::open().context("cannot watch the namespace")).await?;
-        let watched = Arc::new(Watched { namespace, watch, settled: Mutex::default(), bridges: Mutex::default() });
+        let watched = Arc::new(Watched {
+            namespace,
+            watch,
+            settled: Mutex::default(),
+            bridges: Mutex::default(),
+            is_tuned: false.into(),
+        });
         self.namespaces.lock().insert(id.clone(), Arc::clone(&watched));
         Ok(watched)
     }
@@ -212,12 +221,13 @@ impl Host {
             }
             let observed = self.observe(&kernel, layout).await?;
             let steps = plan(layout, &observed)?;
+            if round == 0 && !(steps.is_empty() && watched.is_tuned.load(Relaxed)) {
+                tune(&watched.namespace, layout, &observed).await?;
+                watched.is_tuned.store(true, Relaxed);
+            }
             if steps.is_empty() {
                 *watched.bridges.lock() = observed.bridges;
                 return Ok(observed.switch_failure.is_none());
-            }
-            if round == 0 {
-                tune(&watched.namespace, layout, &observed).await?;
             }
             let applied = self.apply(&kernel, &steps).await;
             // Also after a failure, since the next try will not repeat the steps that succeeded.
