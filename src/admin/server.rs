@@ -141,7 +141,13 @@ impl Handler {
             resync_one(find(&engine.views(), target)?).await
         };
         let ids = timeout(RESYNC_PATIENCE, passes).await;
-        Ok(self.describe(ids.context("the agent is still at work; follow it with `status --watch`")??).await)
+        let mut statuses =
+            self.describe(ids.context("the agent is still at work; follow it with `status --watch`")??).await;
+        // A pass that could not ask the server leaves the load balancer as it was, and so shows nowhere else.
+        for status in statuses.iter_mut().filter(|status| status.error.is_none()) {
+            status.error = engine.failure(&status.id);
+        }
+        Ok(statuses)
     }
 
     async fn release(&self, target: &str) -> Result<Id> {

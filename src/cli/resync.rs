@@ -17,8 +17,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let statuses: Vec<LoadBalancerStatus> = args.agent.find()?.ask(&Request::Resync { target: args.id })?;
     let printed = print(status::summary(&statuses));
-    let falls_short =
-        |it: &&LoadBalancerStatus| it.provisioning_status != ProvisioningStatus::Active || !it.refusals.is_empty();
+    let falls_short = |it: &&LoadBalancerStatus| {
+        it.provisioning_status != ProvisioningStatus::Active || it.error.is_some() || !it.refusals.is_empty()
+    };
     let count = statuses.iter().filter(falls_short).count();
     ensure!(count == 0, "{} not served as asked", counted(count, "load balancer"));
     printed

@@ -143,6 +143,11 @@ impl Engine {
         self.0.queue.settled(id).await;
     }
 
+    /// Why its last pass failed, while it waits for the next.
+    pub fn failure(&self, id: &Id) -> Option<String> {
+        self.0.queue.failure(id)
+    }
+
     /// What this host's haproxy cannot do.
     pub fn unsupported(&self, lb: &LoadBalancer) -> Vec<Fault> {
         self.0.haproxy.unsupported(lb)

@@ -31,6 +31,8 @@ struct Slot {
     request_id: Option<String>,
     /// Whether it is counted in the depth: true from a request to the end of the pass that serves it.
     is_outstanding: bool,
+    /// Why the last pass failed.
+    failure: Option<String>,
     errands: Vec<BoxFuture<'static, ()>>,
     wake: Arc<Notify>,
 }
@@ -83,6 +85,10 @@ impl Queue {
         *self.depth.borrow()
     }
 
+    pub fn failure(&self, id: &Id) -> Option<String> {
+        self.slots.lock().get(id)?.failure.clone()
+    }
+
     /// Waits for one id, or for all.
     pub async fn settled(&self, id: Option<&Id>) {
         let mut depth = self.depth.subscribe();
@@ -121,7 +127,7 @@ impl Queue {
                     failing = Some(cause);
                 }
             }
-            if !self.end(&id, failing.is_some()) {
+            if !self.end(&id, failing.clone()) {
                 return;
             }
             if failing.is_some() {
@@ -136,13 +142,14 @@ impl Queue {
     }
 
     /// Says whether another pass is due, and gives up the slot if none is.
-    fn end(&self, id: &Id, failed: bool) -> bool {
+    fn end(&self, id: &Id, failure: Option<String>) -> bool {
         let mut slots = self.slots.lock();
         let Some(slot) = slots.get_mut(id) else { return false };
         if !slot.is_requested && take(&mut slot.is_outstanding) {
             self.depth.send_modify(|depth| *depth -= 1);
         }
-        let goes_on = slot.is_requested || failed || !slot.errands.is_empty();
+        slot.failure = failure;
+        let goes_on = slot.is_requested || slot.failure.is_some() || !slot.errands.is_empty();
         if !goes_on {
             slots.remove(id);
         }
@@ -213,6 +220,7 @@ mod tests {
         let (queue, log) = (Arc::<Queue>::default(), Log::default());
         request(&queue, "lb", &log, 2);
         queue.settled(None).await;
+        assert_eq!(queue.failure(&id("lb")).unwrap(), "not yet");
         let asked = Instant::now();
         request(&queue, "lb", &log, 2);
         sleep(Duration::from_secs(600)).await;

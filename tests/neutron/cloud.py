@@ -49,10 +49,10 @@ class Agent(lab.Agent):
     def doctor(self):
         return self.cli("doctor", "neutron", *(f"--config-file={lab.RUN}/{name}" for name in self.files)).stdout
 
-    def resync(self):
+    def resync(self, as_asked=True):
         """Returns once every load balancer has had a pass."""
         done = self.cli("resync")
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0 if as_asked else "not served as asked" in done.stderr, done.stdout + done.stderr
 
     def status(self, lb):
         listed = json.loads(self.cli("status", "--json").stdout)

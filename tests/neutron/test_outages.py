@@ -51,6 +51,7 @@ class Outages(cloud.Case):
         seen = len(self.agent.read_log())
         self.agent.restart("rpc_response_timeout = 1")
         lab.wait("a failed resync", lambda: "cannot resync" in self.agent.read_log()[seen:])
+        self.assertIn("not served as asked", self.agent.cli("resync", lb.id).stderr)
         self.assertEqual(lb.pids(), process)
         self.assert_answers(lb, "one")
 

@@ -38,7 +38,7 @@ class Tls(cloud.Case):
 
         lab.run("mv", f"{STORE}/{RENEWED}.key", f"{STORE}/aside.key")
         lab.run("cp", f"{STORE}/shop.key", f"{STORE}/{RENEWED}.key")
-        self.agent.resync()
+        self.agent.resync(as_asked=False)
         self.assertEqual((cloud.stored("listener", listener)[0], lb.status()), ("ERROR", "ACTIVE"))
         self.assert_offers(lb, RENEWED, "www.example")
         lab.run("mv", f"{STORE}/aside.key", f"{STORE}/{RENEWED}.key")

@@ -138,6 +138,7 @@ def test_a_second_controller_stands_by_and_finishes_what_the_first_began(cloud, 
 
 
 def test_a_drained_host_is_emptied_and_given_nothing_until_it_is_put_back(cloud, lb):
+    assert "ACTIVE" in cloud.a.command("resync", lb["id"])
     assert "This host is empty" in cloud.a.command("drain", "--timeout", str(PATIENCE))
     assert cloud.a.balancers() == set()
     wait_until_served_by_b(cloud, lb)

@@ -37,6 +37,7 @@ use crate::{oslo, store};
 const APPLIED: &str = "octavia.json";
 /// After an outage the provider waits 30 s for each host to reconnect.
 const LONGEST_RECONNECT_DELAY: Duration = Duration::from_secs(3);
+const PROVIDER_PATIENCE: Duration = Duration::from_secs(60);
 
 struct Octavia {
     engine: Engine,
@@ -75,6 +76,7 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     tokio::select! {
         () = receive => bail!("the task that talks to the broker has ended"),
         never = source.uplink.send_heartbeats() => match never {},
+        never = source.uplink.log_contact() => match never {},
         never = source.uplink.send_reports() => match never {},
         never = source.uplink.send_inventories() => match never {},
         never = source.uplink.send_statistics() => match never {},
@@ -192,6 +194,24 @@ impl Source for Octavia {
 
     fn resync(&self) -> BoxFuture<'_, Result<()>> {
         async { self.uplink.send_inventory(true).await.then_some(()).context("the provider cannot be reached") }.boxed()
+    }
+
+    fn resync_one(&self, engine: &Engine, id: &Id) -> BoxFuture<'_, Result<()>> {
+        let (engine, id) = (engine.clone(), id.clone());
+        async move {
+            ensure!(self.holdings.lock().is_in_contact(), "the provider cannot be reached");
+            self.offer_again(&engine, &id);
+            let is_answered = |holding: &Holding| {
+                holding.order.is_some() || holding.removed_at.is_some() || !holding.applied.digest.is_empty()
+            };
+            let answer = async {
+                while !self.holdings.lock().all.get(&id).is_none_or(is_answered) {
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            };
+            tokio::time::timeout(PROVIDER_PATIENCE, answer).await.context("the provider has not sent it again")
+        }
+        .boxed()
     }
 
     /// The provider sends its snapshot again when a report has another digest.

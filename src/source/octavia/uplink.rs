@@ -144,9 +144,22 @@ impl Uplink {
         self.send("inventory", &Inventory { host: &self.settings.host, marks }, MESSAGE_LIFE).await
     }
 
+    pub async fn log_contact(&self) -> Infallible {
+        let mut was_in_contact = false;
+        loop {
+            sleep(TICK).await;
+            let is_in_contact = self.holdings.lock().is_in_contact();
+            match (std::mem::replace(&mut was_in_contact, is_in_contact), is_in_contact) {
+                (false, true) => info!("in contact with the provider"),
+                (true, false) => warn!("out of contact with the provider; serving on, but plugging no port"),
+                _ => {}
+            }
+        }
+    }
+
     /// After any break in contact or change of leader, and now and then.
     pub async fn send_inventories(&self) -> Infallible {
-        let (mut last, mut was_in_contact) = (None, false);
+        let mut last = None;
         loop {
             sleep(TICK).await;
             let (is_in_contact, leases) = {
@@ -154,11 +167,6 @@ impl Uplink {
                 holdings.forget_old_removals();
                 (holdings.is_in_contact(), holdings.leases)
             };
-            match (std::mem::replace(&mut was_in_contact, is_in_contact), is_in_contact) {
-                (false, true) => info!("in contact with the provider"),
-                (true, false) => warn!("out of contact with the provider; serving on, but plugging no port"),
-                _ => {}
-            }
             let era = (leases, self.leader.lock().clone(), self.transport.link().borrow().generation);
             let is_answered = !self.awaits_keep.load(Relaxed);
             let interval = if is_answered { INVENTORY_INTERVAL } else { UNANSWERED_INVENTORY_INTERVAL };
