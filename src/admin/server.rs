@@ -21,7 +21,7 @@ use crate::engine::{Engine, Plan, View};
 use crate::model::{Id, Model, Printable};
 use crate::settings::{Mode, Settings};
 use crate::source::files;
-use crate::store;
+use crate::store::{self, disk};
 use crate::task::Task;
 
 /// A plan carries a whole model with its certificates.
@@ -37,22 +37,42 @@ const MOST_CLIENTS: usize = 128;
 pub struct ControlSocket {
     listener: UnixListener,
     handler: Handler,
+    between_looks: Duration,
 }
 
 impl ControlSocket {
     pub fn bind(engine: &Engine, settings: &Settings, mode: Mode) -> Result<Self> {
-        let path = engine.state_directory().join(SOCKET);
-        // The engine holds the directory's lock, so a socket that is there is an earlier agent's. None removes its
-        // own, because a stalled disk must not hold up the exit.
-        store::remove_if_present(&path)?;
-        let listener = at_socket(engine.state_directory(), UnixListener::bind)
-            .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener))
-            .with_context(|| format!("cannot listen on {}", path.display()))?;
         let handler = Handler { engine: engine.clone(), mode, ovs_use_veth: settings.network.ovs_use_veth };
-        Ok(Self { listener, handler })
+        Ok(Self { listener: listen(engine)?, handler, between_looks: settings.agent.periodic_interval })
     }
 
-    pub async fn serve(&self) -> Infallible {
+    /// Returns another listener once the socket has gone, as with the whole state directory.
+    async fn replacement(&self) -> UnixListener {
+        loop {
+            tokio::time::sleep(self.between_looks).await;
+            let engine = self.handler.engine.clone();
+            let restore = move || {
+                let has_gone = matches!(fs::exists(engine.state_directory().join(SOCKET)), Ok(false));
+                has_gone.then(|| engine.restore_state_directory().and_then(|()| listen(&engine))).transpose()
+            };
+            match disk::within(disk::PATIENCE, restore).await {
+                Ok(Ok(Some(listener))) => return listener,
+                Ok(Err(cause)) => tracing::warn!("the control socket has gone, and cannot be made again: {cause:#}"),
+                // A stalled disk is reported elsewhere.
+                Ok(Ok(None)) | Err(_) => {}
+            }
+        }
+    }
+
+    pub async fn serve(mut self) -> Infallible {
+        loop {
+            // Commands that are under way end with the socket that they came by.
+            self.listener = tokio::select! { never = self.accept() => match never {}, new = self.replacement() => new };
+            tracing::warn!("the control socket or the state directory had gone, and is made again");
+        }
+    }
+
+    async fn accept(&self) -> Infallible {
         let mut clients = VecDeque::<Task>::new();
         loop {
             match self.listener.accept().await {
@@ -75,6 +95,16 @@ impl ControlSocket {
             }
         }
     }
+}
+
+fn listen(engine: &Engine) -> Result<UnixListener> {
+    let path = engine.state_directory().join(SOCKET);
+    // The engine holds the directory's lock, so a socket that is there is an earlier agent's. None removes its own,
+    // because a stalled disk must not hold up the exit.
+    store::remove_if_present(&path)?;
+    at_socket(engine.state_directory(), UnixListener::bind)
+        .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener))
+        .with_context(|| format!("cannot listen on {}", path.display()))
 }
 
 #[derive(Clone)]
@@ -129,8 +159,12 @@ impl Handler {
         };
         let passes = async {
             let Some(target) = target else {
-                engine.started().await.resync().await?;
-                engine.settled(None).await;
+                let listed = engine.started().await.resync().await;
+                // Files that are sound are served whatever is wrong with others.
+                if listed.is_ok() || self.mode == Mode::Standalone {
+                    engine.settled(None).await;
+                }
+                listed?;
                 return Ok(engine.ids());
             };
             // A file that was saved a moment ago may not have been seen yet.
@@ -151,8 +185,14 @@ impl Handler {
     }
 
     async fn release(&self, target: &str) -> Result<Id> {
+        if let Ok(id) = target.parse() {
+            self.engine.adopt_orphan(&id).await?;
+        }
         let id = find(&self.engine.views(), target)?;
-        self.engine.release(self.engine.started().await, &id).await?;
+        // Unlike a UUID, one file's name is often the start of another's.
+        let is_start = *id != *target && id.starts_with(target) && self.mode == Mode::Standalone;
+        ensure!(!is_start, "nothing was removed; if you mean that one, give the whole id, {id}");
+        self.engine.release(&id).await?;
         Ok(id)
     }
 

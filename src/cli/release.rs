@@ -7,7 +7,7 @@ use crate::admin::Request;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The load balancer: its id, its name, or the start of its id
+    /// The load balancer: its id or its name. Under OpenStack, the start of its id will do
     id: String,
     #[command(flatten)]
     agent: AgentArgs,

@@ -15,8 +15,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let is_of_one = args.id.is_some();
     let statuses: Vec<LoadBalancerStatus> = args.agent.find()?.ask(&Request::Resync { target: args.id })?;
-    let printed = print(status::summary(&statuses));
+    let printed = print(if is_of_one && statuses.is_empty() {
+        "It has been removed.\n".into()
+    } else {
+        status::summary(&statuses)
+    });
     let falls_short = |it: &&LoadBalancerStatus| {
         it.provisioning_status != ProvisioningStatus::Active || it.error.is_some() || !it.refusals.is_empty()
     };

@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SetOnce};
 use tracing::Instrument;
@@ -47,6 +48,7 @@ pub struct Engine(Arc<Shared>);
 
 struct Shared {
     state: StateDirectory,
+    mode: String,
     net: net::Host,
     haproxy: Arc<Installation>,
     polls: Timetable,
@@ -61,10 +63,13 @@ struct Shared {
 impl Engine {
     /// Locks the state directory and adopts what it records. Nothing on the host changes before `start`.
     pub async fn open(settings: &Settings, mode: &str) -> Result<Self> {
+        let state = StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?;
+        state.occupy(mode)?;
         let workers = Workers::start()?;
         let _here = workers.enter();
         let engine = Self(Arc::new(Shared {
-            state: StateDirectory::open(&settings.haproxy.loadbalancer_state_path)?.for_mode(mode)?,
+            state,
+            mode: mode.to_owned(),
             net: net::Host::new(&settings.network)?,
             haproxy: Installation::new(&settings.haproxy)?,
             polls: Timetable::new(settings.agent.periodic_interval),
@@ -103,6 +108,24 @@ impl Engine {
         self.0.state.root()
     }
 
+    /// Makes the state directory again after it has gone. Each keeper puts back its own files.
+    pub fn restore_state_directory(&self) -> Result<()> {
+        self.0.state.occupy(&self.0.mode)
+    }
+
+    /// Takes in a namespace that the state directory does not record, if there is one, so that it can be released.
+    pub async fn adopt_orphan(&self, id: &Id) -> Result<()> {
+        let (engine, orphan) = (self.clone(), id.clone());
+        let adopt = async move {
+            if engine.held(&orphan).is_none() && engine.0.net.open(&orphan)?.is_some() {
+                engine.0.state.claim(&orphan)?;
+                engine.adopt(&orphan);
+            }
+            Ok(())
+        };
+        self.run_between_passes(id, adopt.boxed()).await
+    }
+
     /// A source may keep files of its own here, once a model has been applied. They go with the load balancer.
     pub fn directory_of(&self, id: &Id) -> PathBuf {
         self.0.state.of(id)
@@ -118,10 +141,14 @@ impl Engine {
     }
 
     /// Asks the source to remove this host's copy, between two of its passes.
-    pub async fn release(&self, source: &Arc<dyn Source>, id: &Id) -> Result<()> {
-        let release = source.clone().release(Pass { engine: self.clone(), id: id.clone() });
-        let (queue, id, passes) = (self.0.queue.clone(), id.clone(), self.passes_of(source));
-        self.0.workers.spawn(async move { queue.run_between_passes(&id, release, passes).await }).await?
+    pub async fn release(&self, id: &Id) -> Result<()> {
+        let release = self.started().await.clone().release(Pass { engine: self.clone(), id: id.clone() });
+        self.run_between_passes(id, release).await
+    }
+
+    async fn run_between_passes(&self, id: &Id, errand: BoxFuture<'static, Result<()>>) -> Result<()> {
+        let (queue, id, passes) = (self.0.queue.clone(), id.clone(), self.passes_of(self.started().await));
+        self.0.workers.spawn(async move { queue.run_between_passes(&id, errand, passes).await }).await?
     }
 
     fn passes_of(&self, source: &Arc<dyn Source>) -> queue::RunPass {

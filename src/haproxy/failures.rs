@@ -20,24 +20,25 @@ pub struct Failures {
 
 struct Seen {
     outcomes: Outcomes,
-    /// How many of its servers were up, unless they have changed since.
-    up: Option<usize>,
+    /// How many of its servers were up and how often any had fallen, unless they have changed since.
+    up: Option<(usize, u64)>,
     failed_at: Option<Instant>,
 }
 
 impl Failures {
     /// `is_new` is false for an adopted process, whose first reading covers an unknown time.
     pub fn note(&mut self, stats: &Stats, is_new: bool) {
-        let mut now = BTreeMap::<&str, (Outcomes, usize)>::new();
+        let mut now = BTreeMap::<&str, (Outcomes, (usize, u64))>::new();
         for (backend, outcomes) in &stats.backends {
             let (sum, _) = now.entry(pool_of(backend)).or_default();
             (sum.ended, sum.unconnected) =
                 (sum.ended.saturating_add(outcomes.ended), sum.unconnected.saturating_add(outcomes.unconnected));
         }
-        for server in stats.servers.iter().filter(|server| server.state == State::Up) {
-            now.entry(pool_of(&server.backend)).or_default().1 += 1;
+        for server in &stats.servers {
+            let (_, (up, falls)) = now.entry(pool_of(&server.backend)).or_default();
+            (*up, *falls) = (*up + usize::from(server.state == State::Up), falls.saturating_add(server.falls));
         }
-        let judge = |(pool, (outcomes, up)): (&str, (Outcomes, usize))| {
+        let judge = |(pool, (outcomes, up)): (&str, (Outcomes, (usize, u64)))| {
             let start =
                 Seen { outcomes: if is_new { Outcomes::default() } else { outcomes }, up: Some(up), failed_at: None };
             let before = self.pools.get(pool).unwrap_or(&start);
@@ -68,6 +69,16 @@ impl Failures {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn failures_while_a_member_was_out_between_two_readings_do_not_count() {
+        let mut failures = Failures::default();
+        for count in 0..2 {
+            let rows = format!("web,m,2,UP,,,{count}\nweb,BACKEND,1,UP,{count},{count},");
+            failures.note(&Stats::parse(&format!("# pxname,svname,type,status,stot,econ,chkdown\n{rows}")), true);
+        }
+        assert!(failures.pools().is_empty());
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_pool_fails_from_a_reading_with_only_failures_until_a_success_or_a_minute() {

@@ -5,33 +5,34 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
 use super::file::{create_directory, remove_tree};
 use crate::model::Id;
 
+const LOCK: &str = "agent.lock";
+
 pub struct StateDirectory {
     root: PathBuf,
-    _lock: File,
+    /// Those of directories that were moved away stay, so that no second agent starts there.
+    locks: Mutex<Vec<File>>,
 }
 
 impl StateDirectory {
     pub fn open(root: &Path) -> Result<Self> {
         let root = std::path::absolute(root)?;
-        create_directory(&root.join("v2"), 0o755)?;
-        let path = root.join("agent.lock");
-        let lock = File::options().create(true).append(true).mode(0o600).open(&path);
-        let lock = lock.with_context(|| format!("cannot open {}", path.display()))?;
-        // A record lock, unlike flock, is not shared with a child that has forked and not yet run its program, so
-        // it is free the moment a killed agent is gone.
-        match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::AGAIN | Errno::ACCESS) => {
-                bail!("another agent is running on {}: stop it, or use another state directory", root.display())
-            }
-            other => other.with_context(|| format!("cannot lock {}", path.display()))?,
+        Ok(Self { locks: vec![create_and_lock(&root)?].into(), root })
+    }
+
+    /// For when it has been moved or removed under the agent.
+    pub(super) fn lock_again(&self) -> Result<()> {
+        if !self.root.join(LOCK).exists() {
+            let lock = create_and_lock(&self.root)?;
+            self.locks.lock().push(lock);
         }
-        Ok(Self { root, _lock: lock })
+        Ok(())
     }
 
     pub fn root(&self) -> &Path {
@@ -54,6 +55,21 @@ impl StateDirectory {
     /// The load balancers that this agent or the Python one has claimed.
     pub fn claimed(&self) -> Result<Vec<Id>> {
         claimed_in(&self.root)
+    }
+}
+
+fn create_and_lock(root: &Path) -> Result<File> {
+    create_directory(&root.join("v2"), 0o755)?;
+    let path = root.join(LOCK);
+    let lock = File::options().create(true).append(true).mode(0o600).open(&path);
+    let lock = lock.with_context(|| format!("cannot open {}", path.display()))?;
+    // A record lock, unlike flock, is not shared with a child that has forked and not yet run its program, so it is
+    // free the moment a killed agent is gone.
+    match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::AGAIN | Errno::ACCESS) => {
+            bail!("another agent is running on {}: stop it, or use another state directory", root.display())
+        }
+        other => other.map(|()| lock).with_context(|| format!("cannot lock {}", path.display())),
     }
 }
 

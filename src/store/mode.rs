@@ -31,14 +31,15 @@ pub fn check_mode(root: &Path, mode: &str) -> Result<()> {
 }
 
 impl StateDirectory {
-    /// Fails if it is another mode's. A full disk does not keep the agent from serving.
-    pub fn for_mode(self, mode: &str) -> Result<Self> {
+    /// Locks it again if it has gone. Fails if it is another mode's. A full disk does not keep the agent from serving.
+    pub fn occupy(&self, mode: &str) -> Result<()> {
+        self.lock_again()?;
         check_mode(self.root(), mode)?;
         if recorded(self.root()).is_none() {
             let marker = Marker { mode: Some(mode.to_owned()) };
             save(&self.root().join(FILE), &marker).unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
         }
-        Ok(self)
+        Ok(())
     }
 }
 

@@ -176,7 +176,8 @@ fn the_agent_runs_as_a_service() {
         assert_fails(agent.cli(&["release", "web"]), "web still has a file");
         fs::rename(&agent.files, agent.files.with_extension("aside")).unwrap();
         agent.wait_for_status("web", "to miss its directory", |status| status["file_sha256"].is_null());
-        assert_eq!(agent.cli(&["release", "w"]).stdout, "Removed web from this host.\n");
+        assert_fails(agent.cli(&["release", "w"]), "give the whole id, web");
+        assert_eq!(agent.cli(&["release", "web"]).stdout, "Removed web from this host.\n");
         assert!(!sh("ip netns").contains("qlbaas-web"));
 
         agent.stop();

@@ -1,11 +1,12 @@
 //! Nothing is removed, or served twice, by accident.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::changes::{VIP, Web, start_members};
+use crate::changes::{VIP, Web, hold, start_members};
 use crate::support::*;
 
 const ELSEWHERE: &str = "is not the directory that had its file";
@@ -62,22 +63,24 @@ fn unmounting_the_volume_removes_nothing_and_a_new_version_does() {
     isolated(|host| {
         let _members = start_members::<1>(host);
         let agent = Agent::new("");
-        let files = agent.files.display();
+        let (files, beneath) = (agent.files.display(), fs::File::open(&agent.files).unwrap());
         sh(&format!("cd {SCRATCH}; mkdir volume empty v2; mount -t tmpfs tmpfs volume; mount --bind volume {files}"));
         agent.launch();
         Web::of(&[1]).apply(&agent);
         agent.apply("spare", &idle(11));
         agent.apply("old", &idle(12));
 
+        // What was there before the volume is no new version.
+        fs::write(format!("/proc/self/fd/{}/spare.yaml", beneath.as_raw_fd()), idle(11)).unwrap();
         sh(&format!("umount --lazy {files}"));
         agent.wait_for_log(ELSEWHERE);
-        assert_kept(&agent, &["web", "spare", "old"]);
+        assert_kept(&agent, &["web", "old"]);
         sh(&format!("cd {SCRATCH}; rm volume/old.yaml; mount --bind volume {files}"));
         agent.wait_for_status("old", "to be removed", Value::is_null);
         agent.wait_until_applied("web");
 
         let link = |target: &str| sh(&format!("cd {SCRATCH}; ln -s {SCRATCH}/{target} new; mv -T new {files}"));
-        sh(&format!("umount --lazy {files}; rmdir {files}; cp {SCRATCH}/volume/web.yaml {SCRATCH}/v2"));
+        sh(&format!("umount --lazy {files}; rm -r {files}; cp {SCRATCH}/volume/web.yaml {SCRATCH}/v2"));
         link("empty");
         assert_kept(&agent, &["web", "spare"]);
         link("volume");
@@ -145,5 +148,53 @@ fn a_state_directory_that_is_moved_copied_or_lost_leaves_one_haproxy() {
             drop(held);
             assert_ne!(agent.only_haproxy("web"), old, "{step}");
         }
+    });
+}
+
+#[test]
+fn a_namespace_that_the_state_directory_has_lost_is_named_and_can_be_released() {
+    isolated(|host| {
+        let _members = start_members::<1>(host);
+        let agent = Agent::start("");
+        Web::of(&[1]).apply(&agent);
+        let pid = agent.only_haproxy("web");
+        agent.stop();
+        sh(&format!("rm -r {} {}", agent.state.display(), agent.file("web").display()));
+        agent.launch();
+        assert_eq!(host.client.get(VIP, "/").status, 200);
+
+        let doctor = || agent.cli(&["doctor", "standalone", "--config-file", agent.config.to_str().unwrap()]).stdout;
+        assert!(doctor().contains("qlbaas-web"), "{}", doctor());
+        assert_eq!(agent.cli(&["release", "we"]).code, Some(1));
+        agent.cli(&["release", "web"]).ok().unwrap();
+        wait_for("its haproxy to end", || !pids().any(|it| it == pid));
+        assert!(!doctor().contains("qlbaas-web") && !sh("ip link").contains(": tap"));
+    });
+}
+
+#[test]
+fn a_state_directory_that_goes_under_a_running_agent_is_made_again() {
+    isolated(|host| {
+        let _members = start_members::<1>(host);
+        let agent = Agent::start("");
+        Web::of(&[1]).apply(&agent);
+        let mut held = hold(host);
+        fs::rename(&agent.state, agent.state.with_extension("gone")).unwrap();
+        agent.wait_for_log("the state directory had gone");
+        eventually("the agent to answer", || agent.cli(&["status"]).ok());
+        assert_eq!(held.get("/", &[]).unwrap().status, 200);
+        assert!(run(&mut agent.command()).stderr.contains("another agent is running"));
+        wait_for("the record", || agent.directory("web").join("record.json").exists());
+        assert!(agent.state.join("agent.json").exists());
+    });
+}
+
+#[test]
+fn resync_fails_while_a_file_is_not_served_for_its_name() {
+    isolated(|_| {
+        let agent = Agent::start("");
+        agent.write("two words", &idle(10));
+        let resync = agent.cli(&["resync"]);
+        assert!(resync.code == Some(1) && resync.stderr.contains("two words.yaml"), "{resync:?}");
     });
 }

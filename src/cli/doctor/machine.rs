@@ -1,5 +1,6 @@
 //! Checks of the kernel, the agent's privileges and limits, and the other processes.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -86,6 +87,18 @@ pub fn state_directory(path: &Path, mode: Mode) -> Diagnosis {
         }
         Ok(_) => Diagnosis::ok(shown),
     }
+}
+
+/// The load balancers' namespaces that the state directory does not record, if there are any.
+pub fn orphans(state: &Path) -> Option<Diagnosis> {
+    let names = fs::read_dir("/run/netns").ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let is_orphan = |name: &String| name.strip_prefix("qlbaas-").is_some_and(|id| !state.join("v2").join(id).exists());
+    let orphans: BTreeSet<_> = names.filter(is_orphan).collect();
+    let more = if orphans.len() > 1 { format!(" and {} more", orphans.len() - 1) } else { String::new() };
+    Some(Diagnosis::warning(
+        format!("it does not record the namespace {}{more}, which may still serve", orphans.first()?),
+        "unless another agent has it or its source lists it, remove it with `lbaas-agent release ID`",
+    ))
 }
 
 pub fn descriptors(max_connections: u32, balancers: usize) -> Diagnosis {

@@ -118,6 +118,7 @@ async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directo
     let held = std::fs::read_dir(state.join("v2")).map_or(0, Iterator::count);
     haproxy::check(report, &settings.haproxy);
     report.add("state", machine::state_directory(state, mode));
+    machine::orphans(state).into_iter().for_each(|orphans| report.add("state", orphans));
     report.add("descriptors", machine::descriptors(settings.haproxy.max_connections, held));
     report.add("neighbours", network::neighbours(held));
     if mode != Mode::Standalone {

@@ -91,6 +91,12 @@ impl Directory {
         self.identity.as_ref().err().map(String::as_str)
     }
 
+    /// Why a file that has no id is not served.
+    pub fn first_misnamed(&self) -> Option<String> {
+        let name = self.misnamed.first()?;
+        Some(Refused::new(&self.path.join(name), id_of(name).err()).to_string())
+    }
+
     pub fn lists(&mut self, id: &Id) -> bool {
         self.catch_up();
         self.has(id)

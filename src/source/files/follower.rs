@@ -79,9 +79,11 @@ type Loaded = Result<(PathBuf, Box<Model>), Refused>;
 impl Follower {
     /// Takes the files of one load balancer, or of all, as they are now.
     async fn start_afresh(&self, only: Option<Id>) -> Result<()> {
-        let afresh = self
-            .reach
-            .ask(move |directory| (directory.start_afresh(only.as_ref()), directory.trouble().map(str::to_owned)));
+        let afresh = self.reach.ask(move |directory| {
+            let is_one_missing = directory.start_afresh(only.as_ref());
+            let misnamed = directory.first_misnamed().filter(|_| only.is_none());
+            (is_one_missing, directory.trouble().map(str::to_owned).or(misnamed))
+        });
         let (is_one_missing, trouble) = afresh.await?;
         if is_one_missing {
             tokio::time::sleep(SETTLING).await;
