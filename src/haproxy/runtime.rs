@@ -150,7 +150,8 @@ impl Session {
                     reply.truncate(reply.len() - terminator.len());
                     break;
                 }
-                None if count == 0 && reply.ends_with(b"\n\n") => break,
+                // An empty line ends each reply, and is all that a command without output gets.
+                None if count == 0 && (reply.ends_with(b"\n\n") || reply == b"\n") => break,
                 _ if count == 0 => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
                 _ if reply.len() > LONGEST_REPLY => return Err(io::Error::other("the reply is too long").into()),
                 _ => {}

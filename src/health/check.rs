@@ -4,6 +4,7 @@ use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::tally::CheckResult::{self, Failed, Passed};
 use super::tally::Tally;
+use super::turns::Turns;
 use crate::model::{Check, HttpCheck, HttpVersion, Monitor};
 use crate::net::{Namespace, RollCall, sysctl};
 
@@ -49,6 +51,7 @@ pub struct Subject {
     /// Where clients' traffic goes.
     pub service: SocketAddr,
     pub witness: Witness,
+    pub turns: Arc<Turns>,
 }
 
 /// An error means that the check could not be made, and says nothing of the member.

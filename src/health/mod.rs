@@ -3,6 +3,7 @@
 mod check;
 mod probe;
 mod tally;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub use self::check::longest_first_check;
 use self::check::{Subject, Witness};
 use self::probe::Probe;
 pub use self::tally::Tally;
+use self::turns::Turns;
 use crate::model::{Id, LoadBalancer, Member, MemberHealth};
 use crate::net::{Identity, Namespace};
 use crate::task::Wake;
@@ -23,6 +25,7 @@ pub struct Probes {
     on_change: Wake,
     changed: Arc<Notify>,
     witness: Witness,
+    turns: Arc<Turns>,
     /// Where the members have been served from. In any other namespace they all join afresh.
     namespace: Option<Identity>,
     by_member: BTreeMap<Id, Arc<Probe>>,
@@ -46,7 +49,16 @@ impl Probes {
             notified.notify_waiters();
             on_change();
         });
-        Self { on_change, changed, witness, namespace, by_member: BTreeMap::new(), before_change: None, remembered }
+        Self {
+            on_change,
+            changed,
+            witness,
+            turns: Arc::default(),
+            namespace,
+            by_member: BTreeMap::new(),
+            before_change: None,
+            remembered,
+        }
     }
 
     pub fn has_served_from(&self, namespace: &Namespace) -> bool {
@@ -97,7 +109,13 @@ impl Probes {
             let Some(monitor) = pool.monitor.clone().map(Arc::new) else { continue };
             for member in pool.members.iter().filter(|member| member.admin_state_up) {
                 let (endpoint, service) = (member.monitor_endpoint(), member.endpoint());
-                let subject = Subject { namespace: namespace.clone(), endpoint, service, witness: self.witness };
+                let subject = Subject {
+                    namespace: namespace.clone(),
+                    endpoint,
+                    service,
+                    witness: self.witness,
+                    turns: self.turns.clone(),
+                };
                 // What was found at another address says nothing of this one.
                 let earlier = running.get(&member.id).filter(|probe| {
                     probe.subject.service == service && probe.subject.namespace.identity() == namespace.identity()

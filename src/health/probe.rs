@@ -1,11 +1,10 @@
 //! The task that checks one member.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
@@ -14,12 +13,6 @@ use super::tally::Tally;
 use crate::backoff::Backoff;
 use crate::model::{Id, Monitor};
 use crate::task::{Task, Wake, spawn_owned};
-
-/// A check holds up to three descriptors, and tenants' pools must leave most to the rest of the agent.
-static CHECKS: LazyLock<Semaphore> = LazyLock::new(|| {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
-    Semaphore::new((descriptors / 6).max(1) as usize)
-});
 
 /// Dropping it stops the checks.
 pub struct Probe {
@@ -61,7 +54,7 @@ async fn run(subject: Subject, mut edits: watch::Receiver<Arc<Monitor>>, tally: 
     let mut could_check = true;
     loop {
         let (began, monitor, so_far) = (Instant::now(), edits.borrow_and_update().clone(), tally.lock().clone());
-        let turn = CHECKS.acquire().await;
+        let turn = subject.turns.take().await;
         let outcome = check::run(&subject, &monitor, &so_far).await;
         drop(turn);
         let could_check_before = std::mem::replace(&mut could_check, outcome.is_ok());

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use procfs::FromRead;
-use procfs::process::{LimitValue, StatM};
+use procfs::process::{LimitValue, Stat, StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{
@@ -83,6 +83,11 @@ impl Process {
             Err(_) if self.has_exited() => Ok(Vec::new()),
             listed => Ok(listed?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()),
         }
+    }
+
+    /// Whether a signal or a debugger has stopped it.
+    pub fn is_stopped(&self) -> bool {
+        Stat::from_file(format!("/proc/{}/stat", self.pid)).is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
     }
 
     /// Whether every number that it may give a new file is taken.

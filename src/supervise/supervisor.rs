@@ -62,6 +62,11 @@ impl<S: for<'a> From<&'a Process>> Supervisor<S> {
         (supervisor, predecessors)
     }
 
+    /// The next process will run from there.
+    pub fn move_to(&mut self, directory: PathBuf) {
+        self.directory = directory;
+    }
+
     /// Finishes an adoption that could not be finished at once. `witness` is the file that launchers were given.
     pub async fn search(&mut self, witness: impl FnOnce() -> Option<File>) -> Result<Vec<Predecessor>> {
         if self.unsettled.is_none() {

@@ -116,6 +116,7 @@ fn check_installation(system: &Container) {
             .stdout
             .contains("-net.ipv4.neigh.default.gc_thresh3 = 65536")
     );
+    assert_ne!(system.property("lbaas.slice", "MemoryMax"), "infinity");
     system.sh("logrotate --debug /etc/logrotate.d/lbaas-agent");
 
     assert!(system.sh(&documented("## When something is wrong")).contains("inet 192.0.2.10/24"));

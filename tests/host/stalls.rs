@@ -26,11 +26,65 @@ fn wait_for_error(agent: &Agent, id: &str, text: &str) {
     agent.wait_for_status(id, text, |status| status["error"].as_str().is_some_and(|error| error.contains(text)));
 }
 
-fn kill_and_await_another(host: &Host, agent: &Agent) {
-    let pid = agent.only_haproxy("web");
+fn kill_and_await_a_start(host: &Host) {
+    let pid = *haproxy_pids("web").last().unwrap();
     signal(pid, Signal::SIGKILL);
-    wait_for("another haproxy", || agent.only_haproxy("web") != pid);
+    wait_for("another haproxy", || haproxy_pids("web").last().is_some_and(|new| *new > pid));
     host.client.wait_for_member(VIP, "m1");
+}
+
+#[test]
+fn a_dead_haproxy_is_replaced_on_a_disk_that_is_read_only_or_out_of_inodes() {
+    isolated(|host| {
+        let _members = start_members::<1>(host);
+        let agent = Agent::new("");
+        let (state, web) = (agent.state.display(), agent.directory("web").display().to_string());
+        sh(&format!("mkdir {state}; mount -t tmpfs -o nr_inodes=100 tmpfs {state}"));
+        agent.launch();
+        Web::of(&[1]).apply(&agent);
+        for (damage, repair) in [
+            (format!("mount --bind -o ro {web} {web}"), format!("umount --lazy {web}")),
+            (format!("mkdir {state}/full; cd {state}/full; touch $(seq 100) || true"), format!("rm -r {state}/full")),
+        ] {
+            sh(&damage);
+            kill_and_await_a_start(host);
+            let is_in_refuge = || agent.status("web")["warning"].to_string().contains("runs from /run/lbaas-agent");
+            wait_for("a warning", is_in_refuge);
+            assert_eq!(sh("find /run/lbaas-agent -type f -perm /go+rw ! -name haproxy.pid"), "");
+            let pids = haproxy_pids("web");
+            agent.restart();
+            wait_for("the next agent to know", is_in_refuge);
+            assert_eq!(haproxy_pids("web"), pids);
+
+            sh(&repair);
+            wait_for("its return", || !is_in_refuge());
+            assert!(!pids.contains(&agent.only_haproxy("web")) && sh("ls /run/lbaas-agent").is_empty());
+            assert_eq!(host.client.get(VIP, "/").status, 200);
+        }
+    });
+}
+
+#[test]
+fn a_certificate_that_does_not_answer_holds_up_no_other_load_balancer() {
+    isolated(|_| {
+        let agent = Agent::start("");
+        let mount = Path::new(SCRATCH).join("certificates");
+        fs::create_dir(&mount).unwrap();
+        let hanging = hang(&mount);
+        let tls = format!("TERMINATED_HTTPS, default_tls_container_ref: {}/site.pem, protocol_port", mount.display());
+        // More than there are readers.
+        for n in 1..=5 {
+            agent.write(
+                &format!("secure{n}"),
+                &http_balancer(&format!("192.0.2.1{n}"), &[]).replace("HTTP, protocol_port", &tls),
+            );
+        }
+        (1..=5).for_each(|n| wait_for_error(&agent, &format!("secure{n}"), "site.pem: it does not answer"));
+        agent.apply("web", &http_balancer("192.0.2.10", &[]));
+        agent.remove("web");
+        drop(hanging);
+        wait_for_error(&agent, "secure1", "cannot read");
+    });
 }
 
 #[test]
@@ -45,7 +99,7 @@ fn a_directory_that_does_not_answer_holds_up_no_respawn_command_stop_or_start() 
         let hanging = hang(&agent.files);
         for _ in 0..2 {
             wait_for_error(&agent, "web", "does not answer");
-            kill_and_await_another(host, &agent);
+            kill_and_await_a_start(host);
             assert_eq!(agent.cli(&["resync", "web"]).code, Some(1));
             agent.restart();
         }
@@ -58,7 +112,7 @@ fn a_directory_that_does_not_answer_holds_up_no_respawn_command_stop_or_start() 
 }
 
 #[test]
-fn a_state_disk_that_takes_no_writes_stops_no_check_and_is_named() {
+fn a_state_disk_that_takes_no_writes_stops_no_check_or_respawn_and_is_named() {
     isolated(|host| {
         let _web = start_members::<1>(host);
         let _dns = [host.udp_member("a", "192.0.2.31:53"), host.udp_member("b", "192.0.2.32:53")];
@@ -93,11 +147,15 @@ fn a_state_disk_that_takes_no_writes_stops_no_check_and_is_named() {
         agent.wait_for_log("member dns_192.0.2.32_53 is down");
         wait_for("the dead member to get no flow", || (0..4).all(|_| host.client.udp_flow(&vip(53)).ask().is_ok()));
 
+        kill_and_await_a_start(host);
+
         drop(frozen);
+        wait_for("haproxy to run from the state directory", || agent.status("web")["warning"].is_null());
+        agent.only_haproxy("web");
         for id in ["web", "new1", "new2", "new3"] {
             agent.wait_until_applied(id);
         }
-        assert_eq!(listener_status(&agent.status("web"), 80)["stats"]["total_connections"], 1);
+        assert!(listener_status(&agent.status("web"), 80)["stats"]["total_connections"].as_u64() >= Some(1));
     });
 }
 
@@ -121,10 +179,10 @@ fn a_state_disk_that_does_not_answer_holds_up_no_heartbeat_command_or_stop() {
     });
 }
 
-/// Sessions on the socket that operators use, of which haproxy has accepted the first `answered`.
-fn readers(agent: &Agent, count: usize, answered: usize) -> Vec<UnixStream> {
+/// Sessions on one of haproxy's sockets, of which haproxy has accepted the first `answered`.
+fn readers(agent: &Agent, socket: &str, count: usize, answered: usize) -> Vec<UnixStream> {
     let open = |index| {
-        let mut reader = UnixStream::connect(agent.directory("web").join("haproxy_stats.sock")).unwrap();
+        let mut reader = UnixStream::connect(agent.directory("web").join(socket)).unwrap();
         reader.write_all(b"prompt\nset timeout cli 600\n").unwrap();
         if index < answered {
             reader.read_exact(&mut [0]).unwrap();
@@ -139,7 +197,8 @@ fn readers_of_its_socket_get_no_haproxy_killed(host: &Host, haproxy: &str) {
     let agent = Agent::start(haproxy);
     let mut web = Web::of(&[1]);
     web.apply(&agent);
-    let (pid, mut held, _readers) = (agent.only_haproxy("web"), hold(host), readers(&agent, 70, 50));
+    let (pid, mut held, _readers) =
+        (agent.only_haproxy("web"), hold(host), readers(&agent, "haproxy_stats.sock", 70, 50));
 
     agent.wait_for_status("web", "to be read", |status| status["stats"]["total_connections"] == 1);
     web.members.insert(1, "weight: 2");
@@ -165,7 +224,8 @@ fn an_adopted_haproxy_with_one_socket_full_of_readers_is_reloaded_and_not_killed
             "cd {directory}; sed -i '/haproxy_agent.sock/d; /stats maxconn/d' haproxy.conf; rm haproxy_agent.sock
              /usr/sbin/haproxy -f {directory}/haproxy.conf -p {directory}/haproxy.pid -D -sf {ours} >/dev/null 2>&1"
         ));
-        let (earlier, mut held, readers) = (agent.only_haproxy("web"), hold(host), readers(&agent, 10, 10));
+        let (earlier, mut held, readers) =
+            (agent.only_haproxy("web"), hold(host), readers(&agent, "haproxy_stats.sock", 10, 10));
 
         agent.configure("[haproxy]\nanswer_timeout = 1");
         agent.launch();
@@ -173,6 +233,19 @@ fn an_adopted_haproxy_with_one_socket_full_of_readers_is_reloaded_and_not_killed
         assert_eq!(held.get("/", &[]).unwrap().status, 200);
         drop((held, readers));
         assert_ne!(agent.only_haproxy("web"), earlier);
+    });
+}
+
+#[test]
+fn readers_of_the_agents_own_socket_bring_a_reload_and_no_kill() {
+    isolated(|host| {
+        let _members = start_members::<1>(host);
+        let agent = Agent::start("[haproxy]\nanswer_timeout = 1");
+        Web::of(&[1]).apply(&agent);
+        let (pid, mut held) = (agent.only_haproxy("web"), hold(host));
+        let _readers = readers(&agent, "haproxy_agent.sock", 10, 10);
+        wait_for("a second haproxy", || haproxy_pids("web").len() == 2);
+        assert_eq!((held.get("/", &[]).unwrap().status, haproxy_pids("web")[0]), (200, pid));
     });
 }
 
@@ -224,7 +297,7 @@ fn neither_idle_clients_nor_checks_use_up_the_descriptors() {
         agent.apply("checked", &balancer(fields));
         let _idle: Vec<_> = (0..700).map(|_| UnixStream::connect(agent.state.join("control.sock")).unwrap()).collect();
 
-        kill_and_await_another(host, &agent);
+        kill_and_await_a_start(host);
         agent.cli(&["status"]).ok().unwrap();
         assert!(!agent.log().contains("Too many open files"));
     });

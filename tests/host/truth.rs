@@ -182,9 +182,14 @@ fn a_members_fall_and_rise_are_logged_with_the_reason_and_dated(host: &Host, hap
     let agent = Agent::start(haproxy);
     // Nobody has the second address, and no route leads to the third.
     let endpoints = ["192.0.2.21:8000", "192.0.2.29:8000", "203.0.113.1:8000"];
-    let pool = pool("web", "HTTP", &endpoints, json!({"healthmonitor": monitor("TCP", json!({"delay": 4}))}));
+    let pool = pool(
+        "web",
+        "HTTP",
+        &endpoints,
+        json!({"healthmonitor": monitor("TCP", json!({"delay": 4, "max_retries": 2}))}),
+    );
     agent.apply("web", &balancer(json!({"listeners": [listener("HTTP", 80, "web", json!({}))], "pools": [pool]})));
-    assert_eq!(members(&agent.status("web"))[0]["since"], Value::Null);
+    assert_eq!(members(&agent.status("web"))[0]["since"], Value::Null, "it has never been down");
     let (began, since) = (jiff::Timestamp::now().as_second(), || members(&agent.status("web"))[0]["since"].clone());
     first.stop();
     let lines_of =

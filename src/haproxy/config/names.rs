@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{
-    Alpn, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts, Variant,
+    Algorithm, Alpn, Id, Listener, ListenerProtocol, LoadBalancer, Persistence, Pool, PoolProtocol, Timeouts, Variant,
 };
 
 // In the load balancer's directory.
@@ -58,6 +58,7 @@ pub(super) struct Backend<'a> {
     pub variant: Variant,
     /// A twin that speaks only HTTP/1.1, where haproxy cannot choose that for one request.
     pub is_for_websockets: bool,
+    pub weight_divisor: u16,
     listeners: Vec<&'a Listener>,
 }
 
@@ -139,6 +140,7 @@ pub(super) fn backends<'a>(lb: &'a LoadBalancer, capabilities: &Capabilities) ->
             primary: primary.clone(),
             variant,
             is_for_websockets: false,
+            weight_divisor: 1,
             listeners,
         };
 
@@ -158,7 +160,21 @@ pub(super) fn backends<'a>(lb: &'a LoadBalancer, capabilities: &Capabilities) ->
         let used = backends.iter().filter(|backend| backend.offers_both_protocols() && !backend.listeners.is_empty());
         backends.extend(used.map(Backend::websocket_twin).collect::<Vec<_>>());
     }
+    scale_hashed_weights(&mut backends);
     backends
+}
+
+/// A consistent hash takes haproxy about 800 bytes for each unit of weight, and time to start in proportion. The
+/// divisor is a power of two, so that few changes move it.
+fn scale_hashed_weights(backends: &mut [Backend]) {
+    const MOST_WEIGHT: u64 = 100_000;
+    let is_hashed =
+        |backend: &&mut Backend| matches!(backend.pool.algorithm, Algorithm::SourceIp | Algorithm::SourceIpPort);
+    let mut hashed: Vec<_> = backends.iter_mut().filter(is_hashed).collect();
+    let members = || hashed.iter().flat_map(|backend| &backend.pool.members);
+    let fits = |divisor: &u16| members().map(|it| u64::from(it.weight.div_ceil(*divisor))).sum::<u64>() <= MOST_WEIGHT;
+    let divisor = (0..8).map(|power| 1 << power).find(fits).unwrap_or(256);
+    hashed.iter_mut().for_each(|backend| backend.weight_divisor = divisor);
 }
 
 /// The persistence cookie of a pool that has the name to itself, as with the Python agent and the amphora.

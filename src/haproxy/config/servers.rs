@@ -48,7 +48,8 @@ fn preferred_number(id: &Id) -> u32 {
 }
 
 fn own_arguments(backend: &Backend, member: &Member, number: u32) -> String {
-    let mut words = format!("{} {} id {number} weight {}", member.id, member.endpoint(), member.weight);
+    let weight = member.weight.div_ceil(backend.weight_divisor);
+    let mut words = format!("{} {} id {number} weight {}", member.id, member.endpoint(), weight);
     if backend.persistence() == Some(&Persistence::HttpCookie) {
         words += &format!(" cookie {}", member.id);
     }

@@ -13,7 +13,6 @@ use crate::haproxy::live::{self, Command, LiveUpdate};
 use crate::haproxy::runtime::{RuntimeError, Session};
 use crate::haproxy::succession::{self, Succession};
 use crate::model::{Id, LoadBalancer, Method};
-use crate::store::disk;
 use crate::supervise::Supervised;
 
 const HALF_MADE: &str = "a change was left half made";
@@ -54,7 +53,7 @@ impl Proxy {
 
         let mut approach = self.decide(&rendered.config, down, must_reload);
         if matches!(approach, Approach::Start | Approach::Reload(_)) || self.files.config() != Some(&rendered.config) {
-            disk::await_answer(self.files.directory()).await?;
+            self.await_disk().await?;
         }
         if let Approach::Live(plan) = &mut approach
             && let Some(refusal) = self.change_live(&rendered.config, down, plan).await?
@@ -243,7 +242,7 @@ impl Proxy {
     async fn stop(&mut self, lb: &LoadBalancer) -> Result<Effect> {
         let method = if self.serving().is_some() { Method::Stop } else { Method::Unchanged };
         if method == Method::Stop || self.doubt.is_some() || self.files.config().is_some() {
-            disk::await_answer(self.files.directory()).await?;
+            self.await_disk().await?;
             let session = self.session().await.ok();
             if let Some(process) = self.supervisor.release() {
                 self.drain(process, session, &Succession::default()).await;

@@ -162,7 +162,7 @@ impl Files {
         !self.path(STATS_SOCKET).exists() || (self.has_agent_socket() && !self.path(AGENT_SOCKET).exists())
     }
 
-    pub fn has_agent_socket(&self) -> bool {
+    fn has_agent_socket(&self) -> bool {
         self.config().is_some_and(|config| config.contains(AGENT_SOCKET))
     }
 

@@ -15,6 +15,7 @@ mod installation;
 mod launch;
 mod memory;
 mod predecessors;
+mod refuge;
 mod sockets;
 mod upkeep;
 
@@ -82,7 +83,11 @@ pub struct Proxy {
     host: Arc<Installation>,
     id: Id,
     wake: Wake,
+    /// Its directory in the state directory, where `files` are unless that takes no writes.
+    home: PathBuf,
     files: Files,
+    /// Why the last respawn failed.
+    start_failure: Option<String>,
     /// Why the serving process may not match the configuration file, and so must be reloaded.
     doubt: Option<&'static str>,
     supervisor: Supervisor<Serving>,
@@ -151,8 +156,9 @@ impl From<&Process> for Serving {
 }
 
 impl Proxy {
-    /// Takes charge of whatever runs from `directory`.
-    pub fn adopt(host: Arc<Installation>, id: Id, directory: PathBuf, wake: Wake) -> Self {
+    /// Takes charge of whatever runs from `home`.
+    pub fn adopt(host: Arc<Installation>, id: Id, home: PathBuf, wake: Wake) -> Self {
+        let directory = refuge::current_directory(&home);
         let files = Files::read(directory.clone());
         if let Some(uid) = files.config().and_then(|config| Layout::parse(config).global("uid")?.parse().ok()) {
             host.users.reserve(&id, uid);
@@ -163,7 +169,9 @@ impl Proxy {
             host,
             id,
             wake,
+            home,
             files,
+            start_failure: None,
             doubt: was_interrupted.then_some("the agent was stopped during the last change"),
             supervisor,
             strangers: Strangers::AsAtStart,
@@ -222,7 +230,7 @@ impl Proxy {
         if process.is_out_of_descriptors() {
             Some(Excuse::NoDescriptors)
         } else {
-            (!self.files.has_agent_socket() && sockets::is_full_of_readers(process)).then_some(Excuse::Readers)
+            (!process.is_stopped() && sockets::is_full_of_readers(process)).then_some(Excuse::Readers)
         }
     }
 
@@ -241,15 +249,20 @@ impl Proxy {
     /// What an operator should know, if anything is wrong.
     pub fn trouble(&self) -> Option<String> {
         let silent = || (self.silences() > 0).then(|| RuntimeError::Silent.to_string());
-        self.supervisor
-            .trouble()
+        (self.start_failure.clone().filter(|_| self.serving().is_none()))
+            .or_else(|| self.supervisor.trouble())
             .or_else(|| self.lacks_descriptors().then(|| NO_DESCRIPTORS.to_owned()))
             .or_else(silent)
     }
 
     /// Where haproxy falls short of the model.
     pub fn warnings(&self) -> Vec<String> {
-        self.warnings.iter().cloned().chain(self.last_cut.as_ref().and_then(Cut::warning)).collect()
+        self.warnings
+            .iter()
+            .cloned()
+            .chain(self.is_in_refuge().then(|| refuge::IN_REFUGE.to_owned()))
+            .chain(self.last_cut.as_ref().and_then(Cut::warning))
+            .collect()
     }
 
     /// The names of the processes that may still carry connections of an earlier model: those that drain, and the
@@ -271,12 +284,13 @@ impl Proxy {
         self.doubt = None;
         self.forget_serving();
         self.host.users.release(&self.id);
+        self.leave_refuge()?;
         self.files.clear()
     }
 
     fn forget_serving(&mut self) {
         (self.access_log, self.servers, self.newcomers) = (None, Vec::new(), Newcomers::default());
-        (self.crowded, self.warnings) = (BTreeSet::new(), Vec::new());
+        (self.crowded, self.warnings, self.start_failure) = (BTreeSet::new(), Vec::new(), None);
     }
 
     fn processes(&self) -> Vec<Arc<Process>> {

@@ -18,7 +18,7 @@ use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::Session;
 use crate::haproxy::succession::Succession;
 use crate::model::LoadBalancer;
-use crate::store::create_directory;
+use crate::store::{create_directory, disk};
 use crate::supervise::{Predecessor, Process};
 
 /// A file for each replaced process, with the clients that were busy as it stopped.
@@ -103,7 +103,9 @@ impl Proxy {
         if !ended.is_empty() {
             self.last_readings.extend(ended.iter().flat_map(Draining::readings));
             let left: BTreeSet<_> = self.draining.iter().map(|old| old.process().name()).collect();
-            self.files.keep_only(DRAINING_DIR, |name| left.contains(name)).unwrap_or_else(|cause| warn!("{cause:#}"));
+            // What a stalled disk keeps now goes with the next process that ends.
+            let is_kept = |name: &str| left.contains(name) || disk::is_stalled();
+            self.files.keep_only(DRAINING_DIR, is_kept).unwrap_or_else(|cause| warn!("{cause:#}"));
         }
     }
 

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 
 use crate::supervise::Process;
 
-/// haproxy's default `stats maxconn`.
+/// What the agent's socket takes, and by default haproxy's.
 const MOST_READERS: usize = 10;
 
 /// How many TCP connections have each own port, and each far end.
@@ -42,7 +42,7 @@ pub async fn connections(
     spawn_blocking(count).await?
 }
 
-/// Whether it has as many clients on its runtime socket as it takes by default.
+/// Whether it has enough clients on its runtime sockets to keep the agent out.
 pub fn is_full_of_readers(process: &Process) -> bool {
     let sockets =
         process.descriptors().unwrap_or_default().into_iter().filter_map(|number| process.copy_of(number).ok()?);

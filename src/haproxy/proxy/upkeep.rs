@@ -26,6 +26,7 @@ impl Proxy {
         let Goal { lb, namespace, down, .. } = goal;
         self.catch_up(namespace).await?;
         self.end_if_hung().await?;
+        self.return_home_if_possible().await?;
         if !self.draining.is_empty() {
             Box::pin(self.bound_draining(lb)).await;
         }
@@ -35,7 +36,7 @@ impl Proxy {
         let Some(Supervised { process, state, .. }) = self.serving() else { return Box::pin(self.respawn(goal)).await };
         let (pid, has_retired, probes_differ) = (process.pid(), !state.retired.is_empty(), state.withheld != *down);
         if !self.is_inherited() && !self.files.path(JAIL).exists() {
-            self.doubt = Some("haproxy's jail was deleted");
+            self.doubt.get_or_insert("haproxy's jail was deleted");
         } else if self.files.lacks_a_socket() {
             self.doubt.get_or_insert("haproxy's socket was deleted");
         }
@@ -153,7 +154,13 @@ impl Proxy {
         if !self.supervisor.may_respawn() {
             return Ok(Tended::default());
         }
-        let effect = self.converge(goal, None).await.inspect_err(|_| self.supervisor.note_crash(Duration::ZERO))?;
+        let started = async {
+            self.take_refuge_if_need_be().await?;
+            self.converge(goal, None).await
+        }
+        .await;
+        self.start_failure = started.as_ref().err().map(|cause| format!("{cause:#}"));
+        let effect = started.inspect_err(|_| self.supervisor.note_crash(Duration::ZERO))?;
         info!("started haproxy again");
         Ok(Tended { respawned: effect.method == Method::Start, repaired: false })
     }

@@ -15,7 +15,7 @@ use super::convert::Loader;
 use super::directory::{Look, Reading, SETTLING};
 use super::load::only_file;
 use super::ports::with_served_ids;
-use super::reach::Reach;
+use super::reach::{Reach, Silent};
 use super::refused::Refused;
 use super::watch::Followed;
 use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
@@ -102,7 +102,10 @@ impl Follower {
         };
         let loader = Loader { ovs_use_veth: self.ovs_use_veth, unsupported: &|model| self.engine.unsupported(model) };
         let mut followed = Followed::default();
-        let mut follow = |path: &Path| self.reach.with(|directory| directory.follow(id, path, &mut followed));
+        let mut follow = |path: &Path| {
+            self.reach.touch(id, path);
+            self.reach.with(|directory| directory.follow(id, path, &mut followed))
+        };
         let loaded = only_file(&files).and_then(|file| loader.load_announcing(file, &mut follow, digest));
         let file = files.into_iter().next().unwrap_or_default();
         match (self.reach.with(|directory| directory.finish_reading(id, followed)), loaded) {
@@ -140,6 +143,13 @@ impl Follower {
             refused.lines().for_each(|line| tracing::warn!("refused {line}"));
         }
         Some(Report::of(Want::LastGood).with_error(why))
+    }
+
+    fn explain(&self, Silent(path): Silent) -> Look<Loaded> {
+        if path == self.reach.path() {
+            return Look::Unreadable(Silent(path).to_string());
+        }
+        Look::Found(Err(Refused::new(&path, [Problem::new("it does not answer", "check the mount that it is on")])))
     }
 
     fn report_on_stray(&self, view: &View) -> Report {
@@ -188,7 +198,7 @@ impl Source for Follower {
                 (follower.read(&id, &mut digest), digest)
             };
             let (finding, digest) =
-                self.reach.run(read).await?.unwrap_or_else(|it| (Look::Unreadable(it.to_string()), None));
+                self.reach.read(pass.id(), read).await?.unwrap_or_else(|silent| (self.explain(silent), None));
             let Some(mut report) = self.report_on(pass.id(), finding) else { return Ok(()) };
             report.remarks.revision = digest;
             Box::pin(self.submit(pass, report)).await

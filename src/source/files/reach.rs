@@ -1,15 +1,15 @@
 //! Access to the directory, always from a blocking thread: it may be on a mount that has stopped answering.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
@@ -28,8 +28,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 type News = (BTreeSet<Id>, Option<Instant>, Option<String>);
 
 #[derive(Debug, thiserror::Error)]
-#[error("the directory {} does not answer", .0.display())]
-pub struct Silent(PathBuf);
+#[error("{} does not answer", .0.display())]
+pub struct Silent(pub PathBuf);
 
 pub struct Reach {
     path: PathBuf,
@@ -39,6 +39,8 @@ pub struct Reach {
     /// A look at the directory that has outlasted `PATIENCE`.
     overdue: Mutex<Option<JoinHandle<News>>>,
     is_silent: watch::Sender<bool>,
+    /// The file that each reader is waiting for.
+    awaited: Mutex<HashMap<Id, PathBuf>>,
     must_rescan: AtomicBool,
     homes: watch::Sender<Homes>,
     news: Notify,
@@ -59,6 +61,7 @@ impl Reach {
             readers: Arc::new(Semaphore::new(READERS)),
             overdue: Mutex::default(),
             is_silent: watch::Sender::new(false),
+            awaited: Mutex::default(),
             must_rescan: false.into(),
             homes,
             news: Notify::new(),
@@ -70,7 +73,7 @@ impl Reach {
         &self.path
     }
 
-    /// Only for work that `run` runs.
+    /// Only for work that `read` runs.
     pub fn with<T>(&self, act: impl FnOnce(&mut Directory) -> T) -> T {
         let mut directory = self.directory.lock();
         let before = directory.next_due();
@@ -96,11 +99,18 @@ impl Reach {
     }
 
     /// Runs work that touches the directory, and gives up on it if that falls silent.
-    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<Result<T, Silent>> {
+    async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<Result<T, Silent>> {
         let done = async {
             let turn = self.readers.clone().acquire_owned().await?;
             Ok(Ok(spawn_blocking(move || (work(), turn).0).await?))
         };
+        self.unless_silent(done).await
+    }
+
+    async fn unless_silent<T>(
+        &self,
+        done: impl Future<Output = Result<Result<T, Silent>>>,
+    ) -> Result<Result<T, Silent>> {
         let mut is_silent = self.is_silent.subscribe();
         // Work that is given up on runs to its end, and every load balancer has a pass once the directory answers.
         tokio::select! {
@@ -108,6 +118,40 @@ impl Reach {
             _ = is_silent.wait_for(|is_silent| *is_silent) => Ok(Err(Silent(self.path.clone()))),
             done = done => done,
         }
+    }
+
+    /// Runs the reading of one load balancer, which calls `touch` before it reads a file. A file on another mount that
+    /// does not answer then holds up no other load balancer.
+    pub async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        id: &Id,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Result<T, Silent>> {
+        let awaited = || self.awaited.lock().get(id).cloned().map(Silent);
+        let done = async {
+            if let Some(silent) = awaited() {
+                return Ok(Err(silent));
+            }
+            let (_turn, (sender, mut outcome)) = (self.readers.acquire().await?, oneshot::channel());
+            let (engine, id) = (self.engine.clone(), id.clone());
+            // A thread of its own, because it may never return. If it is late, another pass is due.
+            std::thread::Builder::new()
+                .spawn(move || sender.send(work()).unwrap_or_else(|_| engine.request(&id, None)))?;
+            loop {
+                match (timeout(PATIENCE, &mut outcome).await, awaited()) {
+                    (Ok(outcome), _) => return Ok(Ok(outcome.context("the reading panicked, which is a bug")?)),
+                    (Err(_), Some(silent)) => return Ok(Err(silent)),
+                    (Err(_), None) => {}
+                }
+            }
+        };
+        self.unless_silent(done).await
+    }
+
+    pub fn touch(&self, id: &Id, path: &Path) {
+        self.awaited.lock().insert(id.clone(), path.to_owned());
+        drop(std::fs::metadata(path));
+        self.awaited.lock().remove(id);
     }
 
     pub async fn ask<T: Send + 'static>(

@@ -135,6 +135,27 @@ fn connections_follow_limits_then_tuning_and_are_capped_to_the_descriptors() {
 }
 
 #[test]
+fn the_weights_of_a_large_hashed_pool_are_scaled_down_and_none_to_zero() {
+    let weights = |algorithm, count: u16| {
+        let mut lb = example::web();
+        let heavy = |n| Member {
+            id: id(&format!("m{n}")),
+            port: port_number(n),
+            weight: [0, 1, 128].get(usize::from(n) - 1).copied().unwrap_or(256),
+            ..member(1)
+        };
+        (lb.pools[0].algorithm, lb.pools[0].members) = (algorithm, (1..=count).map(heavy).collect());
+        let config = render(&lb);
+        let found =
+            config.split(" weight ").skip(1).map(|rest| rest.split_whitespace().next().unwrap().parse().unwrap());
+        Vec::from_iter(found.collect::<std::collections::BTreeSet<u16>>())
+    };
+    assert_eq!(weights(Algorithm::SourceIp, 390), [0, 1, 128, 256]);
+    assert_eq!(weights(Algorithm::SourceIp, 2000), [0, 1, 16, 32]);
+    assert_eq!(weights(Algorithm::RoundRobin, 2000), [0, 1, 128, 256]);
+}
+
+#[test]
 fn a_cookie_that_cannot_be_seen_gets_a_warning() {
     let mut lb = example::web();
     lb.listeners[0].protocol = ListenerProtocol::Tcp;
