@@ -20,7 +20,7 @@ pub struct View {
     /// Whether its namespace exists. After a reboot it does not, until the source applies a model.
     pub is_built: bool,
     pub carriers: Carriers,
-    /// Why the last change failed, or why haproxy does not run.
+    /// Why the last change failed, why haproxy does not run, or what is wrong with the network.
     pub host_error: Option<String>,
     /// Where this host falls short of the model, although it serves.
     pub host_warnings: Vec<String>,

@@ -73,6 +73,8 @@ pub struct Carriers {
     pub is_built: bool,
     /// It runs, answers and has descriptors left.
     pub haproxy_serves: bool,
+    /// The VIPs' port carries no traffic.
+    pub is_cut_off: bool,
     /// A port, an address or a UDP rule is not as it should be, and cannot be put right.
     pub is_impaired: bool,
     /// The pools in which lately no request has reached a member.
@@ -126,7 +128,7 @@ pub fn roll_up(
             if listener.protocol == ListenerProtocol::Udp { carriers.is_built } else { carriers.haproxy_serves };
         let status = if !(lb.admin_state_up && listener.admin_state_up) {
             Offline
-        } else if !is_carried {
+        } else if !is_carried || carriers.is_cut_off {
             Error
         } else if listener.pool_ids().next().is_none() {
             let answers_itself = listener.protocol == ListenerProtocol::Prometheus
@@ -215,6 +217,7 @@ mod tests {
             ("a disabled pool", |lb, _| lb.pools[0].admin_state_up = false, [Error; 2]),
             ("all unreachable", |_, carriers| carriers.failing_pools = [id("web")].into(), [Error; 2]),
             ("a broken network", |_, carriers| carriers.is_impaired = true, [Degraded; 2]),
+            ("cut off", |_, carriers| carriers.is_cut_off = true, [Error; 2]),
             ("UDP, not built", |lb, _| lb.listeners[0].protocol = ListenerProtocol::Udp, [Error; 2]),
             ("no member", |lb, _| lb.pools[0].members.clear(), [Error, Online]),
             ("no pool", |lb, _| lb.listeners[0].default_pool = None, [Error, Online]),

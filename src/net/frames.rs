@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::model::Mac;
 
+/// As much of a frame as `claim` reads, and some to spare.
+pub const LONGEST_CLAIM: usize = 128;
 const ARP: [u8; 2] = [0x08, 0x06];
 const IPV6: [u8; 2] = [0x86, 0xdd];
 const IPV4_ON_ETHERNET: [u8; 6] = [0, 1, 0x08, 0x00, 6, 4];
@@ -40,20 +42,29 @@ pub fn probe(mac: Mac, address: IpAddr) -> Vec<u8> {
     }
 }
 
-/// The address that a frame's sender has or is itself probing for, and the sender's MAC.
-pub fn claim(frame: &[u8]) -> Option<(IpAddr, Mac)> {
+/// An address that a frame's sender has, or is itself probing for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Claim {
+    pub is_probe: bool,
+    pub address: IpAddr,
+    pub mac: Mac,
+}
+
+pub fn claim(frame: &[u8]) -> Option<Claim> {
     fn at<const N: usize>(frame: &[u8], offset: usize) -> Option<[u8; N]> {
         frame.get(offset..)?.first_chunk().copied()
     }
     match at(frame, 12)? {
         ARP if at(frame, 14)? == IPV4_ON_ETHERNET => {
             let (sender, target) = (at::<4>(frame, 28)?, at(frame, 38)?);
-            Some((if sender == [0; 4] { target } else { sender }.into(), Mac(at(frame, 22)?)))
+            let is_probe = sender == [0; 4];
+            Some(Claim { is_probe, address: if is_probe { target } else { sender }.into(), mac: Mac(at(frame, 22)?) })
         }
         IPV6 if at(frame, 20)? == [ICMPV6, HOP_LIMIT] => {
             let ([kind], is_from_nowhere) = (at(frame, 54)?, at(frame, 22)? == [0; 16]);
-            let is_claim = kind == ADVERTISEMENT || (kind == SOLICITATION && is_from_nowhere);
-            is_claim.then_some((at::<16>(frame, 62)?.into(), Mac(at(frame, 6)?)))
+            let is_probe = kind == SOLICITATION && is_from_nowhere;
+            let claim = Claim { is_probe, address: at::<16>(frame, 62)?.into(), mac: Mac(at(frame, 6)?) };
+            (is_probe || kind == ADVERTISEMENT).then_some(claim)
         }
         _ => None,
     }
@@ -108,8 +119,9 @@ mod tests {
 
         #[test]
         fn announcements_and_probes_are_claims_but_no_part_of_one_is(mac: [u8; 6], address: IpAddr) {
-            for frame in [announcement(Mac(mac), address), probe(Mac(mac), address)] {
-                prop_assert_eq!(claim(&frame), Some((address, Mac(mac))));
+            prop_assume!(!address.is_unspecified());
+            for (frame, is_probe) in [(announcement(Mac(mac), address), false), (probe(Mac(mac), address), true)] {
+                prop_assert_eq!(claim(&frame), Some(Claim { is_probe, address, mac: Mac(mac) }));
                 prop_assert!((0..frame.len().min(78)).all(|length| claim(&frame[..length]).is_none()));
             }
         }

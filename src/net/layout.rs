@@ -26,6 +26,12 @@ pub fn is_named_as_ours(name: &str) -> bool {
         .is_some_and(|stem| stem.len() == Port::STEM_LENGTH && stem.bytes().all(|c| c.is_ascii_hexdigit()))
 }
 
+/// The MAC of a standalone port whose file gives none.
+pub fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
+    let digest = sha256(format!("{owner} {address}").as_bytes());
+    Mac([0xfa, digest[0], digest[1], digest[2], digest[3], digest[4]])
+}
+
 /// The packet mark that routes a forwarded packet as if it came from each VIP.
 pub fn vip_marks(lb: &LoadBalancer) -> impl Iterator<Item = (IpAddr, u32)> {
     lb.vip_addresses().zip(FIRST_VIP_TABLE..)

@@ -2,7 +2,7 @@
 //!
 //! `layout` says what a model needs, `kernel` and `ovs` say what there is, `plan` lists the steps between the two, and
 //! `host` runs them. `watch` hears of outside changes, so that a check of an untouched load balancer asks nobody.
-//! `probe` asks the neighbours whether an address is free.
+//! `probe` asks the neighbours whether an address is free, and `sentry` notices one who takes it later.
 
 mod announce;
 mod frames;
@@ -18,12 +18,13 @@ mod packet;
 mod plan;
 mod probe;
 mod routing;
+mod sentry;
 mod step;
 pub mod sysctl;
 mod twin;
 mod watch;
 
-pub use host::{Converged, Host};
+pub use host::{Converged, Faults, Host, Reservation};
 pub use layout::{Layout, pin_routes_of_leaving_members, reroutes_a_member, vip_marks};
 pub use namespace::{Identity, Namespace};
 pub use neighbour::RollCall;

@@ -41,11 +41,20 @@ pub struct Link {
     pub is_running: bool,
     /// For a Linux bridge. Without one, it takes the lowest of its ports'.
     pub has_own_mac: bool,
-    /// For a port of a Linux bridge: the spanning tree is about to let it forward.
-    pub is_learning: bool,
+    /// For a port of a Linux bridge.
+    pub port_state: Option<PortState>,
     /// The index of the other end of a veth, if that is in another namespace.
     pub peer: Option<u32>,
     pub bridge: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortState {
+    Disabled,
+    /// The spanning tree is about to let it forward.
+    Learning,
+    Forwarding,
+    Blocking,
 }
 
 /// A bridge of either kind. Unless it was given an MTU, it has the least of its ports'.

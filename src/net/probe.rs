@@ -6,23 +6,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
-use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use libc::{BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_K, BPF_W};
 use nix::errno::Errno;
 use tokio::net::UdpSocket;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::packet::{self, instruction};
-use super::{Namespace, frames};
+use super::Namespace;
+use super::frames::{self, Claim, LONGEST_CLAIM};
+use super::packet::{self, equals, instruction, keep, load, load_fact};
 use crate::model::Mac;
+use crate::task::{Task, spawn_owned};
 
 /// A neighbour answers within a millisecond or so. The seconds of RFC 5227 would be spent on every new load balancer.
 const GAP: Duration = Duration::from_millis(40);
 const ROUNDS: u32 = 3;
 /// Open vSwitch hands the first frames of a flow to a process, which may be busy.
 const ROUNDS_ON_SWITCH: u32 = 6;
-const LONGEST_CLAIM: usize = 128;
+/// Where a frame says what kind of ICMPv6 message it holds.
+pub const ICMP_TYPE: u32 = 54;
 
-#[derive(Debug, derive_more::Display)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 #[display("{address} on {bridge} is in use by the machine with MAC {mac}")]
 pub struct Holder {
     pub address: IpAddr,
@@ -30,6 +33,7 @@ pub struct Holder {
     pub mac: Mac,
 }
 
+#[derive(Clone)]
 pub struct Probe {
     /// That of a switch port. A Linux bridge is asked from the host's.
     pub namespace: Option<Namespace>,
@@ -39,49 +43,88 @@ pub struct Probe {
     pub addresses: Vec<IpNetwork>,
 }
 
+pub enum Verdict {
+    /// The task turns other probers away, as the kernel will once it has the addresses.
+    Free(Task),
+    /// Someone else is probing for one of them too.
+    Contested(Vec<Holder>),
+    Held(Vec<Holder>),
+}
+
 impl Probe {
-    pub async fn holders(&self) -> Result<Vec<Holder>> {
-        let (ipv4, ipv6) = tokio::try_join!(self.holders_in_family(false), self.holders_in_family(true))?;
-        let holder = |(address, mac)| Holder { address, bridge: self.bridge.clone(), mac };
-        Ok(ipv4.into_iter().chain(ipv6).map(holder).collect())
+    /// Asks for addresses that are about to be claimed. Whoever hears another's probe falls silent at once, so that of
+    /// two who overlap the later goes on. `is_settled` names holders that do not count.
+    pub async fn bid(&self, is_settled: impl Fn(&Holder) -> bool) -> Result<Verdict> {
+        let socket = scopeguard::guard(self.open().await?, packet::close);
+        let (probes, answers): (Vec<_>, _) = self.claims(&socket, true).await?.into_iter().partition(|it| it.is_probe);
+        let holders: Vec<_> = answers.iter().map(|it| self.holder(it)).filter(|it| !is_settled(it)).collect();
+        if !holders.is_empty() {
+            return Ok(Verdict::Held(holders));
+        }
+        if !probes.is_empty() {
+            return Ok(Verdict::Contested(probes.iter().map(|it| self.holder(it)).collect()));
+        }
+        let probe = self.clone();
+        // It fails when the device goes, and there is nothing left to defend then.
+        Ok(Verdict::Free(spawn_owned(async move { drop(probe.defend(&socket).await) })))
     }
 
-    async fn holders_in_family(&self, is_ipv6: bool) -> Result<BTreeSet<(IpAddr, Mac)>> {
-        let wanted: Vec<_> = self.addresses.iter().copied().filter(|cidr| cidr.is_ipv6() == is_ipv6).collect();
-        if wanted.is_empty() {
-            return Ok(BTreeSet::new());
+    /// Who else answers for addresses that we have.
+    pub async fn holders(&self) -> Result<Vec<Holder>> {
+        let socket = scopeguard::guard(self.open().await?, packet::close);
+        Ok(self.claims(&socket, false).await?.iter().map(|it| self.holder(it)).collect())
+    }
+
+    fn holder(&self, claim: &Claim) -> Holder {
+        Holder { address: claim.address, bridge: self.bridge.clone(), mac: claim.mac }
+    }
+
+    async fn open(&self) -> Result<UdpSocket> {
+        let (device, mac) = (self.device, self.mac);
+        match &self.namespace {
+            Some(namespace) => namespace.run(move || listen(device, mac)).await,
+            None => listen(device, mac),
         }
-        let device = self.device;
-        let socket = match &self.namespace {
-            Some(namespace) => namespace.run(move || listen(device, is_ipv6)).await?,
-            None => listen(device, is_ipv6)?,
-        };
-        let socket = scopeguard::guard(socket, packet::close);
-        let mut found = self.ask(&socket, wanted.iter().map(IpNetwork::ip).collect()).await?;
-        let contested = wanted.iter().filter(|cidr| found.iter().any(|(ip, _)| *ip == cidr.ip()));
-        let decoys: BTreeSet<_> = contested.filter_map(decoy).collect();
+    }
+
+    async fn claims(&self, socket: &UdpSocket, yields: bool) -> Result<BTreeSet<Claim>> {
+        let wanted: BTreeSet<_> = self.addresses.iter().map(IpNetwork::ip).collect();
+        let counts = |claim: &Claim| wanted.contains(&claim.address) && (yields || !claim.is_probe);
+        let mut found = self.ask(socket, &wanted, counts).await?;
+        let answered =
+            self.addresses.iter().filter(|cidr| found.iter().any(|it| !it.is_probe && it.address == cidr.ip()));
+        let decoys: BTreeSet<_> = answered.filter_map(decoy).collect();
         if !decoys.is_empty() {
             // A router that answers for every address holds none of them.
-            let proxies = self.ask(&socket, decoys).await?;
-            found.retain(|(_, mac)| proxies.iter().all(|(_, proxy)| proxy != mac));
+            let counts = |it: &Claim| if it.is_probe { counts(it) } else { decoys.contains(&it.address) };
+            let (probes, proxies): (Vec<_>, _) =
+                self.ask(socket, &decoys, counts).await?.into_iter().partition(|it| it.is_probe);
+            let is_proxy =
+                |it: &Claim, proxy: &Claim| it.mac == proxy.mac && it.address.is_ipv6() == proxy.address.is_ipv6();
+            // If another's probe cut the question short, nobody can be told from such a router yet.
+            found.retain(|it| it.is_probe || (probes.is_empty() && !proxies.iter().any(|proxy| is_proxy(it, proxy))));
+            found.extend(probes);
         }
         Ok(found)
     }
 
-    async fn ask(&self, socket: &UdpSocket, addresses: BTreeSet<IpAddr>) -> Result<BTreeSet<(IpAddr, Mac)>> {
-        let (mut found, mut frame) = (BTreeSet::new(), [0; LONGEST_CLAIM]);
+    /// It ends early at a probe that counts.
+    async fn ask(
+        &self,
+        socket: &UdpSocket,
+        addresses: &BTreeSet<IpAddr>,
+        counts: impl Fn(&Claim) -> bool,
+    ) -> Result<BTreeSet<Claim>> {
+        let mut found = BTreeSet::new();
         for _ in 0..if self.namespace.is_some() { ROUNDS_ON_SWITCH } else { ROUNDS } {
-            for address in &addresses {
-                match packet::send_frame(socket, self.device, &frames::probe(self.mac, *address)) {
-                    // It was dropped on the way, as any frame may be.
-                    Err(Errno::ENOBUFS | Errno::EAGAIN) => {}
-                    sent => sent?,
-                }
-            }
+            addresses.iter().try_for_each(|address| self.send(socket, *address))?;
             let deadline = Instant::now() + GAP;
-            while let Ok(length) = timeout_at(deadline, socket.recv(&mut frame)).await {
-                let claim = frames::claim(&frame[..length?]);
-                found.extend(claim.filter(|(ip, mac)| addresses.contains(ip) && *mac != self.mac));
+            while let Ok(claim) = timeout_at(deadline, self.hear(socket)).await {
+                let claim = claim?.filter(&counts);
+                found.extend(claim);
+                if claim.is_some_and(|it| it.is_probe) {
+                    return Ok(found);
+                }
                 // The timeout alone would never end a round on a network that never falls silent.
                 if Instant::now() > deadline + GAP {
                     break;
@@ -89,6 +132,32 @@ impl Probe {
             }
         }
         Ok(found)
+    }
+
+    async fn defend(&self, socket: &UdpSocket) -> Result<()> {
+        loop {
+            let is_ours = |it: &Claim| it.is_probe && self.addresses.iter().any(|cidr| cidr.ip() == it.address);
+            if let Some(claim) = self.hear(socket).await?.filter(is_ours) {
+                self.send(socket, claim.address)?;
+                // Two that have missed each other's probes must not flood the network.
+                sleep(GAP).await;
+            }
+        }
+    }
+
+    /// A probe from our own MAC is that of another agent on this host. Anything else from it is the host's or the port's.
+    async fn hear(&self, socket: &UdpSocket) -> Result<Option<Claim>> {
+        let mut frame = [0; LONGEST_CLAIM];
+        let length = socket.recv(&mut frame).await?;
+        Ok(frames::claim(&frame[..length]).filter(|it| it.is_probe || it.mac != self.mac))
+    }
+
+    fn send(&self, socket: &UdpSocket, address: IpAddr) -> nix::Result<()> {
+        match packet::send_frame(socket, self.device, &frames::probe(self.mac, address)) {
+            // It was dropped on the way, as any frame may be.
+            Err(Errno::ENOBUFS | Errno::EAGAIN) => Ok(()),
+            sent => sent,
+        }
     }
 }
 
@@ -101,27 +170,41 @@ fn decoy(cidr: &IpNetwork) -> Option<IpAddr> {
     }
 }
 
-/// Hears only ARP or neighbour discovery, and only on this device.
-fn listen(device: u32, is_ipv6: bool) -> Result<UdpSocket> {
+/// Hears only ARP and neighbour discovery on this device, including what other sockets send from it.
+fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac) -> Result<UdpSocket> {
+    const SOURCE: u32 = 6;
+    const ETHER_TYPE: u32 = 12;
     const NEXT_HEADER: u32 = 20;
-    const ICMP_TYPE: u32 = 54;
-    let load = |size, offset| instruction(BPF_LD | size | BPF_ABS, offset, 0, 0);
-    let equals = |value, yes, no| instruction(BPF_JMP | BPF_JEQ | BPF_K, value, yes, no);
-    let [accept, refuse] = [LONGEST_CLAIM as u32, 0].map(|length| instruction(BPF_RET | BPF_K, length, 0, 0));
-    let arrival = load(BPF_W, (libc::SKF_AD_OFF + libc::SKF_AD_IFINDEX) as u32);
-    if !is_ipv6 {
-        return packet::listen(libc::ETH_P_ARP, &[arrival, equals(device, 0, 1), accept, refuse]);
-    }
-    let program = [
-        arrival,
-        equals(device, 0, 6),
+    const VLAN_ID: u32 = 0xfff;
+    let on_our_vlan = [
+        load_fact(libc::SKF_AD_VLAN_TAG_PRESENT),
+        equals(0, 4, 0),
+        load_fact(libc::SKF_AD_VLAN_TAG),
+        instruction(BPF_ALU | BPF_AND | BPF_K, VLAN_ID, 0, 0),
+        equals(0, 1, 0),
+        keep(0),
+    ];
+    let no_echo_of_ours = [
+        load_fact(libc::SKF_AD_PKTTYPE),
+        equals(libc::PACKET_OUTGOING.into(), 5, 0),
+        load(BPF_H, SOURCE),
+        equals(u16::from_be_bytes([a, b]).into(), 0, 3),
+        load(BPF_W, SOURCE + 2),
+        equals(u32::from_be_bytes([c, d, e, f]), 0, 1),
+        keep(0),
+    ];
+    let about_neighbours = [
+        load(BPF_H, ETHER_TYPE),
+        equals(libc::ETH_P_ARP as u32, 6, 0),
+        equals(libc::ETH_P_IPV6 as u32, 0, 6),
         load(BPF_B, NEXT_HEADER),
         equals(frames::ICMPV6.into(), 0, 4),
         load(BPF_B, ICMP_TYPE),
         equals(frames::SOLICITATION.into(), 1, 0),
         equals(frames::ADVERTISEMENT.into(), 0, 1),
-        accept,
-        refuse,
+        keep(LONGEST_CLAIM),
+        keep(0),
     ];
-    packet::listen(libc::ETH_P_IPV6, &program)
+    let program: Vec<_> = on_our_vlan.into_iter().chain(no_echo_of_ours).chain(about_neighbours).collect();
+    packet::listen(libc::ETH_P_ALL, Some(device), &program)
 }

@@ -1,11 +1,10 @@
 //! Notices another copy of a load balancer on the network, by its announcements.
 
 use anyhow::{Context, Result};
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use tokio::net::UdpSocket;
 
 use super::layout::namespace_name;
-use super::packet::{self, instruction};
+use super::packet::{self, equals, keep, load, load_fact};
 use super::{Namespace, frames};
 use crate::model::{Mac, Model};
 
@@ -32,12 +31,12 @@ pub async fn announced_elsewhere(Model { load_balancer: lb, instance }: &Model) 
 fn listen(Mac([.., a, b, c, d]): Mac) -> Result<UdpSocket> {
     const END_OF_SOURCE: u32 = 8;
     let program = [
-        instruction(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32, 0, 0),
-        instruction(BPF_JMP | BPF_JEQ | BPF_K, libc::PACKET_OUTGOING.into(), 3, 0),
-        instruction(BPF_LD | BPF_W | BPF_ABS, END_OF_SOURCE, 0, 0),
-        instruction(BPF_JMP | BPF_JEQ | BPF_K, u32::from_be_bytes([a, b, c, d]), 0, 1),
-        instruction(BPF_RET | BPF_K, LONGEST_ANNOUNCEMENT as u32, 0, 0),
-        instruction(BPF_RET | BPF_K, 0, 0, 0),
+        load_fact(libc::SKF_AD_PKTTYPE),
+        equals(libc::PACKET_OUTGOING.into(), 3, 0),
+        load(libc::BPF_W, END_OF_SOURCE),
+        equals(u32::from_be_bytes([a, b, c, d]), 0, 1),
+        keep(LONGEST_ANNOUNCEMENT),
+        keep(0),
     ];
-    packet::listen(libc::ETH_P_ALL, &program)
+    packet::listen(libc::ETH_P_ALL, None, &program)
 }

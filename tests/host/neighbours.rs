@@ -1,6 +1,8 @@
 //! The host and the other machines on its networks come to no harm.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::net::UdpSocket;
 use std::process::{Command, Stdio};
 
 use crate::support::*;
@@ -205,6 +207,14 @@ fn two_files_swap_addresses() {
         agent.apply("two", &idle(10, "br-lb", ""));
         agent.wait_until_applied("one");
         assert!(addresses_of("one").contains(".11/") && addresses_of("two").contains(".10/"));
+
+        // Load balancers probe in turn, so by the time a real rival is shown, the swap has been looked into.
+        let rival = Machine::new("rival", "br-lb", &["192.0.2.10/24"]);
+        agent.wait_for_status("two", "to hear of the rival", |status| {
+            rival.run(|| UdpSocket::bind("0.0.0.0:0").unwrap().send_to(b"", "192.0.2.99:9").unwrap());
+            status["error"].is_string()
+        });
+        assert_eq!(agent.log().matches(" as well").count(), 1, "{}", agent.log());
     });
 }
 
@@ -282,5 +292,144 @@ fn a_second_agent_leaves_the_first_ones_namespace_alone_until_that_has_gone() {
         second.apply("web", &idle(12, "br-lb", ""));
         user.kill().unwrap();
         user.wait().unwrap();
+    });
+}
+
+/// Waits until the load balancer `web` has this health, and an error that holds `cause` or else none.
+#[track_caller]
+pub fn wait_for_health(agent: &Agent, health: &str, cause: Option<&str>) {
+    agent.wait_for_status("web", &format!("to be {health} for {cause:?}"), |status| {
+        let error = status["error"].as_str();
+        status["operating_status"] == health
+            && cause.map_or(error.is_none(), |it| error.is_some_and(|e| e.contains(it)))
+    });
+}
+
+#[test]
+fn a_port_that_carries_nothing_is_an_error_until_it_does() {
+    isolated(|host| {
+        add_bridge("br-app");
+        let (_member, agent) = (host.http_member("a", "192.0.2.21:8000"), Agent::start(""));
+        let network = "member_networks: [{bridge: br-app, cidr: 198.51.100.0/24, address: 198.51.100.2}]";
+        agent.apply("web", &(http_balancer(VIP, &["192.0.2.21"]) + network));
+        host.client.wait_for_member(&vip(80), "a");
+        assert!(!agent.log().contains("ERROR"), "{}", agent.log());
+
+        let port = sh("ls /sys/class/net/br-lb/brif | grep ^tap");
+        let state = |number| format!("bridge link set dev {} state {number}", port.trim());
+        let link = |change| format!("ip link set {change}");
+        for (damage, repair, health, cause) in [
+            (link("br-lb down"), link("br-lb up"), "ERROR", "the bridge br-lb is down"),
+            (link("br-app down"), link("br-app up"), "DEGRADED", "the bridge br-app is down"),
+            (state(0), state(3), "ERROR", "is disabled on br-lb"),
+        ] {
+            sh(&damage);
+            wait_for_health(&agent, health, Some(cause));
+            assert_eq!(agent.cli(&["resync"]).code, Some(1));
+            let doctor = agent.cli(&["doctor", "standalone", agent.files.to_str().unwrap()]).stdout;
+            assert!(doctor.lines().any(|line| line.starts_with("FAIL") && line.contains(cause)), "{doctor}");
+            assert_eq!(agent.log().matches(cause).count(), 1, "{}", agent.log());
+            sh(&repair);
+            wait_for_health(&agent, "ONLINE", None);
+        }
+        sh("ip link del br-lb");
+        wait_for_health(&agent, "ERROR", Some("there is no bridge br-lb"));
+        add_bridge("br-lb");
+        wait_for_health(&agent, "ONLINE", None);
+    });
+}
+
+#[test]
+fn of_two_agents_that_want_an_address_at_once_exactly_one_gets_it() {
+    isolated(|_| {
+        // The second bridge stands for another host's, whose probes have another MAC.
+        sh("ip link add br-far up type bridge; ip link add near master br-lb up type veth peer name far
+            ip link set far master br-far up");
+        wait_for("the cable", || sh("bridge link | grep -cE ': (near|far)@.*forwarding' || true") == "2\n");
+        let agents = [Agent::start(""), Agent::start("")];
+        let ids = |host| [format!("a{host}"), format!("b{host}")];
+        for host in 10..16 {
+            let bridges = ["br-lb", if host % 2 == 0 { "br-lb" } else { "br-far" }];
+            (0..2).for_each(|side| agents[side].write(&ids(host)[side], &idle(host, bridges[side], "")));
+        }
+        for host in 10..16 {
+            let outcome = |side: usize| {
+                let status = agents[side].status(&ids(host)[side]);
+                let is_refused = status["error"].as_str().is_some_and(|error| error.contains("is in use"));
+                (addresses_of(&ids(host)[side]).contains("192.0.2."), is_refused)
+            };
+            let sorted = || BTreeSet::from([outcome(0), outcome(1)]);
+            wait_for_eq("who has it and who is refused", sorted, BTreeSet::from([(true, false), (false, true)]));
+        }
+    });
+}
+
+#[test]
+fn a_machine_that_takes_a_served_address_is_shown_for_as_long_as_it_has_it() {
+    isolated(|host| {
+        let (_member, agent) = (host.http_member("a", "192.0.2.21:8000"), Agent::start(""));
+        let more = "additional_vips: [{ip_address: '2001:db8::10', cidr: '2001:db8::/64'}]";
+        agent.apply("web", &(http_balancer(VIP, &["192.0.2.21"]) + more));
+        let rival = Machine::new("rival", "br-lb", &[]);
+        rival.sh("cd /proc/sys/net; echo 1 >ipv4/conf/eth0/arp_notify; echo 1 >ipv6/conf/eth0/ndisc_notify");
+        for (number, address) in [(4, "192.0.2.10"), (6, "2001:db8::10")] {
+            // A restart makes the agent forget the last rival, so that only listening can find this one.
+            agent.restart();
+            let mac = format!("02:00:00:00:00:0{number}");
+            rival.add_address(&format!("{address}/24"));
+            // The kernel announces its addresses whenever it is given a MAC.
+            agent.wait_for_status("web", "to hear of the rival", |status| {
+                rival.sh(&format!("ip link set eth0 address {mac}"));
+                status["error"].is_string()
+            });
+            let cause = format!("{address} on br-lb is in use by the machine with MAC {mac}");
+            wait_for_health(&agent, "DEGRADED", Some(&cause));
+            assert!(addresses_of("web").contains(address));
+            rival.sh(&format!("ip address del {address}/24 dev eth0"));
+            wait_for_health(&agent, "ONLINE", None);
+            assert_eq!(agent.log().matches(&cause).count(), 1, "{}", agent.log());
+        }
+    });
+}
+
+#[test]
+fn a_holder_keeps_its_address_through_a_blink_and_is_shown_if_it_returns_later() {
+    isolated(|_| {
+        let (holder, agent) = (Machine::new("holder", "br-lb", &["192.0.2.10/24"]), Agent::start(""));
+        let in_use = format!("in use by the machine with MAC {}", mac_of(&holder));
+        agent.expect_error("web", &idle(10, "br-lb", ""), &in_use);
+
+        // It misses the next six probes, which is twice as many as a free address gets.
+        holder.sh("nft 'add table arp blink; add chain arp blink in { type filter hook input priority 0; }
+            add rule arp blink in arp saddr ip 0.0.0.0 arp daddr ip 192.0.2.10 numgen inc mod 1000 < 6 drop
+            add rule arp blink in arp saddr ip 0.0.0.0 arp daddr ip 192.0.2.10 counter'");
+        wait_for("an answer", || {
+            agent.cli(&["resync"]);
+            assert_eq!(addresses_of("web"), "");
+            !holder.sh("nft list table arp blink").contains("packets 0 ")
+        });
+
+        holder.sh("nft delete table arp blink; ip link set eth0 down");
+        agent.wait_until_applied("web");
+        holder.sh("ip link set eth0 up");
+        agent.expect_error("web", &idle(10, "br-lb", ""), &format!("{in_use} as well"));
+    });
+}
+
+#[test]
+fn a_mac_that_the_bridge_knows_elsewhere_is_refused_unless_it_is_the_files_own() {
+    isolated(|host| {
+        let (_member, agent) = (host.http_member("a", "192.0.2.21:8000"), Agent::start(""));
+        host.client.wait_for_member("192.0.2.21:8000", "a");
+        let taken = idle(10, "br-lb", &format!("mac_address: '{}', ", mac_of(&host.servers)));
+        agent.expect_error("web", &taken, "is in use on br-lb, behind its port to-servers");
+        agent.apply("web", &idle(10, "br-lb", ""));
+        agent.expect_error("web", &taken, "is in use on br-lb, behind its port to-servers");
+
+        // As when the file has moved here from another host.
+        let derived = sh("ip netns exec qlbaas-web sh -c 'cat /sys/class/net/ns-*/address'");
+        agent.remove("web");
+        sh(&format!("bridge fdb replace {} dev to-servers master dynamic", derived.trim()));
+        agent.apply("web", &idle(10, "br-lb", ""));
     });
 }

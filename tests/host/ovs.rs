@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::neighbours::{mtu_of, mtu_of_port};
+use crate::neighbours::{mtu_of, mtu_of_port, wait_for_health};
 use crate::provider;
 use crate::support::*;
 
@@ -123,6 +123,22 @@ fn a_frozen_or_dead_database_holds_up_only_what_needs_it() {
         host.client.wait_for_member("192.0.2.10:80", "b");
         agent.wait_until_applied("waiting");
         host.client.wait_for_member("192.0.2.11:80", "a");
+    });
+}
+
+#[test]
+fn a_dead_switch_or_a_deleted_bridge_is_an_error_until_it_is_back() {
+    isolated(|host| {
+        let (mut switch, _member, agent) = (switch(), host.http_member("a", "192.0.2.21:8000"), Agent::start(""));
+        agent.apply("web", &on_switch(&["192.0.2.21"]));
+        switch.switch.kill().unwrap();
+        wait_for_health(&agent, "ERROR", Some("has no carrier; check that ovs-vswitchd runs"));
+        switch.restart_switch();
+        wait_for_health(&agent, "ONLINE", None);
+        sh("ovs-vsctl del-br br-int");
+        wait_for_health(&agent, "ERROR", Some("ovs-vsctl add-br br-int"));
+        switch.add_bridge("br-int");
+        wait_for_health(&agent, "ONLINE", None);
     });
 }
 

@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::{Diagnosis, OfflineHost, Report, counted, firewall};
 use crate::model::{Model, Plug};
-use crate::net::Switch;
+use crate::net::{Host, Switch};
 use crate::settings::{InterfaceDriver, Network};
 use crate::source::files;
 
@@ -100,6 +100,15 @@ pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Pa
         let diagnosis = if is_switch { switch(&host.settings.network, bridge).await } else { linux_bridge(bridge) };
         report.add("network", diagnosis);
     }
+    // Whatever keeps the ports from being looked at is another check's finding.
+    if let Ok(net) = Host::new(&host.settings.network) {
+        for model in checked.iter().flatten() {
+            for blockage in net.blocked_ports(model).await.unwrap_or_default() {
+                let (cause, remedy) = blockage.split_once("; ").unwrap_or((&blockage, "look at the bridge's ports"));
+                report.add("network", Diagnosis::failure(format!("{}: {cause}", model.load_balancer.id), remedy));
+            }
+        }
+    }
     let mut uses = BTreeSet::new();
     for port in checked.iter().flatten().flat_map(Model::ports_with_vips) {
         if let Plug::LinuxBridge { bridge: Some(bridge) } = &port.plug {
@@ -111,8 +120,13 @@ pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Pa
 }
 
 fn linux_bridge(name: &str) -> Diagnosis {
-    if Path::new("/sys/class/net").join(name).join("bridge").is_dir() {
-        Diagnosis::ok(format!("bridge {name}"))
+    let device = Path::new("/sys/class/net").join(name);
+    if device.join("bridge").is_dir() {
+        // Only a device that is up tells of its carrier.
+        match fs::read(device.join("carrier")) {
+            Ok(_) => Diagnosis::ok(format!("bridge {name}")),
+            Err(_) => Diagnosis::failure(format!("the bridge {name} is down"), format!("ip link set {name} up")),
+        }
     } else {
         Diagnosis::failure(
             format!("there is no Linux bridge {name}"),

@@ -37,7 +37,7 @@ impl Balancer {
     ) -> Result<(), ApplyError> {
         self.phase = Phase::Held;
         let is_built = self.namespace.is_some();
-        let result = match shared.net.check_fit(&self.id, &draft.model).await {
+        let result = match shared.net.check_fit(&self.id, &draft.model, self.served()).await {
             Ok(()) => self.serve(shared, draft, strictness).await,
             Err(cause) => Err(cause.into()),
         };
@@ -54,6 +54,7 @@ impl Balancer {
             return result;
         }
         self.upkeep_error = None;
+        self.note_faults(shared);
         if self.proxy.await_first_checks().await {
             self.observe().await;
         }
@@ -63,11 +64,17 @@ impl Balancer {
         Ok(self.save_record().await?)
     }
 
+    /// The recorded model, unless it has yet to be built.
+    fn served(&self) -> Option<&Model> {
+        self.record.model.as_deref().filter(|_| self.namespace.is_some())
+    }
+
     async fn roll_back(&mut self, shared: &Shared, was_built: bool) -> Result<()> {
         match (self.namespace.clone(), self.last_good()) {
             (Some(_), Some(last_good)) if !was_built => {
                 // The recorded addresses have been free for others to take.
-                if let Err(cause) = self.require_free_addresses(shared, &last_good.model, &[]).await {
+                let reservation = self.require_free_addresses(shared, &last_good.model, &[]).await;
+                if let Err(cause) = reservation {
                     let error = self.change_error.take();
                     self.tear_down(shared).await?;
                     self.change_error = error;
@@ -89,8 +96,8 @@ impl Balancer {
         shared.net.open(&self.id)?;
         shared.state.claim(&self.id)?;
         let is_built = self.namespace.is_some();
-        let held = self.record.model.as_ref().filter(|_| is_built).map(|old| old.ports_with_vips()).unwrap_or_default();
-        Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
+        let held = self.served().map(Model::ports_with_vips).unwrap_or_default();
+        let _reservation = Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
         in_turn(shared, is_built, Box::pin(self.change_to(shared, wanted))).await
     }
 
@@ -206,7 +213,7 @@ impl Balancer {
         if let Some(fault) = shared.haproxy.unsupported(lb).first() {
             anyhow::bail!("{}: {fault}", fault.object);
         }
-        shared.net.check_fit(&self.id, model).await?;
+        shared.net.check_fit(&self.id, model, self.served()).await?;
         let mut steps = model::describe_change(old, model);
         let preview = |kept: Vec<Port>| shared.net.preview(&self.id, Layout::keeping(model, &kept));
         let replaced = old.map(|old| replaced_ports(old, model)).unwrap_or_default();

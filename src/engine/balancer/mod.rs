@@ -23,7 +23,7 @@ use super::view::{Remarks, View};
 use crate::haproxy::Proxy;
 use crate::health::Probes;
 use crate::model::{Carriers, Counters, Draft, Id, MemberHealth, Model, Port};
-use crate::net::Namespace;
+use crate::net::{Faults, Holder, Namespace};
 use crate::store::disk::{self, Saver};
 use crate::store::{self, Ledger, RECORD, Record};
 use crate::task::Wake;
@@ -75,6 +75,9 @@ pub struct Balancer {
     upkeep_error: Option<String>,
     /// Whether that is about the network or UDP's rules.
     is_impaired: bool,
+    faults: Faults,
+    /// The machines that last had the addresses which it was refused.
+    former_holders: Vec<Holder>,
     ration: Ration,
 }
 
@@ -112,6 +115,8 @@ impl Balancer {
             change_error: None,
             upkeep_error: None,
             is_impaired: false,
+            faults: Faults::default(),
+            former_holders: Vec::new(),
             ration: Ration::default(),
             directory,
         }
@@ -172,7 +177,7 @@ impl Balancer {
         disk::await_answer(shared.state.root()).await?;
         // Their sockets would keep the namespace alive.
         self.probes = probing::resume(self.wake.clone(), &self.record, None);
-        self.forwarder = Forwarder::default();
+        (self.forwarder, self.faults) = Default::default();
         let stopped = self.proxy.destroy(self.namespace.take()).await;
         let ports: Vec<_> = self.known_ports().cloned().collect();
         let result = stopped.and(shared.net.destroy(&self.id, &ports).await);
@@ -208,17 +213,24 @@ impl Balancer {
         let carriers = Carriers {
             is_built: self.namespace.is_some(),
             haproxy_serves: self.proxy.is_serving(),
-            is_impaired: self.is_impaired && self.upkeep_error.is_some(),
+            is_cut_off: self.faults.is_cut_off,
+            is_impaired: (self.is_impaired && self.upkeep_error.is_some()) || !self.faults.causes.is_empty(),
             failing_pools: self.proxy.failing_pools(),
         };
         let failing =
             carriers.failing_pools.iter().map(|pool| format!("no recent request to the pool {pool} reached a member"));
+        let fault = self.faults.causes.first().cloned();
         View {
             id: self.id.clone(),
             model: self.record.model.clone(),
             refusals: self.record.refusals.clone(),
             is_built: self.namespace.is_some(),
-            host_error: self.change_error.clone().or_else(|| self.proxy.trouble()).or(self.upkeep_error.clone()),
+            host_error: self
+                .change_error
+                .clone()
+                .or_else(|| self.proxy.trouble())
+                .or(self.upkeep_error.clone())
+                .or(fault),
             host_warnings: self.proxy.warnings().into_iter().chain(stands_still).chain(failing).collect(),
             carriers,
             remarks: self.remarks.clone(),

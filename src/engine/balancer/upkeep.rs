@@ -46,6 +46,15 @@ impl Balancer {
             error!("{cause}");
         }
         self.upkeep_error = failure;
+        self.note_faults(shared);
+    }
+
+    pub(super) fn note_faults(&mut self, shared: &Shared) {
+        let before = std::mem::replace(&mut self.faults, shared.net.faults(&self.id));
+        self.faults.causes.iter().filter(|it| !before.causes.contains(it)).for_each(|cause| error!("{cause}"));
+        if self.faults.causes.is_empty() && !before.causes.is_empty() {
+            info!("the network's fault has cleared");
+        }
     }
 
     async fn tend_proxy(&mut self, shared: &Shared, goal: Goal<'_>) -> Result<()> {

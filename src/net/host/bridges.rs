@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use parking_lot::Mutex;
 
 use super::{Host, blocking};
 use crate::model::{Id, Model};
 use crate::net::kernel::Kernel;
-use crate::net::layout::Layout;
-use crate::net::observed::Bridge;
+use crate::net::layout::{Device, Layout, derived_mac};
+use crate::net::observed::{Bridge, Link};
 use crate::net::plan::check_fit;
 
 /// By name, each with the epoch of the host's devices that it holds for.
@@ -25,16 +25,33 @@ impl Surveys {
 
 impl Host {
     /// Fails if a bridge cannot give a port what the model asks for. A missing bridge is for `converge` to report.
-    pub async fn check_fit(&self, id: &Id, model: &Model) -> Result<()> {
+    /// `served` is the model that is in place.
+    pub async fn check_fit(&self, id: &Id, model: &Model, served: Option<&Model>) -> Result<()> {
         let layout = Layout::of_ports(id, &model.ports_with_vips());
         if bridges(&layout).next().is_none() {
             return Ok(());
         }
+        let held: Vec<_> = served.iter().flat_map(|model| model.instance.ports()).map(|port| port.mac).collect();
+        let (id, sentries) = (id.clone(), self.sentries.clone());
         blocking(&Arc::new(Kernel::open(None).await?), move |kernel| {
-            layout.devices.iter().try_for_each(|device| match device.bridge().map(|name| kernel.host_link(name)) {
-                Some(bridge) => bridge?.map_or(Ok(()), |bridge| check_fit(device, &bridge)),
-                None => Ok(()),
-            })
+            for device @ Device { mac, .. } in &layout.devices {
+                let Some(bridge) = device.bridge().map_or(Ok(None), |name| kernel.host_link(name))? else { continue };
+                check_fit(device, &bridge)?;
+                // A derived MAC is known elsewhere only from a copy of the file, which the probe finds if it still runs.
+                let is_derived = device.addresses.iter().any(|own| derived_mac(&id, own.ip()) == *mac);
+                if bridge.kind == "bridge"
+                    && !(is_derived || held.contains(mac))
+                    && let Some(Link { name: port, .. }) = kernel.port_with(&bridge, *mac)?
+                    && !(port == device.outer || sentries.guards(&port))
+                {
+                    bail!(
+                        "the MAC {mac} is in use on {}, behind its port {port}; change mac_address, or if that machine \
+                         has gone, run `bridge fdb del {mac} dev {port} master`",
+                        bridge.name
+                    );
+                }
+            }
+            Ok(())
         })
         .await
     }

@@ -5,26 +5,41 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::try_join_all;
+use futures_util::future::{FutureExt, try_join_all};
+use ipnetwork::IpNetwork;
+use tokio::time::sleep;
 
 use super::{Host, blocking};
 use crate::digest::sha256;
 use crate::model::{Id, Mac, Port};
 use crate::net::kernel::Kernel;
-use crate::net::layout::Layout;
+use crate::net::layout::{Layout, namespace_name};
 use crate::net::observed::{HeldAddress, Link, Observed};
 use crate::net::plan::{Question, Vantage, plug_only, questions};
-use crate::net::probe::{Holder, Probe};
+use crate::net::probe::{Holder, Probe, Verdict};
 use crate::net::{Namespace, sysctl};
+use crate::task::{Task, spawn_owned};
 
-/// Of a cold start's. Each has a socket or two, and together they stay ahead of the builds.
+/// Of a cold start's. Each has a socket for each port, and together they stay ahead of the builds.
 pub const MOST_AT_ONCE: usize = 64;
 const CARRIER_CHECK: Duration = Duration::from_millis(10);
 const MOST_CARRIER_CHECKS: usize = 200;
 
-/// Ready to be sent.
+const LONGEST_TURN: Duration = Duration::from_secs(2);
+const BETWEEN_TRIES: Duration = Duration::from_millis(400);
+const MOST_CONTESTS: u32 = 5;
+/// About four seconds, which outlasts a link that blinks.
+const SILENCES_AFTER_HOLDER: u32 = 8;
+
+/// Turns away others who probe for the addresses. Keep it until the ports have them.
 #[derive(Default)]
+pub struct Reservation {
+    _tasks: Vec<Task>,
+}
+
+/// Ready to be sent.
 pub struct Inquiry {
+    id: Id,
     probes: Vec<Probe>,
     /// What the load balancer already has, and would itself answer for where two bridges are joined.
     own: Vec<(IpAddr, Mac)>,
@@ -43,7 +58,7 @@ impl Host {
         let mut observed = self.observe(&kernel, &layout).await?;
         let questions = questions(&layout, &observed)?;
         if questions.is_empty() {
-            return Ok(Inquiry::default());
+            return Ok(Inquiry { id: id.clone(), probes: Vec::new(), own: Vec::new() });
         }
         let wanted: Vec<_> = questions.iter().flat_map(|it| &it.addresses).map(|cidr| cidr.ip()).collect();
         if let Some((ip, Link { name, mac, .. })) = blocking(&kernel, move |it| it.held_by_host(&wanted)).await? {
@@ -56,22 +71,63 @@ impl Host {
         for _ in 0..MOST_CARRIER_CHECKS {
             if questions.iter().all(|question| is_ready(question, &observed)) {
                 let probes = questions.into_iter().filter_map(|it| probe(it, namespace.as_ref(), &observed)).collect();
-                return Ok(Inquiry { probes, own: held_on_other_ports(&layout, &observed) });
+                return Ok(Inquiry { id: id.clone(), probes, own: held_on_other_ports(&layout, &observed) });
             }
             let look = Arc::clone(&layout);
             observed = blocking(&kernel, move |kernel| kernel.observe(&look)).await?;
             if !questions.iter().all(|question| is_ready(question, &observed)) {
-                tokio::time::sleep(CARRIER_CHECK).await;
+                sleep(CARRIER_CHECK).await;
             }
         }
         bail!("cannot ask whether the addresses are free, because a port has no carrier")
     }
 
-    /// Nearly all of this is waiting. The inquiries of builds take turns, but many at a time.
-    pub async fn holders(&self, Inquiry { probes, own }: Inquiry, is_built: bool) -> Result<Vec<Holder>> {
-        let _turn = if is_built || probes.is_empty() { None } else { Some(self.inquiries.acquire().await?) };
-        let found = try_join_all(probes.iter().map(Probe::holders)).await.context("cannot probe for an address")?;
-        Ok(found.into_iter().flatten().filter(|holder| !own.contains(&(holder.address, holder.mac))).collect())
+    /// Nearly all of this is waiting. An address that has one of the `former` holders must be free for a while.
+    /// `is_settled` names holders that do not count.
+    pub async fn reserve(
+        &self,
+        Inquiry { id, probes, own }: Inquiry,
+        is_built: bool,
+        former: &[Holder],
+        is_settled: impl Fn(&Holder) -> bool,
+    ) -> Result<Result<Reservation, Vec<Holder>>> {
+        let is_settled = |holder: &Holder| own.contains(&(holder.address, holder.mac)) || is_settled(holder);
+        let was_held = |cidr: &IpNetwork| former.iter().any(|holder| holder.address == cidr.ip());
+        let is_wary = probes.iter().flat_map(|probe| &probe.addresses).any(was_held);
+        let (mut silences, mut contests) = (0, 0);
+        loop {
+            // The inquiries of builds take turns, but many at a time.
+            let is_urgent = is_built || probes.is_empty();
+            let turn = if is_urgent { None } else { Some(self.inquiries.clone().acquire_owned().await?) };
+            let bids = try_join_all(probes.iter().map(|probe| probe.bid(is_settled)));
+            let (mut tasks, mut probers) = (Vec::new(), Vec::new());
+            for verdict in bids.await.context("cannot probe for an address")? {
+                match verdict {
+                    Verdict::Free(defender) => tasks.push(defender),
+                    Verdict::Contested(others) => probers.extend(others),
+                    Verdict::Held(holders) => return Ok(Err(holders)),
+                }
+            }
+            if probers.is_empty() {
+                silences += 1
+            } else {
+                contests += 1
+            }
+            if contests == MOST_CONTESTS {
+                return Ok(Err(probers));
+            }
+            if probers.is_empty() && (!is_wary || silences == SILENCES_AFTER_HOLDER) {
+                if is_wary {
+                    self.sentries.warn(namespace_name(&id));
+                }
+                // The turn lasts into the build, so that few sockets are open at once.
+                tasks.push(spawn_owned(sleep(LONGEST_TURN).map(|()| drop(turn))));
+                return Ok(Ok(Reservation { _tasks: tasks }));
+            }
+            drop((tasks, turn));
+            // The random part keeps two that have met from meeting again.
+            sleep(BETWEEN_TRIES.mul_f32(0.75 + fastrand::f32() / 2.0)).await;
+        }
     }
 
     /// Removes a namespace that was made only for an inquiry, so that the next agent does not take it for a built one.

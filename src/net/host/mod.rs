@@ -1,24 +1,30 @@
 //! Brings each load balancer's network in line with its model. Calls for one load balancer must not overlap.
 
 mod bridges;
+mod faults;
 mod inquiry;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use self::bridges::Surveys;
+pub use self::faults::Faults;
+use self::faults::Passage;
+pub use self::inquiry::Reservation;
 use super::announce::Announcer;
 use super::kernel::Kernel;
 use super::layout::{Layout, namespace_name};
 use super::namespace::Taken;
 use super::observed::{Bridge, Observed};
 use super::ovs::Switch;
-use super::plan::plan;
+use super::plan::{blockages, plan};
+use super::sentry::Sentries;
 use super::step::{Step, SwitchStep};
 use super::watch::{LinkWatch, NamespaceWatch};
 use super::{Namespace, sysctl};
@@ -39,7 +45,8 @@ pub struct Host {
     links: LinkWatch,
     announcer: Arc<Announcer>,
     surveys: Surveys,
-    inquiries: Semaphore,
+    inquiries: Arc<Semaphore>,
+    sentries: Arc<Sentries>,
     /// The namespaces that this agent keeps from others.
     locked: Mutex<HashMap<Id, Namespace>>,
     namespaces: Mutex<HashMap<Id, Arc<Watched>>>,
@@ -53,6 +60,7 @@ struct Watched {
     settled: Mutex<Option<Arc<Layout>>>,
     /// As they were then.
     bridges: Mutex<BTreeMap<String, Bridge>>,
+    passage: Mutex<Passage>,
     /// An earlier release may have given the namespace other settings.
     is_tuned: AtomicBool,
 }
@@ -64,7 +72,8 @@ impl Host {
             links: LinkWatch::open().context("cannot watch the host's network devices")?,
             announcer: Announcer::new(settings.send_gratuitous_arp),
             surveys: Surveys::default(),
-            inquiries: Semaphore::new(inquiry::MOST_AT_ONCE),
+            inquiries: Semaphore::new(inquiry::MOST_AT_ONCE).into(),
+            sentries: Arc::default(),
             locked: Mutex::default(),
             namespaces: Mutex::default(),
         })
@@ -129,6 +138,7 @@ impl Host {
     pub async fn destroy(&self, id: &Id, known_ports: &[Port]) -> Result<()> {
         let layout = Arc::new(Layout::without(id, known_ports));
         self.announcer.cancel(&layout.namespace);
+        self.sentries.dismiss(&layout.namespace);
         let namespace = match self.open(id) {
             Err(error) if error.is::<Taken>() => return Ok(()),
             opened => opened?,
@@ -170,6 +180,7 @@ impl Host {
             watch,
             settled: Mutex::default(),
             bridges: Mutex::default(),
+            passage: Mutex::default(),
             is_tuned: false.into(),
         });
         self.namespaces.lock().insert(id.clone(), Arc::clone(&watched));
@@ -200,6 +211,7 @@ impl Host {
     async fn repair(&self, watched: &Watched, layout: Arc<Layout>, done: &mut Vec<String>) -> Result<()> {
         self.unsettle(watched);
         self.announcer.amend(&layout);
+        self.sentries.guard(&watched.namespace, &layout);
         let outcome = self.run_rounds(watched, &layout, done).await;
         match outcome {
             Ok(true) => *watched.settled.lock() = Some(layout),
@@ -220,6 +232,7 @@ impl Host {
                 }
             }
             let observed = self.observe(&kernel, layout).await?;
+            watched.passage.lock().blockages = blockages(layout, &observed);
             let steps = plan(layout, &observed)?;
             if round == 0 && !(steps.is_empty() && watched.is_tuned.load(Relaxed)) {
                 tune(&watched.namespace, layout, &observed).await?;
@@ -233,6 +246,9 @@ impl Host {
             // Also after a failure, since the next try will not repeat the steps that succeeded.
             if steps.iter().any(Step::calls_for_announcement) {
                 self.announcer.start(Arc::clone(layout));
+                if applied.is_ok() {
+                    watched.passage.lock().plugged = Some(Instant::now());
+                }
             }
             applied?;
             done.extend(steps.iter().map(Step::to_string));

@@ -17,15 +17,18 @@ use super::write::encode;
 use super::{BRIDGE_MTU, Kernel, RULE_PRIORITY};
 use crate::model::Mac;
 use crate::net::layout::{FIRST_VIP_TABLE, Layout, is_link_local, is_named_as_ours};
-use crate::net::netlink::{Netlink, attribute, text};
-use crate::net::observed::{Bridge, HeldAddress, Link, Observed};
+use crate::net::netlink::{Netlink, attribute, push_attribute, text};
+use crate::net::observed::{Bridge, HeldAddress, Link, Observed, PortState};
 use crate::net::routing::{MAIN_TABLE, Route, Rule, Selector, everywhere};
 
 /// The size of `struct ifinfomsg`.
 const LINK_HEADER: usize = 16;
 const NET_ADDR_SET: &str = "3";
+const NDA_MASTER: u16 = 9;
 const IFLA_BRPORT_STATE: u16 = 1;
-const LISTENING_AND_LEARNING: [u8; 2] = [1, 2];
+/// By the kernel's number. Listening is the second.
+const PORT_STATES: [PortState; 5] =
+    [PortState::Disabled, PortState::Learning, PortState::Learning, PortState::Forwarding, PortState::Blocking];
 
 impl Kernel {
     pub fn observe(&self, layout: &Layout) -> Result<Observed> {
@@ -66,7 +69,7 @@ impl Kernel {
             mtu: bridge.mtu,
             is_empty: ports.is_empty(),
             least_mtu_of_others: others().map(|port| port.mtu).min(),
-            others_are_learning: others().any(|port| port.is_learning),
+            others_are_learning: others().any(|port| port.port_state == Some(PortState::Learning)),
         }))
     }
 
@@ -81,6 +84,21 @@ impl Kernel {
             }
         }
         Ok(None)
+    }
+
+    /// The port of a Linux bridge behind which it has this MAC.
+    pub fn port_with(&self, bridge: &Link, Mac(mac): Mac) -> Result<Option<Link>> {
+        // A `struct ndmsg`.
+        let mut query = [&[libc::AF_BRIDGE as u8][..], &[0; 11]].concat();
+        push_attribute(&mut query, NDA_MASTER, &bridge.index.to_ne_bytes());
+        push_attribute(&mut query, libc::NDA_LLADDR, &mac);
+        let entry = match self.host.get(libc::RTM_GETNEIGH, &query) {
+            // Kernels before 5.0 cannot be asked.
+            Err(error) if matches!(error.errno, Errno::ENOENT | Errno::EOPNOTSUPP) => return Ok(None),
+            reply => reply.with_context(|| format!("cannot read the MACs of {}", bridge.name))?,
+        };
+        let index = entry.get(4..).and_then(<[u8]>::first_chunk);
+        index.map_or(Ok(None), |index| self.host_link_at(u32::from_ne_bytes(*index)))
     }
 
     pub fn host_link(&self, name: &str) -> Result<Option<Link>> {
@@ -168,7 +186,7 @@ fn link(payload: &[u8]) -> Option<Link> {
         has_carrier: flags.contains(LinkFlags::LowerUp),
         is_running: flags.contains(LinkFlags::Running),
         has_own_mac: false,
-        is_learning: is_on_bridge && port_state().is_some_and(|state| LISTENING_AND_LEARNING.contains(state)),
+        port_state: port_state().filter(|_| is_on_bridge).and_then(|it| PORT_STATES.get(usize::from(*it))).copied(),
         peer: get(libc::IFLA_LINK_NETNSID).and(get(libc::IFLA_LINK)).and_then(number),
         bridge: get(libc::IFLA_MASTER).and_then(number).filter(|_| is_on_bridge),
     })

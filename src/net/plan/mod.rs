@@ -3,6 +3,7 @@
 //! The plan does not foresee all that the kernel does by the way, such as dropping routes with an address. Its caller
 //! looks and plans again until nothing is left.
 
+mod blockage;
 mod bridge;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
 
+pub use self::blockage::{Blockage, blockages};
 pub use self::bridge::check_fit;
 pub use self::vantage::{Question, Vantage, questions};
 use super::layout::{Device, Layout, OUTER_PREFIX, is_link_local};

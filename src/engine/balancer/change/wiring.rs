@@ -7,12 +7,17 @@ use super::in_turn;
 use crate::engine::Shared;
 use crate::engine::balancer::{Balancer, NetworkState};
 use crate::model::{Id, Model, Plug, Port};
-use crate::net::Holder;
+use crate::net::{Holder, Reservation};
 
 impl Balancer {
     /// Fails if anyone else has an address of the model. Those of the `held` ports are not asked about, nor are any
     /// that Neutron gave out.
-    pub(super) async fn require_free_addresses(&mut self, shared: &Shared, model: &Model, held: &[Port]) -> Result<()> {
+    pub(super) async fn require_free_addresses(
+        &mut self,
+        shared: &Shared,
+        model: &Model,
+        held: &[Port],
+    ) -> Result<Reservation> {
         let mut new = model.ports_with_vips();
         for port in &mut new {
             let beside = held.iter().filter(|old| old.plug.segment() == port.plug.segment());
@@ -21,7 +26,7 @@ impl Balancer {
         }
         new.retain(|port| port.plug.segment().is_some() && !port.addresses.is_empty());
         if new.is_empty() {
-            return Ok(());
+            return Ok(Reservation::default());
         }
         let (is_built, plugs) =
             (self.namespace.is_some(), new.iter().any(|it| matches!(it.plug, Plug::OpenVswitch { .. })));
@@ -30,13 +35,22 @@ impl Balancer {
             self.save_record().await?;
             self.network = NetworkState::Changed;
         }
-        let id = &self.id;
+        let (id, former) = (&self.id, &mut self.former_holders);
+        let is_asked = |it: &Holder| new.iter().flat_map(|port| &port.addresses).any(|own| own.cidr.ip() == it.address);
         let inquire = async {
             let inquiry = in_turn(shared, is_built, Box::pin(shared.net.prepare_inquiry(id, &new))).await?;
-            let holders = shared.net.holders(inquiry, is_built).await?;
-            match holders.iter().find(|holder| !is_another_of_ours(shared, id, holder)) {
-                Some(holder) => bail!("{holder}; choose another address, or free that one"),
-                None => Ok(()),
+            let is_settled = |holder: &Holder| is_another_of_ours(shared, id, holder);
+            match shared.net.reserve(inquiry, is_built, former, is_settled).await? {
+                Ok(reservation) => {
+                    former.retain(|holder| !is_asked(holder));
+                    Ok(reservation)
+                }
+                Err(holders) => {
+                    let cause = holders.first().map(Holder::to_string).unwrap_or_default();
+                    former.retain(|old| holders.iter().all(|new| new.address != old.address));
+                    former.extend(holders);
+                    bail!("{cause}; choose another address, or free that one")
+                }
             }
         };
         let result = inquire.await;
