@@ -9,6 +9,7 @@ use nix::unistd::Group;
 use super::offline::{HostArgs, OfflineHost};
 use super::print;
 use crate::haproxy::config::{Renderer, Site};
+use crate::model::Printable;
 
 const NOBODY: u32 = 65534;
 
@@ -28,6 +29,9 @@ pub fn run(args: &Args) -> Result<()> {
     // Which uid of a range it gets depends on what else the host serves.
     let uid = haproxy.uid_range.as_ref().map_or(NOBODY, |range| *range.start());
     let group = haproxy.user_group.as_deref().and_then(|name| Group::from_name(name).ok()?);
+    if let (Some(name), None) = (&haproxy.user_group, &group) {
+        eprintln!("warning: there is no group {} here, and an agent would refuse to start", Printable(name));
+    }
     let site = Site {
         uid,
         gid: group.map_or(uid, |group| group.gid.as_raw()),
