@@ -26,7 +26,8 @@ pub fn is_named_as_ours(name: &str) -> bool {
         .is_some_and(|stem| stem.len() == Port::STEM_LENGTH && stem.bytes().all(|c| c.is_ascii_hexdigit()))
 }
 
-/// The MAC of a standalone port whose file gives none.
+/// The MAC of a standalone port whose file gives none, a locally administered one. The address is part of it because
+/// two hosts on one network may well both have a `web.yaml`.
 pub fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
     let digest = sha256(format!("{owner} {address}").as_bytes());
     Mac([0xfa, digest[0], digest[1], digest[2], digest[3], digest[4]])

@@ -25,7 +25,7 @@ mod twin;
 mod watch;
 
 pub use host::{Converged, Faults, Host, Reservation};
-pub use layout::{Layout, pin_routes_of_leaving_members, reroutes_a_member, vip_marks};
+pub use layout::{Layout, derived_mac, pin_routes_of_leaving_members, reroutes_a_member, vip_marks};
 pub use namespace::{Identity, Namespace};
 pub use neighbour::RollCall;
 pub use ovs::Switch;

@@ -87,7 +87,8 @@ impl Saver {
 
     pub async fn save<T: Versioned + Send + 'static>(&self, state: T, patience: Duration) -> Result<T> {
         let path = self.path.clone();
-        let turn = self.turn.clone().try_lock_owned().map_err(|_| Stalled)?;
+        ensure!(!is_stalled(), Stalled);
+        let turn = timeout(patience, self.turn.clone().lock_owned()).await.map_err(|_| Stalled)?;
         let write = move || {
             let _turn = turn;
             save(&path, &state).map(|()| state)

@@ -15,8 +15,8 @@ use crate::store::check_mode;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 6);
 const LEAST_FREE_BYTES: u64 = 16 << 20;
-/// Its namespace, netlink sockets and process handles, with room for a change.
-const DESCRIPTORS_PER_BALANCER: u64 = 8;
+/// Its namespace, netlink and packet sockets and process handles, with room for a change.
+const DESCRIPTORS_PER_BALANCER: u64 = 10;
 const DESCRIPTORS_SPARE: u64 = 256;
 
 pub fn privileges() -> Diagnosis {

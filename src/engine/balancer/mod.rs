@@ -11,6 +11,7 @@ mod upkeep;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use tracing::{info, warn};
@@ -251,8 +252,12 @@ impl Balancer {
     }
 
     async fn save_record(&mut self) -> Result<()> {
+        self.save_record_within(disk::PATIENCE).await
+    }
+
+    async fn save_record_within(&mut self, patience: Duration) -> Result<()> {
         if !self.record_is_saved {
-            self.record_file.save(self.record.clone(), disk::PATIENCE).await?;
+            self.record_file.save(self.record.clone(), patience).await?;
             self.record_is_saved = true;
         }
         Ok(())

@@ -1,7 +1,6 @@
 //! What happens between changes: repairing drift, taking away leftovers, and reading health and counters.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use anyhow::Result;
 use tracing::{debug, error, info, warn};
@@ -11,10 +10,7 @@ use crate::engine::Shared;
 use crate::haproxy::Goal;
 use crate::model::{Id, MemberHealth};
 use crate::net::Layout;
-use crate::store::Ledger;
-
-/// A poll waits no longer for the disk, because the next member's failure must not.
-const LEDGER_PATIENCE: Duration = Duration::from_secs(1);
+use crate::store::{Ledger, disk};
 
 impl Balancer {
     /// Puts back whatever differs from the recorded model, then polls.
@@ -38,7 +34,9 @@ impl Balancer {
         }
         // The state directory may have been moved or emptied.
         self.record_is_saved &= self.record_file.path().exists();
-        let saved = self.save_record().await;
+        // The next failure of a member or of haproxy must not wait for the disk. The engine reports one that stalls.
+        let saved = self.save_record_within(disk::BRIEFLY).await;
+        let saved = saved.or_else(|cause| if cause.is::<disk::Stalled>() { Ok(()) } else { Err(cause) });
 
         self.is_impaired = network.is_err() || forwarding.is_err();
         let failure = network.and(proxy).and(forwarding).and(saved).err().map(|cause| format!("{cause:#}"));
@@ -128,7 +126,7 @@ impl Balancer {
 
     /// Totals are stored before they are shown, so that a crash cannot make them fall.
     async fn save_ledger(&mut self, earlier: Ledger) {
-        let failure = self.ledger_file.save(self.ledger.clone(), LEDGER_PATIENCE).await.err();
+        let failure = self.ledger_file.save(self.ledger.clone(), disk::BRIEFLY).await.err();
         match (failure.map(|cause| format!("{cause:#}")), &mut self.unwritten) {
             (None, _) => self.unwritten = None,
             (Some(_), None) => self.unwritten = Some(Box::new(Unwritten { last_written: earlier, cause: None })),

@@ -8,7 +8,8 @@ use super::clashes::first_clash;
 use super::format;
 use crate::digest::sha256;
 use crate::engine::Engine;
-use crate::model::{self, Address, Id, Instance, Mac, Model, Plug, Port, Vlan};
+use crate::model::{self, Address, Id, Instance, Model, Plug, Port, Vlan};
+use crate::net::derived_mac;
 use crate::source::spec::{Converter, Route};
 
 pub struct Ports<'a, 'b> {
@@ -123,13 +124,6 @@ fn address(cidr: IpNetwork, gateway: Option<IpAddr>, routes: &[format::HostRoute
     let mut host_routes: Vec<_> = routes.iter().map(route).collect();
     host_routes.sort_by_key(|route| (route.destination, route.nexthop));
     Address { cidr, gateway, host_routes }
-}
-
-/// The address is part of it because two hosts on one network may well both have a `web.yaml`.
-fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
-    const LOCALLY_ADMINISTERED: u8 = 0xfa;
-    let random = sha256(format!("{owner} {address}").as_bytes());
-    Mac([LOCALLY_ADMINISTERED, random[0], random[1], random[2], random[3], random[4]])
 }
 
 /// Sixteen hexadecimal digits that stand for `text`.
