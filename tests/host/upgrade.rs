@@ -118,3 +118,32 @@ fn an_upgrade_from_format_1_under_load_loses_no_request_connection_or_total() {
         assert!(!agent.log().contains("WARN"), "{}", agent.log());
     });
 }
+
+#[test]
+fn a_record_with_an_object_that_is_now_refused_comes_back_after_a_reboot_without_it() {
+    isolated(|host| {
+        let _members = [host.http_member("a", "192.0.2.21:8000"), host.http_member("b", "192.0.2.22:8000")];
+        let agent = Agent::start("");
+        let good = http_balancer("192.0.2.10", &["192.0.2.21", "192.0.2.22"]);
+        agent.apply("web", &good);
+        agent.stop();
+        signal(haproxy_pids("web")[0], nix::sys::signal::SIGKILL);
+        sh("ip link del $(ls /sys/class/net | grep ^tap); ip netns del qlbaas-web");
+
+        // The release of format 1 accepted a member that leads back to its own pool.
+        let path = agent.directory("web").join("record.json");
+        let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let member = &mut record["model"]["load_balancer"]["pools"][0]["members"][1];
+        (member["address"], member["port"]) = ("192.0.2.10".into(), 80.into());
+        fs::write(path, record.to_string()).unwrap();
+        agent.write("web", &good.replace("'192.0.2.22', protocol_port: 8000", "'192.0.2.10', protocol_port: 80"));
+
+        agent.launch();
+        let status = agent.wait_for_status("web", "to serve", |status| status["operating_status"] == "ONLINE");
+        assert!(status["error"].as_str().unwrap().contains("traffic would loop"), "{status}");
+        assert_eq!(host.client.members_answering(HTTP, 4), ["a"]);
+
+        agent.apply("web", &good);
+        assert_eq!(host.client.members_answering(HTTP, 4), ["a", "b"]);
+    });
+}

@@ -29,6 +29,14 @@ impl Balancer {
         self.record.turning_points.range(..=x509::now()).next_back().copied()
     }
 
+    /// A record may fail the checks of a later release or of another haproxy, and that spoils only its bad objects.
+    pub(super) async fn serve_what_still_can(&mut self, shared: &Shared, recorded: Draft) -> Result<(), ApplyError> {
+        match self.serve(shared, recorded.clone(), Strictness::Whole).await {
+            Err(ApplyError::Refused(_)) => self.serve(shared, recorded, Strictness::EachObject).await,
+            other => other,
+        }
+    }
+
     /// If haproxy rejects what validation let through, the objects at fault are found and refused like any other.
     pub(super) async fn serve(
         &mut self,

@@ -85,7 +85,7 @@ impl Balancer {
             (Some(_), Some(_)) => self.tend(shared).await,
             (Some(namespace), None) => self.forwarder.undo_first_rules(&namespace).await?,
             // As after a reboot, when the version before this one may still be able to serve.
-            (None, Some(last_good)) => self.serve(shared, last_good, Strictness::Whole).await?,
+            (None, Some(last_good)) => self.serve_what_still_can(shared, last_good).await?,
             (None, None) => {}
         }
         Ok(())
