@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
-use libc::{BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_K, BPF_W};
+use libc::{BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JMP, BPF_K, BPF_W};
 use nix::errno::Errno;
+use socket2::SockFilter;
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -24,6 +25,9 @@ const ROUNDS: u32 = 3;
 const ROUNDS_ON_SWITCH: u32 = 6;
 /// Where a frame says what kind of ICMPv6 message it holds.
 pub const ICMP_TYPE: u32 = 54;
+pub const ARP_SENDER: u32 = 28;
+/// Where the last four bytes of the address in a neighbour solicitation or advertisement are.
+pub const END_OF_TARGET: u32 = 74;
 
 #[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 #[display("{address} on {bridge} is in use by the machine with MAC {mac}")]
@@ -81,9 +85,11 @@ impl Probe {
 
     async fn open(&self) -> Result<UdpSocket> {
         let (device, mac) = (self.device, self.mac);
+        let about: BTreeSet<_> =
+            self.addresses.iter().flat_map(|cidr| decoy(cidr).into_iter().chain([cidr.ip()])).collect();
         match &self.namespace {
-            Some(namespace) => namespace.run(move || listen(device, mac)).await,
-            None => listen(device, mac),
+            Some(namespace) => namespace.run(move || listen(device, mac, &about)).await,
+            None => listen(device, mac, &about),
         }
     }
 
@@ -163,18 +169,22 @@ impl Probe {
 
 /// An address of the subnet that no machine has.
 fn decoy(cidr: &IpNetwork) -> Option<IpAddr> {
+    const UNLIKELY_END: u128 = 0xd3c0_7a1b;
     match cidr {
         IpNetwork::V4(cidr) => (cidr.prefix() < 31).then(|| cidr.network().into()),
-        IpNetwork::V6(cidr) => (cidr.prefix() <= 96)
-            .then(|| Ipv6Addr::from_bits(cidr.network().to_bits() | u128::from(fastrand::u32(1 << 31..))).into()),
+        IpNetwork::V6(cidr) => {
+            (cidr.prefix() <= 96).then(|| Ipv6Addr::from_bits(cidr.network().to_bits() | UNLIKELY_END).into())
+        }
     }
 }
 
-/// Hears only ARP and neighbour discovery on this device, including what other sockets send from it.
-fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac) -> Result<UdpSocket> {
+/// Hears only ARP and neighbour discovery `about` these addresses on this device, including what other sockets send
+/// from it. At a cold start there is a socket for each load balancer, and none must be woken by the others' probes.
+fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac, about: &BTreeSet<IpAddr>) -> Result<UdpSocket> {
     const SOURCE: u32 = 6;
     const ETHER_TYPE: u32 = 12;
     const NEXT_HEADER: u32 = 20;
+    const ARP_TARGET: u32 = 38;
     const VLAN_ID: u32 = 0xfff;
     let on_our_vlan = [
         load_fact(libc::SKF_AD_VLAN_TAG_PRESENT),
@@ -193,18 +203,37 @@ fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac) -> Result<UdpSocket> {
         equals(u32::from_be_bytes([c, d, e, f]), 0, 1),
         keep(0),
     ];
-    let about_neighbours = [
+    // Each way ends with the last four bytes of the address that `frames::claim` would read.
+    let claimed_address = [
         load(BPF_H, ETHER_TYPE),
-        equals(libc::ETH_P_ARP as u32, 6, 0),
-        equals(libc::ETH_P_IPV6 as u32, 0, 6),
+        equals(libc::ETH_P_ARP as u32, 0, 4),
+        load(BPF_W, ARP_SENDER),
+        equals(0, 0, 10),
+        load(BPF_W, ARP_TARGET),
+        instruction(BPF_JMP | BPF_JA, 8, 0, 0),
+        equals(libc::ETH_P_IPV6 as u32, 0, 5),
         load(BPF_B, NEXT_HEADER),
-        equals(frames::ICMPV6.into(), 0, 4),
+        equals(frames::ICMPV6.into(), 0, 3),
         load(BPF_B, ICMP_TYPE),
-        equals(frames::SOLICITATION.into(), 1, 0),
-        equals(frames::ADVERTISEMENT.into(), 0, 1),
-        keep(LONGEST_CLAIM),
+        equals(frames::SOLICITATION.into(), 2, 0),
+        equals(frames::ADVERTISEMENT.into(), 1, 0),
         keep(0),
+        load(BPF_W, END_OF_TARGET),
     ];
-    let program: Vec<_> = on_our_vlan.into_iter().chain(no_echo_of_ours).chain(about_neighbours).collect();
+    let checks = on_our_vlan.into_iter().chain(no_echo_of_ours).chain(claimed_address);
+    let program: Vec<_> = checks.chain(keep_if_end_of(about.iter().copied())).collect();
     packet::listen(libc::ETH_P_ALL, Some(device), &program)
+}
+
+/// Ends a program that has loaded the last four bytes of an address.
+pub fn keep_if_end_of(addresses: impl Iterator<Item = IpAddr>) -> Vec<SockFilter> {
+    /// A filter's size is limited. With more addresses than this, they are picked out after it.
+    const MOST: usize = 256;
+    let end = |address| match address {
+        IpAddr::V4(ip) => ip.to_bits(),
+        IpAddr::V6(ip) => ip.to_bits() as u32,
+    };
+    let ends: Vec<_> = addresses.map(end).collect();
+    let matches = ends.iter().take(MOST).flat_map(|end| [equals(*end, 0, 1), keep(LONGEST_CLAIM)]);
+    matches.chain([keep(if ends.len() > MOST { LONGEST_CLAIM } else { 0 })]).collect()
 }

@@ -22,7 +22,7 @@ use super::Namespace;
 use super::frames::{self, LONGEST_CLAIM};
 use super::layout::{Device, Layout, is_link_local};
 use super::packet::{self, equals, keep, load};
-use super::probe::{Holder, ICMP_TYPE, Probe};
+use super::probe::{ARP_SENDER, END_OF_TARGET, Holder, ICMP_TYPE, Probe, keep_if_end_of};
 use crate::model::Mac;
 use crate::task::{Task, spawn_owned};
 
@@ -30,8 +30,6 @@ const LEAST_GAP: Duration = Duration::from_secs(1);
 const GAP_WITH_RIVAL: Duration = Duration::from_secs(10);
 /// A machine that had an address may come back without a word. It is asked for at growing gaps, up to this one.
 const LAST_GAP: Duration = Duration::from_secs(3600);
-/// A filter's size is limited. With more addresses than this, they are picked out after it.
-const MOST_IN_FILTER: usize = 256;
 /// More frames than a socket holds.
 const MOST_WAITING: usize = 1024;
 
@@ -197,21 +195,15 @@ fn take_frame(sockets: &[UdpSocket], ports: &[Guarded]) -> Option<bool> {
 
 /// Hears ARP from one of the addresses, or neighbour advertisements for one. `None` if the ports lack the family.
 fn listen(ports: &[Guarded], is_ipv6: bool) -> Option<Result<UdpSocket>> {
-    const ARP_SENDER: u32 = 28;
-    const END_OF_TARGET: u32 = 74;
-    let addresses = ports.iter().flat_map(|port| &port.addresses).filter(|cidr| cidr.is_ipv6() == is_ipv6);
-    let end = |cidr: &IpNetwork| match cidr.ip() {
-        IpAddr::V4(ip) => ip.to_bits(),
-        IpAddr::V6(ip) => ip.to_bits() as u32,
-    };
-    let ends: Vec<_> = addresses.map(end).collect();
+    let all = ports.iter().flat_map(|port| &port.addresses).map(IpNetwork::ip);
+    let mut addresses = all.filter(|address| address.is_ipv6() == is_ipv6).peekable();
+    addresses.peek()?;
     let (ether_type, mut program) = if is_ipv6 {
         let advertisement = equals(frames::ADVERTISEMENT.into(), 1, 0);
         (libc::ETH_P_IPV6, vec![load(BPF_B, ICMP_TYPE), advertisement, keep(0), load(BPF_W, END_OF_TARGET)])
     } else {
         (libc::ETH_P_ARP, vec![load(BPF_W, ARP_SENDER)])
     };
-    program.extend(ends.iter().take(MOST_IN_FILTER).flat_map(|end| [equals(*end, 0, 1), keep(LONGEST_CLAIM)]));
-    program.push(keep(if ends.len() > MOST_IN_FILTER { LONGEST_CLAIM } else { 0 }));
-    (!ends.is_empty()).then(|| packet::listen(ether_type, None, &program))
+    program.extend(keep_if_end_of(addresses));
+    Some(packet::listen(ether_type, None, &program))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::{FutureExt, try_join_all};
+use futures_util::future::try_join_all;
 use ipnetwork::IpNetwork;
 use tokio::time::sleep;
 
@@ -18,14 +18,13 @@ use crate::net::observed::{HeldAddress, Link, Observed};
 use crate::net::plan::{Question, Vantage, plug_only, questions};
 use crate::net::probe::{Holder, Probe, Verdict};
 use crate::net::{Namespace, sysctl};
-use crate::task::{Task, spawn_owned};
+use crate::task::Task;
 
-/// Of a cold start's. Each has a socket for each port, and together they stay ahead of the builds.
+/// Of a cold start's. They run far ahead of the builds, because a probe is copied to every port that the bridge has.
 pub const MOST_AT_ONCE: usize = 64;
 const CARRIER_CHECK: Duration = Duration::from_millis(10);
 const MOST_CARRIER_CHECKS: usize = 200;
 
-const LONGEST_TURN: Duration = Duration::from_secs(2);
 const BETWEEN_TRIES: Duration = Duration::from_millis(400);
 const MOST_CONTESTS: u32 = 5;
 /// About four seconds, which outlasts a link that blinks.
@@ -98,7 +97,7 @@ impl Host {
         loop {
             // The inquiries of builds take turns, but many at a time.
             let is_urgent = is_built || probes.is_empty();
-            let turn = if is_urgent { None } else { Some(self.inquiries.clone().acquire_owned().await?) };
+            let turn = if is_urgent { None } else { Some(self.inquiries.acquire().await?) };
             let bids = try_join_all(probes.iter().map(|probe| probe.bid(is_settled)));
             let (mut tasks, mut probers) = (Vec::new(), Vec::new());
             for verdict in bids.await.context("cannot probe for an address")? {
@@ -120,8 +119,6 @@ impl Host {
                 if is_wary {
                     self.sentries.warn(namespace_name(&id));
                 }
-                // The turn lasts into the build, so that few sockets are open at once.
-                tasks.push(spawn_owned(sleep(LONGEST_TURN).map(|()| drop(turn))));
                 return Ok(Ok(Reservation { _tasks: tasks }));
             }
             drop((tasks, turn));

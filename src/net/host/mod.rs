@@ -45,7 +45,7 @@ pub struct Host {
     links: LinkWatch,
     announcer: Arc<Announcer>,
     surveys: Surveys,
-    inquiries: Arc<Semaphore>,
+    inquiries: Semaphore,
     sentries: Arc<Sentries>,
     /// The namespaces that this agent keeps from others.
     locked: Mutex<HashMap<Id, Namespace>>,
@@ -72,7 +72,7 @@ impl Host {
             links: LinkWatch::open().context("cannot watch the host's network devices")?,
             announcer: Announcer::new(settings.send_gratuitous_arp),
             surveys: Surveys::default(),
-            inquiries: Semaphore::new(inquiry::MOST_AT_ONCE).into(),
+            inquiries: Semaphore::new(inquiry::MOST_AT_ONCE),
             sentries: Arc::default(),
             locked: Mutex::default(),
             namespaces: Mutex::default(),
