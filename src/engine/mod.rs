@@ -53,6 +53,8 @@ struct Shared {
     haproxy: Arc<Installation>,
     polls: Timetable,
     builds: Semaphore,
+    /// A queue apart from the builds', so that addresses are probed for before the bridge has filled with ports.
+    inquiries: Semaphore,
     keepers: Mutex<BTreeMap<Id, Arc<Keeper>>>,
     queue: Arc<queue::Queue>,
     source: SetOnce<Arc<dyn Source>>,
@@ -74,6 +76,7 @@ impl Engine {
             haproxy: Installation::new(&settings.haproxy)?,
             polls: Timetable::new(settings.agent.periodic_interval),
             builds: Semaphore::new(settings.agent.parallelism),
+            inquiries: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),
             queue: Arc::default(),
             source: SetOnce::new(),

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 use super::admission::Strictness;
@@ -98,7 +99,7 @@ impl Balancer {
         let is_built = self.namespace.is_some();
         let held = self.served().map(Model::ports_with_vips).unwrap_or_default();
         let _reservation = Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
-        in_turn(shared, is_built, Box::pin(self.change_to(shared, wanted))).await
+        in_turn(&shared.builds, is_built, Box::pin(self.change_to(shared, wanted))).await
     }
 
     async fn change_to(&mut self, shared: &Shared, Effective { model, refusals }: Effective) -> Result<(), ApplyError> {
@@ -228,9 +229,9 @@ impl Balancer {
 }
 
 /// Only builds take turns: a change to what already runs never waits behind a cold start.
-async fn in_turn<T>(shared: &Shared, is_built: bool, mut work: impl Future<Output = T> + Unpin) -> T {
+async fn in_turn<T>(queue: &Semaphore, is_built: bool, mut work: impl Future<Output = T> + Unpin) -> T {
     if !is_built {
-        let _turn = shared.builds.acquire().await;
+        let _turn = queue.acquire().await;
         if let Ok(result) = tokio::time::timeout(LONGEST_TURN, &mut work).await {
             return result;
         }

@@ -38,7 +38,7 @@ impl Balancer {
         let (id, former) = (&self.id, &mut self.former_holders);
         let is_asked = |it: &Holder| new.iter().flat_map(|port| &port.addresses).any(|own| own.cidr.ip() == it.address);
         let inquire = async {
-            let inquiry = in_turn(shared, is_built, Box::pin(shared.net.prepare_inquiry(id, &new))).await?;
+            let inquiry = in_turn(&shared.inquiries, is_built, Box::pin(shared.net.prepare_inquiry(id, &new))).await?;
             let is_settled = |holder: &Holder| is_another_of_ours(shared, id, holder);
             match shared.net.reserve(inquiry, is_built, former, is_settled).await? {
                 Ok(reservation) => {
