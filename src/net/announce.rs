@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::layout::{Layout, is_link_local};
-use super::packet::send_frame;
+use super::packet::{self, send_frame};
 use super::{Namespace, frames};
 use crate::task::spawn_vital;
 
@@ -118,8 +118,7 @@ async fn send_round(layout: Arc<Layout>) -> Result<Duration> {
             Ok((socket, started.elapsed()))
         })
         .await?;
-    // Closing a packet socket sleeps for milliseconds.
-    tokio::task::spawn_blocking(move || drop(socket));
+    packet::close(socket);
     Ok(cost)
 }
 

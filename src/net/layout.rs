@@ -29,8 +29,12 @@ pub fn is_named_as_ours(name: &str) -> bool {
 /// The MAC of a standalone port whose file gives none, a locally administered one. The address is part of it because
 /// two hosts on one network may well both have a `web.yaml`.
 pub fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
-    let digest = sha256(format!("{owner} {address}").as_bytes());
-    Mac([0xfa, digest[0], digest[1], digest[2], digest[3], digest[4]])
+    hashed_mac(0xfa, &format!("{owner} {address}"))
+}
+
+pub fn hashed_mac(first_octet: u8, text: &str) -> Mac {
+    let digest = sha256(text.as_bytes());
+    Mac([first_octet, digest[0], digest[1], digest[2], digest[3], digest[4]])
 }
 
 /// The packet mark that routes a forwarded packet as if it came from each VIP.
@@ -166,10 +170,7 @@ impl Layout {
     /// The MAC of a veth's outer end, which marks it as this load balancer's from the moment it exists. It is a high
     /// one, because a Linux bridge takes the lowest of its ports' for its own.
     pub fn mark(&self, outer: &str) -> Mac {
-        let digest = sha256(format!("{} {outer}", self.namespace).as_bytes());
-        let mut octets = [0xfe; 6];
-        octets[1..].copy_from_slice(&digest[..5]);
-        Mac(octets)
+        hashed_mac(0xfe, &format!("{} {outer}", self.namespace))
     }
 }
 

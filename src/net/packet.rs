@@ -45,7 +45,7 @@ pub fn listen(ether_type: i32, device: Option<u32>, program: &[SockFilter]) -> R
 }
 
 /// Closing a packet socket sleeps for milliseconds, so it is done off the runtime's threads.
-pub fn close(socket: UdpSocket) {
+pub fn close(socket: impl AsRawFd + Send + 'static) {
     tokio::task::spawn_blocking(move || drop(socket));
 }
 

@@ -7,13 +7,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::changes::{VIP, Web, hold, start_members};
+use crate::standalone::idle;
 use crate::support::*;
 
 const ELSEWHERE: &str = "is not the directory that had its file";
-
-fn idle(host_number: u8) -> String {
-    format!("vip_address: 192.0.2.{host_number}\nvip_network: {{bridge: br-lb, cidr: 192.0.2.0/24}}\nlisteners: []\n")
-}
 
 /// Returns once a delete would have been carried out.
 #[track_caller]

@@ -17,7 +17,7 @@ fn web(members: &[&str]) -> String {
 }
 
 /// A load balancer with no haproxy, which is quick to make.
-fn idle(host_number: u8) -> String {
+pub fn idle(host_number: u8) -> String {
     format!("vip_address: 192.0.2.{host_number}\nvip_network: {{bridge: br-lb, cidr: 192.0.2.0/24}}\nlisteners: []\n")
 }
 

@@ -89,14 +89,13 @@ struct Shared<'a> {
 
 impl<'a> Ledger<'a> {
     pub fn new(lb: &'a LoadBalancer, granted: Tally, per_request: PerRequest) -> Self {
-        let hops = |vip: &'a Address| vip.host_routes.iter().map(|route| route.nexthop).chain(vip.gateway);
         let unused = |pool| Shared { pool, members: 0, variants: BTreeSet::new(), udp_listeners: 0 };
         Self {
             per_request,
             granted: Some(granted),
             used: Tally::new(),
             vips: lb.vips.len(),
-            routers: lb.vips.iter().flat_map(hops).collect::<BTreeSet<_>>().len(),
+            routers: lb.vips.iter().flat_map(Address::routers).collect::<BTreeSet<_>>().len(),
             pools: lb.pools.iter().map(|pool| (&pool.id, unused(pool))).collect(),
         }
     }

@@ -10,10 +10,9 @@ use ipnetwork::IpNetwork;
 use tokio::time::sleep;
 
 use super::{Host, blocking};
-use crate::digest::sha256;
 use crate::model::{Id, Mac, Port};
 use crate::net::kernel::Kernel;
-use crate::net::layout::{Layout, namespace_name};
+use crate::net::layout::{Layout, hashed_mac, namespace_name};
 use crate::net::observed::{HeldAddress, Link, Observed};
 use crate::net::plan::{Question, Vantage, plug_only, questions};
 use crate::net::probe::{Holder, Probe, Verdict};
@@ -182,8 +181,7 @@ fn probe(question: Question, namespace: Option<&Namespace>, observed: &Observed)
         Vantage::Bridge => (None, of_host?),
         // Not the port's own MAC. A copy of the file on another host has that too, and would lose its traffic.
         Vantage::Port(_) | Vantage::NewPort(_) => {
-            let digest = sha256(format!("{of_host:?} {}", link.name).as_bytes());
-            (namespace.cloned(), Mac([0xfa, digest[0], digest[1], digest[2], digest[3], digest[4]]))
+            (namespace.cloned(), hashed_mac(0xfa, &format!("{of_host:?} {}", link.name)))
         }
     };
     Some(Probe { namespace, device: link.index, mac, bridge: question.bridge, addresses: question.addresses })

@@ -1,6 +1,6 @@
 //! Why a port carries no traffic, where no step of the agent's would help.
 
-use super::bridge::linux_bridge;
+use super::bridge::{linux_bridge, require_up};
 use crate::net::layout::{Device, Layout};
 use crate::net::observed::{Observed, PortState};
 
@@ -26,9 +26,7 @@ fn blockage(device: &Device, observed: &Observed) -> Option<(bool, String)> {
     let outer = observed.outer(port);
     let is_attached = match linux_bridge(device, observed) {
         Err(cause) => return Some((false, cause.to_string())),
-        Ok(Some(link)) if !link.is_up => {
-            return Some((false, format!("the bridge {bridge} is down; bring it up with `ip link set {bridge} up`")));
-        }
+        Ok(Some(link)) if let Err(cause) = require_up(link) => return Some((false, cause.to_string())),
         Ok(Some(link)) => outer.is_some_and(|outer| outer.bridge == Some(link.index)),
         Ok(None) => observed.switch_failure.is_some() || observed.switch_port(port).is_some(),
     };

@@ -16,6 +16,11 @@ pub fn linux_bridge<'a>(device: &Device, observed: &'a Observed) -> Result<Optio
     }
 }
 
+pub fn require_up(Link { name, is_up, .. }: &Link) -> Result<()> {
+    ensure!(*is_up, "the bridge {name} is down; bring it up with `ip link set {name} up`");
+    Ok(())
+}
+
 /// Whether the bridge can give the port what its model asks for.
 pub fn check_fit(device: &Device, Link { name, mtu, mac, .. }: &Link) -> Result<()> {
     if let Some(wanted) = device.mtu.filter(|wanted| wanted > mtu) {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ipnetwork::IpNetwork;
 
-use super::bridge::linux_bridge;
+use super::bridge::{linux_bridge, require_up};
 use super::first_tag;
 use crate::net::layout::{Device, Layout, is_link_local};
 use crate::net::observed::{Link, Observed};
@@ -43,7 +43,7 @@ pub fn questions(layout: &Layout, observed: &Observed) -> Result<Vec<Question>> 
         }
         let vantage = match (linux_bridge(device, observed)?, in_place) {
             (Some(link), _) => {
-                ensure!(link.is_up, "the bridge {bridge} is down; bring it up with `ip link set {bridge} up`");
+                require_up(link)?;
                 let is_learning = observed.bridges.get(&link.name).is_some_and(|it| it.others_are_learning);
                 ensure!(
                     !is_learning,
