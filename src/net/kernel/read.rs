@@ -93,8 +93,7 @@ impl Kernel {
         push_attribute(&mut query, NDA_MASTER, &bridge.index.to_ne_bytes());
         push_attribute(&mut query, libc::NDA_LLADDR, &mac);
         let entry = match self.host.get(libc::RTM_GETNEIGH, &query) {
-            // Kernels before 5.0 cannot be asked.
-            Err(error) if matches!(error.errno, Errno::ENOENT | Errno::EOPNOTSUPP) => return Ok(None),
+            Err(error) if error.errno == Errno::ENOENT => return Ok(None),
             reply => reply.with_context(|| format!("cannot read the MACs of {}", bridge.name))?,
         };
         let index = entry.get(4..).and_then(<[u8]>::first_chunk);
