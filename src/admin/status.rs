@@ -96,7 +96,7 @@ pub struct MemberStatus {
 impl LoadBalancerStatus {
     pub fn of(view: &View) -> Self {
         let model = view.load_balancer();
-        let describer = Describer { view, statuses: if view.is_built { view.statuses() } else { Statuses::new() } };
+        let describer = Describer { view, statuses: if view.is_built() { view.statuses() } else { Statuses::new() } };
         let mut vips = model.into_iter().flat_map(model::LoadBalancer::vip_addresses);
         let refusal =
             |model::Refusal { object, reason, .. }| RefusalStatus { kind: object.kind, id: object.id, reason };
@@ -107,7 +107,7 @@ impl LoadBalancerStatus {
             additional_vips: vips.collect(),
             provisioning_status: match view.error() {
                 Some(_) => ProvisioningStatus::Error,
-                None if view.is_built && model.is_some() => ProvisioningStatus::Active,
+                None if view.is_built() && model.is_some() => ProvisioningStatus::Active,
                 None => ProvisioningStatus::PendingCreate,
             },
             operating_status: describer.status(Kind::LoadBalancer, &view.id),

@@ -57,7 +57,7 @@ pub fn stopping() {
 
 fn status(engine: &Engine) -> String {
     let views = engine.views();
-    let serving = views.iter().filter(|view| view.is_built).count();
+    let serving = views.iter().filter(|view| view.is_built()).count();
     let failed = views.iter().filter(|view| view.error().is_some()).count();
     let mut status = format!("Serving {}", counted(serving, "load balancer"));
     for (count, what) in [(engine.queue_depth(), "to go"), (failed, "in error")] {

@@ -190,7 +190,7 @@ impl Engine {
 
     /// Announces the load balancer's addresses again, for when its port has only now been wired.
     pub fn announce(&self, id: &Id) {
-        if let Some(model) = self.view(id).filter(|view| view.is_built).and_then(|view| view.model.clone()) {
+        if let Some(model) = self.view(id).filter(|view| view.is_built()).and_then(|view| view.model.clone()) {
             self.0.net.announce(&model);
         }
     }

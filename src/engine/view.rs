@@ -17,8 +17,6 @@ pub struct View {
     pub model: Option<Arc<Model>>,
     /// The objects of the source's last draft that are not served as written.
     pub refusals: Vec<Refusal>,
-    /// Whether its namespace exists. After a reboot it does not, until the source applies a model.
-    pub is_built: bool,
     pub carriers: Carriers,
     /// Why the last change failed, why haproxy does not run, or what is wrong with the network.
     pub host_error: Option<String>,
@@ -48,6 +46,11 @@ pub struct Remarks {
 }
 
 impl View {
+    /// Whether its namespace exists. After a reboot it does not, until the source applies a model.
+    pub fn is_built(&self) -> bool {
+        self.carriers.is_built
+    }
+
     pub fn load_balancer(&self) -> Option<&LoadBalancer> {
         self.model.as_deref().map(|model| &model.load_balancer)
     }

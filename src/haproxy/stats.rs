@@ -9,7 +9,7 @@ use super::layout::Target;
 use crate::model::{Counters, Id};
 
 pub const OF_LISTENERS: &str = "show stat -1 1 -1";
-pub const OF_LISTENERS_AND_SERVERS: &str = "show stat -1 7 -1";
+pub const OF_EVERYTHING: &str = "show stat -1 7 -1";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Stats {

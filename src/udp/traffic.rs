@@ -47,9 +47,8 @@ pub fn of_members(lb: &LoadBalancer, shares: &Shares) -> BTreeMap<Id, Counters> 
 pub struct Gauge {
     /// By port, the flows that there had ever been.
     flows_ever: BTreeMap<u16, u64>,
-    /// By port, the flows that were last listed.
-    active: BTreeMap<u16, u64>,
-    active_by_member: BTreeMap<(u16, SocketAddr), u64>,
+    /// By port and member, the flows that were last listed.
+    active: BTreeMap<(u16, SocketAddr), u64>,
     /// The sum of `flows_ever` when a list last found none.
     idle_at: Option<u64>,
     rests_until: Option<Instant>,
@@ -65,20 +64,22 @@ impl Gauge {
         let flows_ever = listeners.iter().map(|(port, listener)| (*port, counter(Meter::Flows, listener).packets));
         let before = std::mem::replace(&mut self.flows_ever, flows_ever.collect());
         self.list_flows(&netlink)?;
+        let mut active = BTreeMap::new();
+        self.active.iter().for_each(|((port, _), flows)| *active.entry(*port).or_default() += flows);
 
         let of = |by_port: &BTreeMap<u16, u64>, port: &u16| by_port.get(port).copied().unwrap_or_default();
         let reading = |(port, listener): (&u16, &Id)| Reading {
             meter: format!("udp {namespace} {table} {}", counter(Meter::Flows, listener).handle),
             listener: listener.clone(),
             counters: Counters {
-                active_connections: of(&self.active, port),
+                active_connections: of(&active, port),
                 total_connections: of(&self.flows_ever, port),
                 bytes_in: counter(Meter::In, listener).bytes,
                 bytes_out: counter(Meter::Out, listener).bytes,
                 request_errors: counter(Meter::Refused, listener).packets,
             },
         };
-        let load = |port| (of(&self.flows_ever, port).saturating_sub(of(&before, port)), of(&self.active, port));
+        let load = |port| (of(&self.flows_ever, port).saturating_sub(of(&before, port)), of(&active, port));
         let counters = Counters { request_errors: conntrack::dropped(&netlink)?, ..Counters::default() };
         let lost = listeners.iter().max_by_key(|(port, _)| load(port)).map(|(_, listener)| Reading {
             meter: format!("conntrack {namespace}"),
@@ -92,7 +93,7 @@ impl Gauge {
     fn shares(&self, netlink: &Netlink) -> Result<Shares> {
         let active =
             |(key, &active_connections): (&_, &u64)| (*key, Counters { active_connections, ..Counters::default() });
-        let mut found: Shares = self.active_by_member.iter().map(active).collect();
+        let mut found: Shares = self.active.iter().map(active).collect();
         for (meter, set) in shares::METERS.into_iter().flat_map(|meter| shares::sets_of(meter).map(|set| (meter, set)))
         {
             inventory::counted_elements(netlink, &set, |key, packets, bytes| {
@@ -114,16 +115,14 @@ impl Gauge {
         if self.idle_at == Some(ever) || self.rests_until.is_some_and(|until| Instant::now() < until) {
             return Ok(());
         }
-        let (mut active, mut by_member, mut listed) = (BTreeMap::new(), BTreeMap::new(), 0);
+        let (mut active, mut listed) = (BTreeMap::new(), 0);
         conntrack::for_each(netlink, |flow, _| {
             listed += 1;
             if flow.is_forwarded() {
-                *active.entry(flow.destination.port()).or_default() += 1;
-                *by_member.entry((flow.destination.port(), flow.responder)).or_default() += 1;
+                *active.entry((flow.destination.port(), flow.responder)).or_default() += 1;
             }
         })?;
         self.idle_at = active.is_empty().then_some(ever);
-        self.active_by_member = by_member;
         (self.active, self.rests_until) = (active, Some(Instant::now() + REST_PER_FLOW * listed));
         Ok(())
     }

@@ -225,7 +225,6 @@ impl Balancer {
             id: self.id.clone(),
             model: self.record.model.clone(),
             refusals: self.record.refusals.clone(),
-            is_built: self.namespace.is_some(),
             host_error: self
                 .change_error
                 .clone()

@@ -113,7 +113,7 @@ impl Proxy {
         sleep(CHECK_SPREAD + Duration::from_millis(2)).await;
         // The first answer may have come before haproxy looked at its timers.
         session.info().await?;
-        let Stats { servers, .. } = Stats::parse(&session.ask(stats::OF_LISTENERS_AND_SERVERS).await?);
+        let Stats { servers, .. } = Stats::parse(&session.ask(stats::OF_EVERYTHING).await?);
         Ok(servers
             .iter()
             .filter(|server| server.first_check == FirstCheck::NotBegun)
@@ -219,7 +219,7 @@ impl Proxy {
         let members: BTreeSet<&str> = lb.members().filter(|it| it.admin_state_up).map(|it| &*it.id).collect();
         let (began, postponed) = (Instant::now(), self.checks_postponed.get_or_insert_with(Instant::now).elapsed());
         loop {
-            let Stats { servers, .. } = Stats::parse(&session.ask(stats::OF_LISTENERS_AND_SERVERS).await?);
+            let Stats { servers, .. } = Stats::parse(&session.ask(stats::OF_EVERYTHING).await?);
             let is_unfinished = |it: &&ServerStats| {
                 it.streak.is_some() && it.state != State::Maintenance && it.first_check != FirstCheck::Done
             };

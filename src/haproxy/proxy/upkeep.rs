@@ -133,7 +133,7 @@ impl Proxy {
     async fn read_adopted(&mut self) {
         let Some(pid) = self.serving().map(|serving| serving.process.pid()) else { return };
         // The process that served may have died with the agent, which makes a draining one the newest.
-        let asked = async { self.socket().open_with(pid).await?.ask(stats::OF_LISTENERS_AND_SERVERS).await }.await;
+        let asked = async { self.socket().open_with(pid).await?.ask(stats::OF_EVERYTHING).await }.await;
         let Ok(Stats { servers, .. }) = self.note_answer(asked).map(|csv| Stats::parse(&csv)) else { return };
         let Some(Supervised { state: serving, .. }) = &mut self.supervisor.current else { return };
         let layout = Layout::parse(self.files.config().unwrap_or_default());
@@ -192,7 +192,7 @@ impl Proxy {
     }
 
     async fn read_stats(&mut self) -> Result<Stats, RuntimeError> {
-        let asked = self.ask(stats::OF_LISTENERS_AND_SERVERS).await;
+        let asked = self.ask(stats::OF_EVERYTHING).await;
         self.note_answer(asked).map(|csv| Stats::parse(&csv))
     }
 

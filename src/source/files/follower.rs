@@ -153,7 +153,7 @@ impl Follower {
     }
 
     fn report_on_stray(&self, view: &View) -> Report {
-        if view.model.is_none() && !view.is_built {
+        if view.model.is_none() && !view.is_built() {
             return Report::of(Want::Remove);
         }
         let (id, path) = (&view.id, self.reach.path().display().to_string());

@@ -82,8 +82,9 @@ impl Reach {
         if directory.next_due().is_some_and(|due| Some(due) != before) {
             self.news.notify_one();
         }
-        let homes = directory.homes();
-        self.homes.send_if_modified(|known| known != homes && std::mem::replace(known, homes.clone()) != *homes);
+        if *self.homes.borrow() != *directory.homes() {
+            self.homes.send_replace(directory.homes().clone());
+        }
         result
     }
 

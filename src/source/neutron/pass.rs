@@ -108,7 +108,7 @@ impl Passes {
         let is_news = self.history(id, |it| it.departed.as_ref().is_some_and(|ids| !ids.contains(hint.id())));
         if is_news
             && self.parts.is_ours(id).await?
-            && let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built && view.refusals.is_empty())
+            && let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built() && view.refusals.is_empty())
             && let Some(served) = &view.model
             && let Some(load_balancer) = hint.clone().add_to(&served.load_balancer)
         {
@@ -137,7 +137,7 @@ impl Passes {
 
         let (view, is_withdrawn) = (engine.view(id), inbox.is_withdrawn());
         let local =
-            view.as_ref().map_or(Local::Nothing, |view| if view.is_built { Local::Built } else { Local::Recorded });
+            view.as_ref().map_or(Local::Nothing, |view| if view.is_built() { Local::Built } else { Local::Recorded });
         let is_in_error = lb.admin_state_up && lb.provisioning_status == Provisioning::Error;
         let attempt = match decision::decide(Facts { verdict, local, is_withdrawn, is_in_error }) {
             Decision::Remove => {

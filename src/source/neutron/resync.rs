@@ -66,7 +66,8 @@ impl Resyncs {
 
         // After a reboot the records serve at once, and the fetches bring them up to date.
         let views = self.parts.engine.views();
-        for view in views.iter().filter(|view| !view.is_built && view.model.is_some() && listing.ids.contains(&view.id))
+        for view in
+            views.iter().filter(|view| !view.is_built() && view.model.is_some() && listing.ids.contains(&view.id))
         {
             self.parts.post(&view.id, Message::Restore, None);
         }

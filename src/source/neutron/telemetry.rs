@@ -83,7 +83,7 @@ impl Telemetry {
     }
 
     async fn send_differences(&self, id: &Id) -> Result<()> {
-        let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built) else { return Ok(()) };
+        let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built()) else { return Ok(()) };
         let down = statuses::down_members(&view);
         let differing = self.with_reported(id, |reported| {
             let mut differing = Vec::new();

@@ -107,7 +107,7 @@ impl Octavia {
                 ensure!(self.holdings.lock().renew(clock), LATE);
                 self.uplink.awaits_keep.store(false, Relaxed);
                 for view in ids.iter().filter_map(|id| self.engine.view(id)) {
-                    if self.holdings.lock().keep(&view.id, view.is_built) {
+                    if self.holdings.lock().keep(&view.id, view.is_built()) {
                         self.engine.request(&view.id, request.request_id.as_deref());
                     }
                 }

@@ -28,7 +28,7 @@ pub async fn watch(engine: &Engine, holdings: &Arc<Mutex<Holdings>>) -> Infallib
         let mut views = engine.views();
         {
             let holdings = holdings.lock();
-            views.retain(|view| view.is_built && !holdings.is_confirmed(&view.id));
+            views.retain(|view| view.is_built() && !holdings.is_confirmed(&view.id));
         }
         listening.retain(|id, _| views.binary_search_by(|view| view.id.cmp(id)).is_ok());
         for (view, model) in views.iter().filter_map(|view| Some((view, view.model.clone()?))) {

@@ -66,7 +66,7 @@ fn is_another_of_ours(shared: &Shared, id: &Id, holder: &Holder) -> bool {
     let views: Vec<_> = shared.keepers.lock().values().map(|keeper| keeper.view()).collect();
     let models = views
         .iter()
-        .filter(|view| view.is_built && view.id != *id)
+        .filter(|view| view.is_built() && view.id != *id)
         .filter_map(|view| Some((view, view.model.as_ref()?)));
     models.flat_map(|(view, model)| [model.ports_with_vips(), view.leftover_ports.clone()].concat()).any(|port| {
         port.mac == holder.mac
