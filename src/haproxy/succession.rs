@@ -26,7 +26,8 @@ pub fn plan(old: &Layout, new: &Layout, seen: &[ServerStats]) -> Succession {
     for (target, before) in old.servers.iter().filter(|(_, server)| !server.disabled) {
         match correction(target, before, new.servers.get(target)) {
             Some(command) => by_backend.entry(&target.backend).or_default().push(command),
-            None if before.weight > 0 && up.contains(&(&target.backend, &target.name)) => {
+            // A backup would get what is due to a member that only the new process has.
+            None if before.weight > 0 && !before.has("backup") && up.contains(&(&target.backend, &target.name)) => {
                 still_served.insert(&*target.backend);
             }
             None => {}
@@ -72,7 +73,7 @@ fn decisions<'a>(frontend: &'a Section) -> impl Iterator<Item = &'a str> {
         let address = bind.split(' ').next()?;
         bind.get(address.rfind(':')?..)
     });
-    let options = port_and_options.unwrap_or_default().split(' ');
+    let options = port_and_options.unwrap_or_default().split(' ').filter(|word| *word != "v6only");
     let lines = frontend.lines.iter().copied().filter(|line| !NEUTRAL.iter().any(|start| line.starts_with(start)));
     options.filter(|word| !word.trim_end_matches('\'').ends_with(".list")).chain(lines)
 }
@@ -86,23 +87,24 @@ mod tests {
         frontend shop\n bind :443 ssl crt-list /a.list ca-file b.ca\n timeout client 5\n default_backend web
         frontend other\n use_backend api if TRUE
         backend web\n server a 192.0.2.1:80 check inter 1s\n server b 192.0.2.2:80 weight 2
-        backend api\n server c 192.0.2.3:80";
+        backend api\n server c 192.0.2.3:80\n server d 192.0.2.4:80 backup";
 
     #[test]
     fn only_what_would_be_served_wrongly_is_corrected_or_outdated() {
-        let seen = Stats::parse("# pxname,svname,type,status\nweb,a,2,UP\nweb,b,2,UP\napi,c,2,UP").servers;
+        let seen = Stats::parse("# pxname,svname,type,status\nweb,a,2,UP\nweb,b,2,UP\napi,c,2,UP\napi,d,2,UP").servers;
         for (from, to, expected) in [
             ("a.list", "z.list", "||"),
             ("client 5", "client 6", "||"),
             ("client 5", "client 5\n tcp-request session set-var(sess.member_data) int(6)", "||"),
             ("inter 1s", "inter 2s", "||"),
             ("weight 2", "weight 3", "||"),
-            ("bind :443", "bind [::1]:443", "||"),
+            ("bind :443", "bind [::1]:443 v6only", "||"),
             ("bind :443", "bind :444", "shop||shop"),
             ("b.ca", "z.ca", "shop||shop"),
             ("if TRUE", "if FALSE", "other||other"),
             ("frontend other", "frontend third", "other||other"),
             ("server b", "server z", "shop|set server web/b state maint|"),
+            ("server c", "server z", "other||other"),
             ("weight 2", "weight 0", "shop|set server web/b weight 0|"),
             ("192.0.2.3:80", "192.0.2.3:80 ssl", "other||other"),
         ] {

@@ -21,6 +21,7 @@ mod routing;
 mod sentry;
 mod step;
 pub mod sysctl;
+pub mod tcp;
 mod twin;
 mod watch;
 

@@ -16,7 +16,8 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs, statfs};
 use parking_lot::Mutex;
 use procfs::process::Process;
-use procfs::{FromReadSI, current_system_info, net::TcpNetEntries};
+
+use super::tcp;
 
 const DIRECTORY: &str = "/run/netns";
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
@@ -71,6 +72,11 @@ impl Namespace {
             return Ok(None);
         }
         Self::from_file(name, file).map(Some)
+    }
+
+    pub fn of_process(pid: u32) -> Result<Self> {
+        let path = format!("/proc/{pid}/ns/net");
+        Self::from_file(&path, File::open(&path).with_context(|| format!("cannot open {path}"))?)
     }
 
     pub(super) async fn create(name: &str) -> Result<Self> {
@@ -139,12 +145,10 @@ impl Namespace {
         .with_context(|| format!("cannot remove {}", path.display()))
     }
 
-    /// The local addresses of the TCP sockets that processes have open in it.
+    /// The local addresses of the TCP connections that processes have open in it.
     pub async fn tcp_addresses(&self) -> Result<BTreeSet<IpAddr>> {
-        let read = |name| TcpNetEntries::from_file(format!("/proc/thread-self/net/{name}"), current_system_info());
-        // A kernel without IPv6 lacks the second table.
-        let sockets = self.run(move || Ok([read("tcp")?.0, read("tcp6").map_or(vec![], |it| it.0)].concat())).await?;
-        Ok(sockets.iter().filter(|socket| socket.inode != 0).map(|socket| socket.local_address.ip()).collect())
+        let sockets = self.run(|| tcp::Table::open()?.list(tcp::Kind::Connected)).await?;
+        Ok(sockets.iter().map(|socket| socket.own.ip()).collect())
     }
 
     /// Runs `work` inside the namespace, on a thread that then exits and so has no way back to forget.

@@ -1,5 +1,7 @@
 //! The oldest supported haproxy and newer ones, where they differ from Debian 12's.
 
+use serde_json::json;
+
 use crate::changes::{
     VIP, Web, dead_members_stay_out, mixed_changes_fail_no_request, server_name, start_members,
     sticky_clients_keep_their_members,
@@ -45,8 +47,21 @@ fn haproxy_3_0_adds_members_with_cookies_as_it_runs() {
 on_each_haproxy!(
     dead_members_stay_out,
     sticky_clients_keep_their_members,
-    mixed_changes_fail_no_request_in_either_connection_mode
+    mixed_changes_fail_no_request_in_either_connection_mode,
+    a_reload_keeps_the_listening_sockets_of_both_families,
 );
+
+/// A socket that closes can refuse a client, however soon another takes its place.
+fn a_reload_keeps_the_listening_sockets_of_both_families(_: &Host, haproxy: &str) {
+    let agent = Agent::start(haproxy);
+    let [before, after] = [1000, 2000].map(|timeout| {
+        let listeners = [listener("HTTP", 80, "web", json!({"timeout_client_data": timeout}))];
+        agent.apply("web", &balancer(json!({"listeners": listeners, "pools": [pool("web", "HTTP", &[], json!({}))]})));
+        (agent.only_haproxy("web"), sh("ss -N qlbaas-web -Hltne | grep -o 'ino:[0-9]*' | sort"))
+    });
+    assert_ne!(before.0, after.0);
+    assert_eq!((after.1.lines().count(), after.1), (2, before.1));
+}
 
 fn mixed_changes_fail_no_request_in_either_connection_mode(host: &Host, haproxy: &str) {
     mixed_changes_fail_no_request(host, haproxy, 24, &[true, false]);

@@ -7,7 +7,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, warn};
 
@@ -106,13 +105,10 @@ impl Old {
             return 0;
         }
         let Some(busy) = self.busy().await.or_else(|| self.noted.clone()) else { return 0 };
-        let process = self.process.clone();
-        let closed =
-            async { anyhow::Ok(spawn_blocking(move || idle::close(&process, &ports, &busy, pause, begun)).await??) };
         let pid = self.process.pid();
-        closed
+        idle::close(self.process.clone(), ports, busy, pause, begun)
             .await
-            .inspect_err(|cause| warn!("cannot close the idle connections of haproxy {pid}: {cause}"))
+            .inspect_err(|cause| warn!("cannot close the idle connections of haproxy {pid}: {cause:#}"))
             .unwrap_or(0)
     }
 

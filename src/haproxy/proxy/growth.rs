@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
-use rustix::net::{AddressFamily, sockopt};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::sleep;
 use tracing::{Instrument, info, warn};
 
-use super::{Goal, Proxy};
+use super::{Goal, Proxy, sockets};
 use crate::haproxy::config::growth;
 use crate::haproxy::stats::Stats;
+use crate::net::tcp;
 use crate::supervise::{Process, Supervised};
 use crate::task::{Wake, spawn_owned};
 
@@ -61,7 +61,7 @@ impl Proxy {
                 if let Some(threshold) = threshold
                     && let Err(cause) = ring_when_crowded(process, threshold, wake).await
                 {
-                    warn!("cannot watch haproxy's listeners, so they grow only at a poll: {cause}");
+                    warn!("cannot watch haproxy's listeners, so they grow only at a poll: {cause:#}");
                 }
             };
             spawn_owned(work.instrument(tracing::info_span!(parent: None, "growth", lb_id = %self.id)))
@@ -69,9 +69,9 @@ impl Proxy {
     }
 }
 
-async fn ring_when_crowded(process: Arc<Process>, threshold: u64, wake: Wake) -> io::Result<()> {
-    let searched = process.clone();
-    let listeners = tokio::task::spawn_blocking(move || listening_sockets(&searched)).await??;
+async fn ring_when_crowded(process: Arc<Process>, threshold: u64, wake: Wake) -> Result<()> {
+    let numbers = |_: &tcp::Table, found: Vec<_>| Ok(Vec::from_iter(found.into_iter().map(|(number, _)| number)));
+    let listeners = sockets::inspect(vec![process.clone()], tcp::Kind::Listening, numbers).await?;
     loop {
         // SAFETY: an `OwnedFd` stays open, under one number, for as long as the `AsyncFd` owns it.
         let watch = unsafe { AsyncFd::register_with_interest(watch(&process, &listeners)?, Interest::READABLE) }?;
@@ -90,17 +90,6 @@ async fn ring_when_crowded(process: Arc<Process>, threshold: u64, wake: Wake) ->
             wake();
         }
     }
-}
-
-fn listening_sockets(process: &Process) -> io::Result<Vec<RawFd>> {
-    let listens = |socket: OwnedFd| {
-        sockopt::socket_acceptconn(&socket) == Ok(true) && sockopt::socket_domain(&socket) != Ok(AddressFamily::UNIX)
-    };
-    let mut found = Vec::new();
-    for number in process.descriptors()? {
-        found.extend(process.copy_of(number)?.is_some_and(listens).then_some(number));
-    }
-    Ok(found)
 }
 
 /// Readable while a client waits to be accepted. It keeps none of the sockets open, so they close with haproxy.

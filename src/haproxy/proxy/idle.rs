@@ -1,15 +1,18 @@
 //! Closing the HTTP connections of a process that are between requests. haproxy has no command for it.
 
 use std::collections::BTreeSet;
-use std::io;
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use jiff::Timestamp;
-use nix::errno::Errno;
+use rustix::net::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
 
+use super::sockets;
+use crate::net::tcp;
 use crate::supervise::Process;
 
 /// The coarsest with which the kernel times a socket.
@@ -44,51 +47,38 @@ pub enum Begun {
 
 /// Closes the connections to `ports` that were not `busy`, and have been silent since then and for `pause`. Gives the
 /// number of those that only lack the pause.
-pub fn close(
-    process: &Process,
-    ports: &BTreeSet<u16>,
-    busy: &Busy,
+pub async fn close(
+    process: Arc<Process>,
+    ports: BTreeSet<u16>,
+    busy: Busy,
     pause: Duration,
     begun: Begun,
-) -> io::Result<usize> {
-    let mut left = 0;
-    for number in process.descriptors()? {
-        let Some(socket) = process.copy_of(number)?.map(TcpStream::from) else { continue };
-        let (Ok(own), Ok(client)) = (socket.local_addr(), socket.peer_addr()) else { continue };
-        if !ports.contains(&own.port()) || busy.clients.contains(&(client.ip(), client.port()).into()) {
-            continue;
+) -> Result<usize> {
+    let processes = vec![process.clone()];
+    let work = move |table: &tcp::Table, mut sockets: Vec<(RawFd, tcp::Socket)>| {
+        sockets.retain(|(_, socket)| ports.contains(&socket.own.port()) && !busy.clients.contains(&socket.peer));
+        let mut left = 0;
+        for (number, listed) in sockets {
+            let Some(socket) = table.refresh(&listed) else { continue };
+            let since = Timestamp::now().duration_since(busy.at).unsigned_abs();
+            let silence = if socket.has_unsent { Duration::ZERO } else { socket.since_received.min(socket.since_sent) };
+            let is_spared = begun == Begun::Spared && socket.since_received < socket.since_sent;
+            if is_spared || silence + CLOCK_TICK < since {
+                continue;
+            }
+            if silence < pause {
+                left += 1;
+            } else if let Some(copy) = process.copy_of(number)?
+                && rustix::fs::fstat(&copy)?.st_ino == socket.inode
+            {
+                // haproxy takes this for the client's goodbye, and still answers a request that has just arrived. The
+                // copy goes at once, before haproxy can close its own.
+                let _ = shutdown(copy, Shutdown::Read);
+            }
         }
-        let since = Timestamp::now().duration_since(busy.at).unsigned_abs();
-        match silence(&socket)? {
-            (_, Speaker::Client) if begun == Begun::Spared => {}
-            (silence, _) if silence + CLOCK_TICK < since => {}
-            (silence, _) if silence < pause => left += 1,
-            // haproxy takes this for the client's goodbye, and still answers a request that has just arrived.
-            _ => drop(socket.shutdown(Shutdown::Read)),
-        }
-    }
-    Ok(left)
-}
-
-enum Speaker {
-    Client,
-    Haproxy,
-}
-
-/// How long ago data last passed, and from whom. Zero while some waits to be sent.
-fn silence(socket: &TcpStream) -> nix::Result<(Duration, Speaker)> {
-    let (mut length, mut unsent) = (size_of::<libc::tcp_info>() as libc::socklen_t, 0 as libc::c_int);
-    // SAFETY: `tcp_info` is only integers, for which zeros are valid. The kernel writes at most `length` bytes to it,
-    // and one int to `unsent`.
-    let info = unsafe {
-        let (mut info, fd): (libc::tcp_info, _) = (std::mem::zeroed(), socket.as_raw_fd());
-        Errno::result(libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length))?;
-        Errno::result(libc::ioctl(fd, libc::TIOCOUTQ, &raw mut unsent))?;
-        info
+        Ok(left)
     };
-    let milliseconds = if unsent > 0 { 0 } else { info.tcpi_last_data_recv.min(info.tcpi_last_data_sent) };
-    let speaker = if info.tcpi_last_data_recv < info.tcpi_last_data_sent { Speaker::Client } else { Speaker::Haproxy };
-    Ok((Duration::from_millis(milliseconds.into()), speaker))
+    sockets::inspect(processes, tcp::Kind::Connected, work).await
 }
 
 #[cfg(test)]

@@ -95,7 +95,7 @@ impl Proxy {
     }
 
     /// A replaced process cannot always be asked, but its sockets can be counted.
-    async fn add_draining_connections(&self, lb: &LoadBalancer, observation: &mut Observation) -> std::io::Result<()> {
+    async fn add_draining_connections(&self, lb: &LoadBalancer, observation: &mut Observation) -> Result<()> {
         let pools = || lb.pools.iter().filter(|pool| pool.protocol != PoolProtocol::Udp);
         let members = || pools().flat_map(|pool| &pool.members);
         let processes = self.draining.iter().map(|old| old.process().clone()).collect();
