@@ -63,6 +63,23 @@ fn a_reload_keeps_the_listening_sockets_of_both_families(_: &Host, haproxy: &str
     assert_eq!((after.1.lines().count(), after.1), (2, before.1));
 }
 
+#[test]
+fn many_reloads_fail_no_short_connection() {
+    isolated(|host| {
+        let agent = Agent::start("");
+        let _member = host.http_member("m", "[2001:db8::21]:8000");
+        let apply = |timeout: u32| {
+            let listeners = [listener("HTTP", 80, "web", json!({"timeout_client_data": 100_000 + timeout}))];
+            let pools = [pool("web", "HTTP", &["[2001:db8::21]:8000"], json!({}))];
+            agent.apply("web", &balancer(json!({"listeners": listeners, "pools": pools})));
+        };
+        apply(0);
+        let loads = [(); 3].map(|()| Load::start(&host.client, &format!("http://{VIP6}:80/"), false));
+        (1..=80).for_each(apply);
+        loads.into_iter().for_each(Load::assert_no_failure);
+    });
+}
+
 fn mixed_changes_fail_no_request_in_either_connection_mode(host: &Host, haproxy: &str) {
     mixed_changes_fail_no_request(host, haproxy, 24, &[true, false]);
 }

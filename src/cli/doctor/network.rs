@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::{Diagnosis, OfflineHost, Report, counted, firewall};
 use crate::model::{Model, Plug};
-use crate::net::{Host, Switch};
+use crate::net::{Host, Switch, tcp};
 use crate::settings::{InterfaceDriver, Network};
 use crate::source::files;
 
@@ -21,6 +21,9 @@ pub fn namespaces() -> Diagnosis {
         if let Err(errno) = unshare(CloneFlags::CLONE_NEWNET) {
             let remedy = "run as root, on a kernel with CONFIG_NET_NS and with room in user.max_net_namespaces";
             return Diagnosis::failure(format!("cannot make a network namespace: {}", errno.desc()), remedy);
+        }
+        if let Err(cause) = tcp::Table::open().and_then(|table| table.list(tcp::Kind::Listening)) {
+            return Diagnosis::failure(format!("{cause:#}"), "use a kernel with CONFIG_INET_DIAG, or load tcp_diag");
         }
         match fs::File::options().write(true).open("/proc/sys/net/ipv4/ip_forward") {
             Ok(_) => Diagnosis::ok("a network namespace can be made and set up"),

@@ -1,7 +1,6 @@
 //! What a process's descriptors show when it cannot be asked.
 //!
-//! Connections are looked up in the kernel's table, and not through copies of them. If haproxy closed a socket of which
-//! the agent held a copy, its poller would go on reporting that one, and fail the next connection with its number.
+//! Connections are looked up in the kernel's table, because a copy of one would confuse haproxy's poller.
 
 use std::collections::BTreeMap;
 use std::fs;
