@@ -64,18 +64,20 @@ fn a_reload_keeps_the_listening_sockets_of_both_families(_: &Host, haproxy: &str
 }
 
 #[test]
-fn many_reloads_fail_no_short_connection() {
+fn many_reloads_that_outdate_their_predecessors_fail_no_request() {
     isolated(|host| {
         let agent = Agent::start("");
         let _member = host.http_member("m", "[2001:db8::21]:8000");
-        let apply = |timeout: u32| {
-            let listeners = [listener("HTTP", 80, "web", json!({"timeout_client_data": 100_000 + timeout}))];
-            let pools = [pool("web", "HTTP", &["[2001:db8::21]:8000"], json!({}))];
+        let apply = |round: u32| {
+            let name = format!("web{}", round % 2);
+            let listeners = [listener("HTTP", 80, &name, json!({}))];
+            let pools = [pool(&name, "HTTP", &["[2001:db8::21]:8000"], json!({}))];
             agent.apply("web", &balancer(json!({"listeners": listeners, "pools": pools})));
         };
         apply(0);
-        let loads = [(); 3].map(|()| Load::start(&host.client, &format!("http://{VIP6}:80/"), false));
-        (1..=80).for_each(apply);
+        let loads = [true, false, true]
+            .map(|keeps_alive| Load::start(&host.client, &format!("http://{VIP6}:80/"), keeps_alive));
+        (1..=40).for_each(apply);
         loads.into_iter().for_each(Load::assert_no_failure);
     });
 }

@@ -177,10 +177,14 @@ impl Draining {
         }
         // What is not silent by then is sending the head of a request.
         let (began, ports) = (Instant::now(), due.values().copied().collect::<BTreeSet<_>>());
-        let mut pause = Duration::from_millis(5);
-        while self.old.close_idle(ports.clone(), SHORT_PAUSE, Begun::Closed).await > 0
-            && began.elapsed() < SHORT_PAUSE * 5 / 4
-        {
+        let (mut pause, mut was_clear) = (Duration::from_millis(5), false);
+        loop {
+            let is_clear = self.old.close_idle(ports.clone(), SHORT_PAUSE, Begun::Closed).await == 0;
+            // A client that was busy at one look may have had its answer by the next.
+            if (is_clear && was_clear) || began.elapsed() >= SHORT_PAUSE * 5 / 4 {
+                break;
+            }
+            was_clear = is_clear;
             sleep(pause).await;
             pause = (pause * 2).min(SHORT_PAUSE / 10);
         }

@@ -46,7 +46,7 @@ pub enum Begun {
 }
 
 /// Closes the connections to `ports` that were not `busy`, and have been silent since then and for `pause`. Gives the
-/// number of those that only lack the pause.
+/// number of those that are not silent enough.
 pub async fn close(
     process: Arc<Process>,
     ports: BTreeSet<u16>,
@@ -63,10 +63,11 @@ pub async fn close(
             let since = Timestamp::now().duration_since(busy.at).unsigned_abs();
             let silence = if socket.has_unsent { Duration::ZERO } else { socket.since_received.min(socket.since_sent) };
             let is_spared = begun == Begun::Spared && socket.since_received < socket.since_sent;
-            if is_spared || silence + CLOCK_TICK < since {
+            if is_spared {
                 continue;
             }
-            if silence < pause {
+            // One that has spoken since may have a request that haproxy has yet to read.
+            if silence < pause || silence + CLOCK_TICK < since {
                 left += 1;
             } else if let Some(copy) = process.copy_of(number)?
                 && rustix::fs::fstat(&copy)?.st_ino == socket.inode
