@@ -18,6 +18,7 @@ mod store;
 mod supervise;
 mod task;
 mod udp;
+mod vrrp;
 
 fn main() -> std::process::ExitCode {
     return_large_blocks_to_the_kernel();

@@ -7,5 +7,5 @@ mod server;
 pub mod status;
 
 pub use client::Client;
-pub use protocol::Request;
+pub use protocol::{About, Request};
 pub use server::ControlSocket;

@@ -9,15 +9,34 @@ use crate::model::Model;
 
 pub const SOCKET: &str = "control.sock";
 
-/// A `target` is an id, a name, or the start of an id. `Release` is answered with the id, `Plan` with a plan, and the
-/// others with a list of statuses.
+/// A `target` is an id, a name, or the start of an id. `Release` is answered with the id, `Plan` with a plan, `About`
+/// and `Drain` with what the agent is, and the others with a list of statuses.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    Status { target: Option<String> },
-    Resync { target: Option<String> },
-    Release { target: String },
-    Plan { model: Box<Model> },
+    Status {
+        target: Option<String>,
+    },
+    Resync {
+        target: Option<String>,
+    },
+    Release {
+        target: String,
+    },
+    Plan {
+        model: Box<Model>,
+    },
+    About,
+    /// Says what the marker in the state directory now is.
+    Drain {
+        is_on: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct About {
+    pub host: String,
+    pub is_standalone: bool,
 }
 
 pub type Answer<T> = Result<T, String>;

@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
-use super::protocol::{Answer, Request, SOCKET, at_socket};
+use super::protocol::{About, Answer, Request, SOCKET, at_socket};
 use super::status::LoadBalancerStatus;
 use crate::engine::{Engine, Plan, View};
 use crate::model::{Id, Model, Printable};
@@ -42,7 +42,12 @@ pub struct ControlSocket {
 
 impl ControlSocket {
     pub fn bind(engine: &Engine, settings: &Settings, mode: Mode) -> Result<Self> {
-        let handler = Handler { engine: engine.clone(), mode, ovs_use_veth: settings.network.ovs_use_veth };
+        let handler = Handler {
+            engine: engine.clone(),
+            mode,
+            host: settings.agent.host.as_str().into(),
+            ovs_use_veth: settings.network.ovs_use_veth,
+        };
         Ok(Self { listener: listen(engine)?, handler, between_looks: settings.agent.periodic_interval })
     }
 
@@ -111,6 +116,7 @@ fn listen(engine: &Engine) -> Result<UnixListener> {
 struct Handler {
     engine: Engine,
     mode: Mode,
+    host: Arc<str>,
     ovs_use_veth: bool,
 }
 
@@ -129,9 +135,18 @@ impl Handler {
             Ok(Request::Resync { target }) => encode(self.resync(target.as_deref()).await),
             Ok(Request::Release { target }) => encode(self.release(&target).await),
             Ok(Request::Plan { model }) => encode(self.plan(*model).await),
+            Ok(Request::About) => encode(Ok(self.about())),
+            Ok(Request::Drain { is_on }) => {
+                self.engine.set_draining(is_on);
+                encode(Ok(self.about()))
+            }
             Err(cause) => encode::<()>(Err(cause)),
         }?;
         Ok(timeout(CLIENT_PATIENCE, stream.write_all(&answer)).await??)
+    }
+
+    fn about(&self) -> About {
+        About { host: self.host.to_string(), is_standalone: self.mode == Mode::Standalone }
     }
 
     async fn status(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
@@ -145,7 +160,8 @@ impl Handler {
         let deadline = Instant::now() + POLL_PATIENCE;
         let read = |id: Id| async move { self.engine.fresh_view(&id, deadline).await };
         let views: Vec<_> = stream::iter(ids).map(read).buffer_unordered(POLLS_AT_ONCE).collect().await;
-        let mut statuses: Vec<_> = views.iter().flatten().map(|view| LoadBalancerStatus::of(view)).collect();
+        let mut statuses: Vec<_> =
+            views.iter().flatten().map(|view| LoadBalancerStatus::of(view, self.engine.is_draining())).collect();
         statuses.sort_by(|one, other| one.id.cmp(&other.id));
         statuses
     }
@@ -198,7 +214,7 @@ impl Handler {
 
     async fn plan(&self, model: Model) -> Result<Plan> {
         ensure!(self.mode == Mode::Standalone, "this agent does not serve files; plan is for the standalone mode");
-        files::plan(&self.engine, model, self.ovs_use_veth).await
+        files::plan(&self.engine, model, &self.host, self.ovs_use_veth).await
     }
 }
 

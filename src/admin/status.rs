@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::View;
-use crate::model::{self, Counters, Id, Kind, Label, Method, OperatingStatus, Statuses, keywords};
+use crate::engine::{PeerView, View};
+use crate::model::{self, Counters, HostName, Id, Kind, Label, Method, OperatingStatus, Role, Statuses, keywords};
 
 keywords!(ProvisioningStatus { Active = "ACTIVE", PendingCreate = "PENDING_CREATE", Error = "ERROR" });
 
@@ -18,6 +18,10 @@ pub struct LoadBalancerStatus {
     pub additional_vips: Vec<IpAddr>,
     pub provisioning_status: ProvisioningStatus,
     pub operating_status: OperatingStatus,
+    pub role: Role,
+    /// How often this instance has taken the VIPs from a peer.
+    pub takeovers: u64,
+    pub peers: Vec<PeerStatus>,
     pub error: Option<String>,
     /// Something to know although it serves.
     pub warning: Option<String>,
@@ -29,6 +33,15 @@ pub struct LoadBalancerStatus {
     pub stats: Counters,
     pub listeners: Vec<ListenerStatus>,
     pub pools: Vec<PoolStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub host: HostName,
+    pub address: IpAddr,
+    /// These two are null unless its agent has lately reported.
+    pub role: Option<Role>,
+    pub has_same_version: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,7 +107,14 @@ pub struct MemberStatus {
 }
 
 impl LoadBalancerStatus {
-    pub fn of(view: &View) -> Self {
+    pub fn of(view: &View, is_draining: bool) -> Self {
+        let peer = |PeerView { peer, role, has_same_version, .. }: &PeerView| PeerStatus {
+            host: peer.host.clone(),
+            address: peer.address,
+            role: *role,
+            has_same_version: *has_same_version,
+        };
+        let draining = view.pair.as_ref().filter(|_| is_draining).map(|_| "this host is draining".to_owned());
         let model = view.load_balancer();
         let describer = Describer { view, statuses: if view.is_built() { view.statuses() } else { Statuses::new() } };
         let mut vips = model.into_iter().flat_map(model::LoadBalancer::vip_addresses);
@@ -111,6 +131,9 @@ impl LoadBalancerStatus {
                 None => ProvisioningStatus::PendingCreate,
             },
             operating_status: describer.status(Kind::LoadBalancer, &view.id),
+            role: view.role(),
+            takeovers: view.takeovers,
+            peers: view.pair.iter().flat_map(|pair| &pair.peers).map(peer).collect(),
             error: view.error().map(str::to_owned),
             warning: view
                 .remarks
@@ -118,6 +141,7 @@ impl LoadBalancerStatus {
                 .iter()
                 .chain(&view.host_warnings)
                 .cloned()
+                .chain(draining)
                 .chain(model.into_iter().flat_map(|lb| model::tls_warnings(lb, model::x509::now())))
                 .reduce(|all, one| all + "; " + &one),
             file_sha256: view.remarks.revision.clone(),

@@ -2,20 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::{AgentArgs, counted, print};
-use crate::source::octavia::drain_marker;
-use crate::store::{self, Durability};
+use crate::admin::status::LoadBalancerStatus;
+use crate::admin::{About, Client, Request};
+use crate::model::{ListenerProtocol, Role};
+use crate::store::{self, Durability, drain_marker};
 
 const POLL: Duration = Duration::from_millis(500);
+const MOST_NAMED: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Take new load balancers again; those that have moved stay where they are
+    /// Take load balancers again; those that have moved stay where they are
     #[arg(long)]
     cancel: bool,
-    /// Give up waiting when none has left for this long; the host goes on draining
+    /// Give up waiting when nothing has moved or ended for this long; the host goes on draining
     #[arg(long, value_name = "SECONDS", default_value_t = 120, conflicts_with = "cancel")]
     timeout: u64,
     #[command(flatten)]
@@ -27,23 +30,81 @@ pub fn run(args: &Args) -> Result<()> {
     let marker = drain_marker(&agent.state_directory);
     if args.cancel {
         store::remove_if_present(&marker)?;
-        return print("This host takes load balancers again.\n");
+    } else {
+        store::write_atomically(&marker, b"", 0o644, Durability::PowerLoss)?;
     }
-    store::write_atomically(&marker, b"", 0o644, Durability::PowerLoss)?;
-    let (mut fewest, mut since) = (usize::MAX, Instant::now());
-    loop {
-        let count = agent.status(None)?.len();
-        let left = counted(count, "load balancer");
-        if count == 0 {
-            return print("This host is empty. It takes no load balancer until `lbaas-agent drain --cancel`.\n");
-        } else if count < fewest {
-            print(format!("{left} to move\n"))?;
-            (fewest, since) = (count, Instant::now());
+    let About { is_standalone, .. } = agent.ask(&Request::Drain { is_on: !args.cancel })?;
+    let countdown = Countdown { agent: &agent, patience: Duration::from_secs(args.timeout) };
+    if args.cancel {
+        print("This host takes load balancers again.\n")
+    } else if is_standalone {
+        hand_over(&countdown)
+    } else {
+        let left = countdown.wait("load balancer", "to move", <[_]>::len)?.len();
+        let hint = "draining needs the Octavia provider, and another live host in the same zone";
+        ensure!(left == 0, "{} did not move: {hint}", counted(left, "load balancer"));
+        print("This host is empty. It takes no load balancer until `lbaas-agent drain --cancel`.\n")
+    }
+}
+
+fn hand_over(countdown: &Countdown) -> Result<()> {
+    let is_due = |it: &&LoadBalancerStatus| {
+        let is_elsewhere = it.role != Role::Active && it.peers.iter().any(|peer| peer.role == Some(Role::Active));
+        !it.peers.is_empty() && !is_elsewhere
+    };
+    let statuses = countdown.wait("load balancer", "to hand over", |all| all.iter().filter(is_due).count())?;
+    if let Some(names) = named(statuses.iter().filter(is_due)) {
+        bail!("no peer is known to serve {names}; `lbaas-agent status` says why");
+    }
+    let open = |all: &[LoadBalancerStatus]| {
+        let listeners = all.iter().filter(|it| !it.peers.is_empty()).flat_map(|it| &it.listeners);
+        // A UDP flow begins anew at the peer.
+        listeners.filter(|it| it.protocol != ListenerProtocol::Udp).map(|it| it.stats.active_connections as usize).sum()
+    };
+    let statuses = countdown.wait("connection", "to finish", open)?;
+    if let left @ 1.. = open(&statuses) {
+        print(format!("{} will go on through this host for as long as it is up.\n", counted(left, "open connection")))?;
+    }
+    if let Some(names) = named(statuses.iter().filter(is_due)) {
+        bail!("the VIPs of {names} have come back; `lbaas-agent status` says why");
+    }
+    if let Some(names) = named(statuses.iter().filter(|it| it.peers.is_empty() && it.role == Role::Active)) {
+        bail!("this host still serves {names}, with no peer to hand over to; add `instances` to move them");
+    }
+    print("Peers have every VIP. Until `lbaas-agent drain --cancel`, this host takes one only if no peer can.\n")
+}
+
+fn named<'a>(statuses: impl Iterator<Item = &'a LoadBalancerStatus>) -> Option<String> {
+    let ids: Vec<&str> = statuses.map(|status| &*status.id).collect();
+    let more = if ids.len() > MOST_NAMED { format!(" and {} more", ids.len() - MOST_NAMED) } else { String::new() };
+    (!ids.is_empty()).then(|| ids[..ids.len().min(MOST_NAMED)].join(", ") + &more)
+}
+
+struct Countdown<'a> {
+    agent: &'a Client,
+    patience: Duration,
+}
+
+impl Countdown<'_> {
+    /// Returns the last statuses once `count` is 0, or has stopped falling.
+    fn wait(
+        &self,
+        noun: &str,
+        aim: &str,
+        count: impl Fn(&[LoadBalancerStatus]) -> usize,
+    ) -> Result<Vec<LoadBalancerStatus>> {
+        let (mut fewest, mut since) = (usize::MAX, Instant::now());
+        loop {
+            let statuses = self.agent.status(None)?;
+            let left = count(&statuses);
+            if (1..fewest).contains(&left) {
+                print(format!("{} {aim}\n", counted(left, noun)))?;
+                (fewest, since) = (left, Instant::now());
+            }
+            if left == 0 || since.elapsed() >= self.patience {
+                return Ok(statuses);
+            }
+            std::thread::sleep(POLL);
         }
-        ensure!(
-            since.elapsed().as_secs() < args.timeout,
-            "{left} did not move: draining needs the Octavia provider, and another live host in the same zone"
-        );
-        std::thread::sleep(POLL);
     }
 }

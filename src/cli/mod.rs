@@ -51,7 +51,7 @@ enum Command {
     },
     /// Be a host of the Octavia provider
     Octavia(Flags),
-    /// Move this Octavia host's load balancers to other hosts, and take no new ones
+    /// Hand this host's VIPs to their peers, or under Octavia move its load balancers to other hosts
     Drain(drain::Args),
     /// Show what the running agent serves
     Status(status::Args),

@@ -39,6 +39,10 @@ impl OfflineHost {
 
     pub fn with_loader<T>(&self, act: impl FnOnce(&Loader) -> T) -> T {
         let unsupported = |model: &_| config::unsupported(model, &self.capabilities);
-        act(&Loader { ovs_use_veth: self.settings.network.ovs_use_veth, unsupported: &unsupported })
+        act(&Loader {
+            ovs_use_veth: self.settings.network.ovs_use_veth,
+            host: &self.settings.agent.host,
+            unsupported: &unsupported,
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{AgentArgs, print};
-use crate::admin::Request;
+use crate::admin::{About, Request};
 use crate::engine::Plan;
 use crate::model::{Method, Printable};
 use crate::source::files::Loader;
@@ -20,10 +20,15 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     // The agent applies its own settings and knows what its haproxy can do.
-    let model = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() }.load(&args.file)?;
+    let load = |host: &str| Loader { ovs_use_veth: false, host, unsupported: &|_| Vec::new() }.load(&args.file);
+    let mut model = load("")?;
+    let agent = args.agent.find()?;
+    if model.instance.host.is_some() {
+        model = load(&agent.ask::<About>(&Request::About)?.host)?;
+    }
     super::validate::warn_about(&model);
     let id = model.load_balancer.id.clone();
-    let Plan { steps, method, reason } = args.agent.find()?.ask(&Request::Plan { model: Box::new(model) })?;
+    let Plan { steps, method, reason } = agent.ask(&Request::Plan { model: Box::new(model) })?;
     let effect = match method {
         Method::Unchanged => "no change",
         Method::Live => "a live change, with no reload",

@@ -8,8 +8,8 @@ use nix::unistd::Group;
 
 use super::offline::{HostArgs, OfflineHost};
 use super::print;
-use crate::haproxy::config::{Renderer, Site};
-use crate::model::Printable;
+use crate::haproxy::config::{Peering, Renderer, Site};
+use crate::model::{Model, Printable};
 
 const NOBODY: u32 = 65534;
 
@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let host = OfflineHost::new(&args.host)?;
-    let lb = host.with_loader(|loader| loader.load(&args.file))?.load_balancer;
+    let Model { load_balancer: lb, instance } = host.with_loader(|loader| loader.load(&args.file))?;
     let haproxy = &host.settings.haproxy;
     let renderer = Renderer::new(haproxy, host.capabilities)?;
     // Which uid of a range it gets depends on what else the host serves.
@@ -37,6 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
         gid: group.map_or(uid, |group| group.gid.as_raw()),
         max_descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.1,
         carries_clients: false,
+        peering: Peering::of(&instance),
         ..Site::imaginary(haproxy.loadbalancer_state_path.join("v2").join(&*lb.id))
     };
     let rendered = renderer.render(&lb, &site)?;

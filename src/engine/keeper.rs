@@ -1,6 +1,7 @@
 //! The task that watches over one load balancer, and the view of it that others read.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -12,6 +13,9 @@ use super::timetable::POLL_SLOTS;
 use super::{Engine, Shared, Source, View};
 use crate::model::Id;
 use crate::task::spawn_vital;
+
+/// Between the polls of an instance that waits for a peer's word.
+const HURRIED: Duration = Duration::from_secs(1);
 
 pub struct Keeper {
     pub balancer: tokio::sync::Mutex<Balancer>,
@@ -36,12 +40,11 @@ impl Keeper {
     async fn watch(self: Arc<Self>, shared: Arc<Shared>) {
         let span = super::span(&self.view().id, None);
         let slot = fastrand::u32(..POLL_SLOTS);
-        let mut due = shared.polls.next(slot, Instant::now());
+        // An adopted instance must soon tell its peers that it is well.
+        let mut due = if self.view().pair.is_some() { Instant::now() } else { shared.polls.next(slot, Instant::now()) };
         let mut answered_point = None;
         loop {
-            if timeout_at(due, self.wake.notified()).await.is_err() {
-                due = shared.polls.next(slot, Instant::now());
-            }
+            drop(timeout_at(due, self.wake.notified()).await);
             let mut balancer = self.balancer.lock().await;
             if balancer.is_removed() {
                 return;
@@ -49,6 +52,11 @@ impl Keeper {
             // Boxed, so that a sleeping task does not hold the memory of a working one.
             Box::pin(balancer.tend(&shared).instrument(span.clone())).await;
             let view = self.publish(&shared, &balancer);
+            let polls = if view.pair.is_some() { &shared.pair_polls } else { &shared.polls };
+            due = polls.next(slot, Instant::now());
+            if balancer.is_hurried() {
+                due = due.min(Instant::now() + HURRIED);
+            }
             let point = balancer.passed_turning_point();
             let ask = |source: &Arc<dyn Source>| source.offer_again(&Engine(shared.clone()), &view.id);
             if point > answered_point && shared.source.get().is_some_and(ask) {

@@ -18,6 +18,7 @@ mod workers;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -31,16 +32,18 @@ use self::balancer::Balancer;
 use self::keeper::Keeper;
 pub use self::source::{ApplyError, Report, Source, Want};
 use self::timetable::Timetable;
-pub use self::view::{Plan, View};
+pub use self::view::{PeerView, Plan, View};
 use self::workers::Workers;
 use crate::haproxy::Installation;
 use crate::model::{Fault, Id, LoadBalancer, Model};
-use crate::net;
 use crate::settings::Settings;
-use crate::store::StateDirectory;
+use crate::store::{StateDirectory, drain_marker};
+use crate::{net, vrrp};
 
 /// A load balancer that is busy for longer is taken to be in a change.
 const LONGEST_POLL: Duration = Duration::from_millis(20);
+/// Instances learn of each other as they poll, so they do so at least this often.
+const BETWEEN_PAIR_POLLS: Duration = Duration::from_secs(5);
 
 /// A cheap handle.
 #[derive(Clone)]
@@ -51,7 +54,10 @@ struct Shared {
     mode: String,
     net: net::Host,
     haproxy: Arc<Installation>,
+    vrrp: Arc<vrrp::Installation>,
     polls: Timetable,
+    pair_polls: Timetable,
+    is_draining: AtomicBool,
     builds: Semaphore,
     /// A queue apart from the builds', so that addresses are probed for before the bridge has filled with ports.
     inquiries: Semaphore,
@@ -70,11 +76,14 @@ impl Engine {
         let workers = Workers::start()?;
         let _here = workers.enter();
         let engine = Self(Arc::new(Shared {
+            is_draining: drain_marker(state.root()).exists().into(),
             state,
             mode: mode.to_owned(),
             net: net::Host::new(&settings.network)?,
             haproxy: Installation::new(&settings.haproxy)?,
+            vrrp: vrrp::Installation::new(&settings.keepalived)?,
             polls: Timetable::new(settings.agent.periodic_interval),
+            pair_polls: Timetable::new(settings.agent.periodic_interval.min(BETWEEN_PAIR_POLLS)),
             builds: Semaphore::new(settings.agent.parallelism),
             inquiries: Semaphore::new(settings.agent.parallelism),
             keepers: Mutex::default(),
@@ -195,6 +204,17 @@ impl Engine {
         }
     }
 
+    /// While it is set, instances with peers hand their VIPs to any that can take them.
+    pub fn set_draining(&self, is_draining: bool) {
+        self.0.is_draining.store(is_draining, Relaxed);
+        let keepers = self.0.keepers.lock();
+        keepers.values().filter(|keeper| keeper.view().pair.is_some()).for_each(|keeper| keeper.wake.notify_one());
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.0.is_draining.load(Relaxed)
+    }
+
     /// What applying the model would do.
     pub async fn plan(&self, model: &Model) -> Result<Plan> {
         let (engine, model) = (self.clone(), model.clone());
@@ -298,7 +318,10 @@ impl Pass {
             engine.0.keepers.lock().remove(&id);
             keeper.wake.notify_one();
         } else {
-            keeper.publish(&engine.0, &balancer);
+            if keeper.publish(&engine.0, &balancer).pair.is_some() {
+                // It may be asleep for a lone instance's interval.
+                keeper.wake.notify_one();
+            }
         }
         result
     }

@@ -18,6 +18,10 @@ impl Timetable {
         Self { start: Instant::now(), interval }
     }
 
+    pub fn interval(&self) -> Duration {
+        self.interval
+    }
+
     /// The slot's first instant after `now`.
     pub fn next(&self, slot: u32, now: Instant) -> Instant {
         let offset = self.interval * slot / POLL_SLOTS;

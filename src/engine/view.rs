@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    self, Carriers, Counters, Id, LoadBalancer, MemberHealth, Method, Model, OperatingStatus, Port, Refusal, Statuses,
+    self, Carriers, Counters, Id, LoadBalancer, MemberHealth, Method, Model, OperatingStatus, Peer, Port, Refusal,
+    Role, Statuses,
 };
 use crate::store::{Change, HealthChange};
 
@@ -32,6 +33,68 @@ pub struct View {
     /// The sum of all listeners, deleted ones included.
     pub total: Counters,
     pub last_change: Option<Change>,
+    /// `None` unless it is built and has peers.
+    pub pair: Option<PairView>,
+    /// How often it has taken the VIPs from a peer.
+    pub takeovers: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct PairView {
+    pub role: Role,
+    pub peers: Vec<PeerView>,
+    /// It has the VIPs, but no neighbour answers it.
+    pub is_isolated: bool,
+    /// It reaches no member.
+    pub is_blind: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct PeerView {
+    pub peer: Peer,
+    /// `None` unless its agent has lately said so, and likewise the next.
+    pub role: Option<Role>,
+    pub has_same_version: Option<bool>,
+    pub is_blind: bool,
+    /// The two haproxies are connected.
+    pub is_linked: bool,
+    /// It has been removed, or has long been out of touch.
+    pub has_gone: bool,
+}
+
+impl PairView {
+    /// How many instances are known to have this role, this one included.
+    pub fn count(&self, role: Role) -> usize {
+        usize::from(self.role == role) + self.peers.iter().filter(|peer| peer.role == Some(role)).count()
+    }
+
+    /// What an operator should know of the instances together.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        warnings.extend((self.count(Role::Standby) == 0).then(|| "it has no standby".to_owned()));
+        let isolated = "no router or member answers this instance, so its host may be cut off";
+        warnings.extend(self.is_isolated.then(|| isolated.to_owned()));
+        for PeerView {
+            peer: Peer { host, address, is_former, .. }, role, has_same_version, is_linked, is_blind, ..
+        } in &self.peers
+        {
+            let state = match role {
+                Some(Role::Active) if self.role == Role::Active => Some("has the VIPs too"),
+                Some(Role::Fault) => Some("cannot serve"),
+                Some(Role::Standby) if *is_blind && !self.is_blind => Some("reaches no member"),
+                Some(_) => None,
+                None if *is_linked => Some("is there, but its agent is silent"),
+                None => Some("does not answer"),
+            };
+            let version = match has_same_version {
+                _ if *is_former => Some("has another version of the file, and stays a peer while it runs"),
+                Some(false) => Some("has another version of the file or its certificates"),
+                _ => None,
+            };
+            warnings.extend(state.into_iter().chain(version).map(|what| format!("{host} at {address} {what}")));
+        }
+        warnings
+    }
 }
 
 /// What the source has to say about a load balancer.
@@ -53,6 +116,14 @@ impl View {
 
     pub fn load_balancer(&self) -> Option<&LoadBalancer> {
         self.model.as_deref().map(|model| &model.load_balancer)
+    }
+
+    /// A lone instance is active while it can serve.
+    pub fn role(&self) -> Role {
+        let Carriers { is_built, haproxy_serves, is_cut_off, .. } = self.carriers;
+        let serves =
+            self.load_balancer().is_some_and(|lb| is_built && !is_cut_off && (haproxy_serves || !lb.needs_haproxy()));
+        self.pair.as_ref().map_or(if serves { Role::Active } else { Role::Fault }, |pair| pair.role)
     }
 
     pub fn error(&self) -> Option<&str> {

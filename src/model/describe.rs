@@ -10,7 +10,13 @@ pub fn describe_change(old: Option<&Model>, Model { load_balancer: new, instance
     };
     let mut words = Vec::new();
     switched(&mut words, "the load balancer", old.admin_state_up, new.admin_state_up);
-    let networks = old.vips != new.vips || old_instance != instance;
+    let networks = old.vips != new.vips || !old_instance.ports().eq(instance.ports());
+    let peer = |it: &Peer| format!("the peer {} at {}", it.host, it.address);
+    let only_in = |one: &Instance, other: &Instance| -> Vec<_> {
+        one.peers.iter().map(peer).filter(|it| !other.peers.iter().any(|same| peer(same) == *it)).collect()
+    };
+    words.extend(only_in(instance, old_instance).iter().map(|peer| format!("add {peer}")));
+    words.extend(only_in(old_instance, instance).iter().map(|peer| format!("remove {peer}")));
     for (differs, what) in [
         (old.name != new.name, "rename the load balancer"),
         (networks, "change the networks"),

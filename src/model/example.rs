@@ -47,3 +47,7 @@ pub fn model(load_balancer: LoadBalancer) -> Model {
     };
     Model { load_balancer, instance: Instance::alone(port, Vec::new()) }
 }
+
+pub fn peer(host: &str, address: &str) -> Peer {
+    Peer { host: host.parse().unwrap(), address: address.parse().unwrap(), second_address: None, is_former: false }
+}

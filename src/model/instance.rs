@@ -5,7 +5,15 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::fault::Judge;
-use super::{Address, DeviceName, Id, Mac};
+use super::{Address, DeviceName, HostName, Id, LoadBalancer, Mac, Member, keywords};
+
+/// Of one load balancer. Each has a VRRP priority of its own.
+pub const MOST_INSTANCES: usize = 8;
+
+keywords!(
+    /// It is observed, never ordered.
+    Role { Active = "active", Standby = "standby", Fault = "fault" }
+);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instance {
@@ -13,8 +21,22 @@ pub struct Instance {
     pub vip_port: Port,
     /// Ports on members' networks. They carry no listener.
     pub member_ports: Vec<Port>,
-    /// The own addresses of the other instances. Only an instance with no peers always holds the VIPs.
-    pub peers: Vec<IpAddr>,
+    /// The other instances. Only an instance with no peers always holds the VIPs.
+    pub peers: Vec<Peer>,
+    /// Its own host, if the source names each instance's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub host: HostName,
+    /// On the VIPs' network. VRRP and stick tables go to it.
+    pub address: IpAddr,
+    /// Of the other family, where the peer takes the rest of its connections after a handover.
+    pub second_address: Option<IpAddr>,
+    /// The source has dropped it, but it still runs, and would take the VIPs if it heard nothing.
+    pub is_former: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,7 +72,36 @@ pub enum Vlan {
 
 impl Instance {
     pub fn alone(vip_port: Port, member_ports: Vec<Port>) -> Self {
-        Self { vip_port, member_ports, peers: Vec::new() }
+        Self { vip_port, member_ports, peers: Vec::new(), host: None }
+    }
+
+    /// The address by which its peers know it. `None` if it has no peer.
+    pub fn address_among_peers(&self) -> Option<IpAddr> {
+        self.vip_port.addresses.first().filter(|_| !self.peers.is_empty()).map(|own| own.cidr.ip())
+    }
+
+    /// A standby has no VIP to connect from.
+    pub(super) fn check_among_peers(&self, judge: &mut Judge, lb: &LoadBalancer) {
+        let Some(own) = self.address_among_peers() else {
+            return judge.require(self.peers.is_empty(), "instances", "an instance needs an address of its own");
+        };
+        let is_like = |peer: &Peer| peer.address.is_ipv4() == own.is_ipv4() && peer.address != own;
+        judge.require(self.peers.iter().all(is_like), "instances", "each needs its own address, all of one family");
+        // The kernel drops a device's IPv4 routes with its last IPv4 address.
+        let has_ipv4 = self.vip_port.addresses.iter().any(|own| own.cidr.is_ipv4());
+        let reason = "an IPv4 VIP needs an IPv4 address for each instance; add one to additional_addresses";
+        judge.require(has_ipv4 || lb.vip_addresses().all(|vip| vip.is_ipv6()), "instances", reason);
+
+        let subnets = || self.ports().flat_map(|port| &port.addresses).map(|own| own.cidr);
+        let lacks_source = |ip: &IpAddr| match lb.vips.iter().any(|vip| vip.cidr.contains(*ip)) {
+            true => !subnets().any(|subnet| subnet.contains(*ip)),
+            false => !subnets().any(|subnet| subnet.is_ipv4() == ip.is_ipv4()),
+        };
+        let ends = |member: &Member| [member.address, member.monitor_endpoint().ip()];
+        if let Some(ip) = lb.members().flat_map(ends).find(lacks_source) {
+            let reason = format_args!("no own address reaches the member {ip}; add one to each additional_addresses");
+            judge.require(false, "instances", reason);
+        }
     }
 
     /// The VIP port, then the member ports.

@@ -69,6 +69,15 @@ impl Model {
         ports[0].addresses.extend(self.load_balancer.vips.iter().cloned());
         ports
     }
+
+    /// The same, but without VIPs that may be with a peer.
+    pub fn ports_held(&self) -> Vec<Port> {
+        if self.has_peers() { self.instance.ports().cloned().collect() } else { self.ports_with_vips() }
+    }
+
+    pub fn has_peers(&self) -> bool {
+        !self.instance.peers.is_empty()
+    }
 }
 
 /// What is the same on every host that serves it.

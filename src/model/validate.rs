@@ -60,6 +60,7 @@ impl Model {
                 judge.require(seen.insert(ip), field, format_args!("{ip} is given twice"));
             }
         }
+        self.instance.check_among_peers(judge, &self.load_balancer);
         found.extend(faults(&self.load_balancer));
         found
     }

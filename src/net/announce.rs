@@ -102,7 +102,7 @@ impl Announcer {
 }
 
 /// Returns how long the sending itself took.
-async fn send_round(layout: Arc<Layout>) -> Result<Duration> {
+pub(super) async fn send_round(layout: Arc<Layout>) -> Result<Duration> {
     let namespace = Namespace::open(&layout.namespace)?.context("the namespace is gone")?;
     let (socket, cost) = namespace
         .run(move || {

@@ -53,6 +53,9 @@ pub struct Layout {
     pub routes: Vec<Route>,
     pub rules: Vec<Rule>,
     pub forwards_udp: bool,
+    /// VIPs that are served whenever a frame for one arrives, whichever instance holds it. So connections outlast a
+    /// handover, and haproxy can listen on a standby.
+    pub accepted: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,8 +69,10 @@ pub struct Device {
     pub mac: Mac,
     pub mtu: Option<u32>,
     pub addresses: Vec<IpNetwork>,
-    /// VIPs that move between this instance and its peers. They are neither added nor removed here.
+    /// VIPs that move between this instance and its peers. keepalived adds and removes them.
     pub floating: Vec<IpNetwork>,
+    /// Those of them that a lone model had. They stay until the change is complete.
+    pub outgoing: Vec<IpNetwork>,
     /// Only an earlier model has it, so it is kept as it is for as long as it works, and never plugged again.
     pub is_leftover: bool,
 }
@@ -95,7 +100,7 @@ impl Layout {
         let (lb, ports) = (&model.load_balancer, model.ports_with_vips());
         let mut devices: Vec<Device> = model.instance.ports().map(Device::of).collect();
         for vip in &lb.vips {
-            if model.instance.peers.is_empty() { devices[0].hold(vip.cidr) } else { devices[0].floating.push(vip.cidr) }
+            if model.has_peers() { devices[0].float(vip.cidr) } else { devices[0].hold(vip.cidr) }
         }
         let names: Vec<String> = devices.iter().map(|device| device.inner.clone()).collect();
         let earlier = add_earlier_ports(&mut devices, earlier_ports);
@@ -121,6 +126,7 @@ impl Layout {
         }
 
         (layout.routes, layout.devices, layout.forwards_udp) = (main.routes, devices, lb.has_udp_listener());
+        layout.accepted = lb.vip_addresses().filter(|_| model.has_peers()).collect();
         let (vip_device, mut numbers) = (names[0].as_str(), FIRST_VIP_TABLE..);
         for (vip, number) in lb.vips.iter().zip(&mut numbers) {
             let is_ipv6 = vip.cidr.is_ipv6();
@@ -195,6 +201,8 @@ fn add_earlier_ports<'a>(devices: &mut Vec<Device>, ports: &'a [Port]) -> Vec<Ea
                 devices[place].hold(address.cidr);
             }
             if holder.is_none_or(|holder| holder == place) {
+                let is_floating = devices[place].floating.iter().any(|vip| vip.ip() == address.cidr.ip());
+                devices[place].outgoing.extend(is_floating.then_some(address.cidr));
                 earlier.push(Earlier { address, device: bare.inner.clone(), is_given_up: holder.is_none() });
             }
         }
@@ -245,6 +253,7 @@ impl Device {
             mtu: port.mtu,
             addresses: Vec::new(),
             floating: Vec::new(),
+            outgoing: Vec::new(),
             is_leftover: false,
         };
         port.addresses.iter().for_each(|address| device.hold(address.cidr));
@@ -252,12 +261,20 @@ impl Device {
     }
 
     fn hold(&mut self, cidr: IpNetwork) {
-        let link_local = IpNetwork::new(link_local(self.mac).into(), 64).ok().filter(|_| cidr.is_ipv6());
-        for cidr in std::iter::once(cidr).chain(link_local) {
-            if !self.addresses.contains(&cidr) {
-                self.addresses.push(cidr);
-            }
+        if !self.addresses.contains(&cidr) {
+            self.addresses.push(cidr);
         }
+        self.add_link_local_for(cidr);
+    }
+
+    fn float(&mut self, cidr: IpNetwork) {
+        self.floating.push(cidr);
+        self.add_link_local_for(cidr);
+    }
+
+    fn add_link_local_for(&mut self, cidr: IpNetwork) {
+        let own = IpNetwork::new(link_local(self.mac).into(), 64).ok();
+        self.addresses.extend(own.filter(|own| cidr.is_ipv6() && !self.addresses.contains(own)));
     }
 
     pub fn all_addresses(&self) -> impl Iterator<Item = &IpNetwork> {
@@ -289,11 +306,16 @@ impl Device {
     }
 }
 
+/// The name of the port's device in the namespace.
+pub fn inner_name(port: &Port) -> String {
+    Device::of(port).inner
+}
+
 pub fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
 /// The EUI-64 address, which is the one that the kernel would choose and that Neutron's port security admits.
-fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
+pub fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
     [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
 }

@@ -12,6 +12,7 @@ mod layout;
 mod namespace;
 mod neighbour;
 pub mod netlink;
+pub mod nft;
 mod observed;
 mod ovs;
 mod packet;
@@ -25,10 +26,12 @@ pub mod tcp;
 mod twin;
 mod watch;
 
-pub use host::{Converged, Faults, Host, Reservation};
-pub use layout::{Layout, derived_mac, pin_routes_of_leaving_members, reroutes_a_member, vip_marks};
+pub use host::{Converged, Faults, Host, LIFELINE, Mooring, Reservation, Sight};
+pub use layout::{
+    Layout, derived_mac, inner_name, link_local, pin_routes_of_leaving_members, reroutes_a_member, vip_marks,
+};
 pub use namespace::{Identity, Namespace};
-pub use neighbour::RollCall;
+pub use neighbour::{RollCall, anyone_answers};
 pub use ovs::Switch;
 pub use probe::Holder;
 pub use twin::announced_elsewhere;

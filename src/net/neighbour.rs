@@ -3,7 +3,7 @@
 //!
 //! Left to itself, the kernel trusts a neighbour's last answer for up to 50 s.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -11,7 +11,9 @@ use libc::{NUD_DELAY, NUD_FAILED, NUD_INCOMPLETE, NUD_PROBE, NUD_REACHABLE, NUD_
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::errno::Errno;
 
+use super::Namespace;
 use super::netlink::{Netlink, attribute, push_attribute, tolerate};
+use super::routing::everywhere;
 
 /// The length of `struct rtmsg`, and of `struct ndmsg`.
 const HEADER: usize = 12;
@@ -61,6 +63,19 @@ impl RollCall {
         let is_missing = |it: Entry| it.state & missing != 0 && it.last_answer > self.began.elapsed() + FRESH;
         Ok(hop.entry(&open()?)?.is_some_and(is_missing))
     }
+}
+
+/// Whether any of these neighbours answers within `patience`. Unlike the rest, it enters the namespace itself.
+pub async fn anyone_answers(namespace: &Namespace, neighbours: Vec<IpAddr>, patience: Duration) -> Result<bool> {
+    const DISCARD: u16 = 9;
+    let ask = |ip: IpAddr| {
+        let call = RollCall::begin(ip)?;
+        let sent = UdpSocket::bind((everywhere(ip.is_ipv6()).ip(), 0))?.send_to(&[], (ip, DISCARD));
+        Ok(sent.is_ok().then_some(call))
+    };
+    let calls = namespace.run(move || neighbours.into_iter().map(ask).collect::<Result<Vec<_>>>()).await?;
+    tokio::time::sleep(patience).await;
+    namespace.run(move || Ok(calls.iter().flatten().any(|call| matches!(call.is_unanswered(), Ok(false))))).await
 }
 
 impl Hop {

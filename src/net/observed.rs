@@ -1,6 +1,7 @@
 //! What the kernel and the switch show of one load balancer.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
@@ -21,6 +22,8 @@ pub struct Observed {
     pub addresses: Vec<HeldAddress>,
     pub routes: BTreeSet<Route>,
     pub rules: BTreeSet<Rule>,
+    /// The addresses that a route of ours makes local.
+    pub accepted: BTreeSet<IpAddr>,
     pub switch_ports: Vec<SwitchPort>,
     /// Why `switch_ports` says nothing, when the switch was asked and gave no answer.
     pub switch_failure: Option<String>,
@@ -74,6 +77,8 @@ pub struct HeldAddress {
     /// The kernel made it, as it does in a namespace of the Python agent.
     pub is_automatic: bool,
     pub is_deprecated: bool,
+    /// keepalived added it. It alone adds addresses without their subnets' routes.
+    pub is_floating: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -48,6 +48,8 @@ struct Post {
     rivals: Vec<Holder>,
     /// Whether another machine has lately had one of the addresses.
     is_wary: bool,
+    /// Whether this instance has the VIPs that it shares with peers.
+    is_active: bool,
     task: Option<Task>,
 }
 
@@ -61,9 +63,10 @@ struct Guarded {
 }
 
 impl Guarded {
-    fn of(device: &Device) -> Option<Self> {
+    fn of(device: &Device, is_active: bool) -> Option<Self> {
         let Device { inner, outer, mac, .. } = device;
-        let addresses = device.addresses.iter().copied().filter(|cidr| !is_link_local(cidr.ip())).collect();
+        let all = device.addresses.iter().chain(device.floating.iter().filter(|_| is_active));
+        let addresses = all.copied().filter(|cidr| !is_link_local(cidr.ip())).collect();
         Some(Self { inner: inner.clone(), outer: outer.clone(), bridge: device.bridge()?.into(), mac: *mac, addresses })
     }
 
@@ -75,8 +78,9 @@ impl Guarded {
 impl Sentries {
     /// Call it before the layout is built, so that no other sentry takes its announcements for a stranger's.
     pub fn guard(self: &Arc<Self>, namespace: &Namespace, layout: &Layout) {
-        let ports: Arc<[_]> = layout.devices.iter().filter_map(Guarded::of).collect();
         let mut posts = self.by_namespace.lock();
+        let is_active = posts.get(namespace.name()).is_some_and(|post| post.is_active);
+        let ports: Arc<[_]> = layout.devices.iter().filter_map(|device| Guarded::of(device, is_active)).collect();
         if ports.is_empty() {
             posts.remove(namespace.name());
             return;
@@ -97,6 +101,11 @@ impl Sentries {
         let mut posts = self.by_namespace.lock();
         let post = posts.entry(namespace).or_default();
         (post.is_wary, post.task) = (true, None);
+    }
+
+    /// Has the next `guard` include the VIPs that float, or leave them out.
+    pub fn note_role(&self, namespace: &str, is_active: bool) {
+        self.by_namespace.lock().entry(namespace.into()).or_default().is_active = is_active;
     }
 
     pub fn dismiss(&self, namespace: &str) {

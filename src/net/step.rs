@@ -31,6 +31,8 @@ pub enum KernelStep {
     SetDeprecated { device: String, cidr: IpNetwork, is_deprecated: bool },
     AddRoute { route: Route, source: Option<IpAddr>, gateway_is_off_subnet: bool },
     RemoveRoute(Route),
+    Accept(IpAddr),
+    StopAccepting(IpAddr),
     AddRule(Rule),
     RemoveRule(Rule),
 }
@@ -78,6 +80,8 @@ impl fmt::Display for KernelStep {
             Self::SetDeprecated { cidr, .. } => write!(f, "prefer address {cidr} again"),
             Self::AddRoute { route, .. } => write!(f, "add route {route}"),
             Self::RemoveRoute(route) => write!(f, "remove route {route}"),
+            Self::Accept(ip) => write!(f, "add a local route to {ip}"),
+            Self::StopAccepting(ip) => write!(f, "remove the local route to {ip}"),
             Self::AddRule(rule) => write!(f, "add rule {rule}"),
             Self::RemoveRule(rule) => write!(f, "remove rule {rule}"),
         }

@@ -43,6 +43,13 @@ pub(super) fn prepare_namespace() -> Result<()> {
     )
 }
 
+pub(super) fn prepare_for_peers() -> Result<()> {
+    // A local route alone lets only IPv4 bind.
+    set("ipv6", &[("ip_nonlocal_bind", "1")])?;
+    // The mark tells a connection from its listener after a handover.
+    set("ipv4", &[("tcp_fwmark_accept", "1")])
+}
+
 /// Whether the kernel forwards packets at all. Returns true if that was a change.
 pub fn set_forwarding(on: bool) -> Result<bool> {
     let setting = [("all/forwarding", if on { "1" } else { "0" })];

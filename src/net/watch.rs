@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -101,7 +102,15 @@ impl NamespaceWatch {
     pub fn open() -> io::Result<Self> {
         let ipv4 = [libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV4_RULE];
         let ipv6 = [libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_IPV6_ROUTE, libc::RTNLGRP_IPV6_RULE];
-        let socket = subscribe(&[&[libc::RTNLGRP_LINK][..], &ipv4, &ipv6].concat())?;
+        Self::of(&[&[libc::RTNLGRP_LINK][..], &ipv4, &ipv6].concat())
+    }
+
+    pub fn of_devices_and_addresses() -> io::Result<Self> {
+        Self::of(&[libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR])
+    }
+
+    fn of(groups: &[u32]) -> io::Result<Self> {
+        let socket = subscribe(groups)?;
         // That something happened is all we need to know, so the smallest queue will do.
         socket.set_rx_buf_sz(0)?;
         Ok(Self(socket))
@@ -117,6 +126,12 @@ impl NamespaceWatch {
                 _ => heard = true,
             }
         }
+    }
+}
+
+impl AsRawFd for NamespaceWatch {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
 

@@ -87,7 +87,8 @@ macro_rules! options {
 
 options! {
     agent: Agent {
-        /// This host's name in Neutron, the same as its L2 agent's. If empty, the machine's host name.
+        /// This host's name among a file's `instances`, or in Neutron, where it is its L2 agent's. If empty, the
+        /// machine's host name.
         [DEFAULT] host: String = "", host_name;
         /// The base of `loadbalancer_state_path`. In standalone mode the default is /var/lib/lbaas-agent.
         [DEFAULT] state_path: PathBuf = "/var/lib/neutron", absolute_path;
@@ -171,6 +172,14 @@ options! {
             one_of(&[("respawn", ChildAction::Respawn), ("exit", ChildAction::Exit)]);
         /// 0 or empty leaves a dead haproxy alone. With any other value a death is noticed at once.
         [agent] check_child_processes_interval: Duration = "60", seconds_or_off;
+    }
+
+    keepalived: Keepalived {
+        /// The keepalived program: a path, or a name to find on PATH. Only load balancers with peers need it.
+        [keepalived] binary: PathBuf = "keepalived", path;
+        /// Seconds between the active instance's VRRP advertisements, in hundredths. A standby takes over after three
+        /// are missing.
+        [keepalived] advert_interval: Duration = "0.1", hundredths;
     }
 
     messaging: Messaging {

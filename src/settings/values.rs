@@ -128,6 +128,15 @@ pub fn interval(value: &str) -> Parsed<Duration> {
     number(SHORTEST_INTERVAL..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
 }
 
+/// Seconds that VRRP can carry.
+pub fn hundredths(value: &str) -> Parsed<Duration> {
+    let hundredths = number(0.01..=10.0)(value).map(|seconds: f64| seconds * 100.0)?;
+    let is_whole = (hundredths - hundredths.round()).abs() < 1e-6;
+    is_whole
+        .then(|| Duration::from_millis(hundredths.round() as u64 * 10))
+        .ok_or_else(|| expected("whole hundredths", value))
+}
+
 /// Seconds of an option that OpenStack lets be any number. Zero or less stands for `otherwise` seconds.
 pub fn seconds_or(otherwise: f64) -> impl Fn(&str) -> Parsed<Duration> {
     move |value| {

@@ -20,6 +20,16 @@ pub struct StateDirectory {
     locks: Mutex<Vec<File>>,
 }
 
+/// While this file exists, the host hands what it can to other hosts, and is given nothing.
+pub fn drain_marker(state_directory: &Path) -> PathBuf {
+    state_directory.join("draining")
+}
+
+/// A place in memory for the load balancer whose directory is `home`. Two agents may have one id, but not one directory.
+pub fn run_directory(home: &Path) -> PathBuf {
+    Path::new("/run/lbaas-agent").join(hex::encode(&crate::digest::sha256(home.as_os_str().as_encoded_bytes())[..8]))
+}
+
 impl StateDirectory {
     pub fn open(root: &Path) -> Result<Self> {
         let root = std::path::absolute(root)?;

@@ -34,6 +34,16 @@ pub struct Record {
     /// The last of each checked member that has ever been down.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub health_changes: BTreeMap<Id, HealthChange>,
+    /// How often this instance has taken the VIPs from a peer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub takeovers: u64,
+    /// A peer has had the VIPs since this instance last did.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_stood_by: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// A member went down, or came back.

@@ -2,8 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -23,8 +25,8 @@ impl Launcher {
     /// agent, so it finishes even if the agent is killed.
     ///
     /// `witness` is locked and becomes its standard input, which lets the next agent wait for it: see
-    /// [`await_launchers`]. The program must be given by its path and nothing may be added that needs `fork`, which
-    /// would copy the agent's page tables.
+    /// [`await_launchers`]. The program must be given by its path, and only `bequeath` may add what needs `fork`,
+    /// which copies the agent's page tables.
     pub fn spawn(mut command: Command, witness: Option<File>) -> Result<Self> {
         // Unlike a pipe, this takes output when nobody reads any more; unlike a file, when the disk is full.
         let output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
@@ -53,6 +55,13 @@ impl Launcher {
         self.output.take(MOST_OUTPUT).read_to_end(&mut output)?;
         Ok((status?, String::from_utf8_lossy(&output).into_owned()))
     }
+}
+
+/// Has the program start with `file` open under `number`, which must not be the file's own.
+pub fn bequeath(command: &mut Command, file: Arc<OwnedFd>, number: RawFd) {
+    // SAFETY: `dup2` may be called between `fork` and `exec`, and the closure keeps the file open. What it replaces is
+    // the child's copy of one of the agent's first descriptors, which `exec` would close.
+    unsafe { command.pre_exec(move || Ok(nix::errno::Errno::result(libc::dup2(file.as_raw_fd(), number)).map(drop)?)) };
 }
 
 /// Waits for any launcher that a killed agent gave this witness to.

@@ -10,7 +10,7 @@ mod program;
 mod scope;
 mod supervisor;
 
-pub use launch::{Launcher, find_program};
+pub use launch::{Launcher, bequeath, find_program};
 pub use process::Process;
 pub use program::{OnDeath, Program};
 pub use scope::Limits;

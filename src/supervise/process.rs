@@ -90,6 +90,12 @@ impl Process {
         Stat::from_file(format!("/proc/{}/stat", self.pid)).is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
     }
 
+    /// Whether it is still this parent's child, and neither is stopped.
+    pub fn is_running_under(&self, parent: &Self) -> bool {
+        let is_sound = |stat: Stat| stat.ppid.cast_unsigned() == parent.pid && !matches!(stat.state, 'T' | 't');
+        Stat::from_file(format!("/proc/{}/stat", self.pid)).is_ok_and(is_sound) && !parent.is_stopped()
+    }
+
     /// Whether every number that it may give a new file is taken.
     pub fn is_out_of_descriptors(&self) -> bool {
         let limits = procfs::process::Process::new(self.pid.cast_signed()).and_then(|process| process.limits());

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use netlink_packet_core::NLA_F_NESTED;
 use nix::errno::Errno;
 
-use super::netfilter::request;
 use crate::net::netlink::{Netlink, attribute, push_attribute, tolerate};
+use crate::net::nft::request;
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const MSG_GET: libc::c_int = 1;

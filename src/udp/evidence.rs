@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{inventory, netfilter};
+use super::inventory;
+use crate::net::nft;
 
 /// How long a sign is kept.
 pub const MEMORY_SECONDS: u32 = 30;
@@ -32,7 +33,7 @@ impl Sign {
 
     fn ages(self, is_ipv6: bool) -> Result<Ages> {
         let mut ages = Ages::new();
-        inventory::elements(&netfilter::open()?, &self.set(is_ipv6), |key, left| {
+        inventory::elements(&nft::open()?, &self.set(is_ipv6), |key, left| {
             let age = Duration::from_secs(MEMORY_SECONDS.into()).saturating_sub(left);
             ages.extend(endpoint(key).map(|member| (member, age)));
         })?;

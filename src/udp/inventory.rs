@@ -7,8 +7,11 @@ use anyhow::{Context, Result};
 use netlink_packet_core::NlasIterator;
 use nix::errno::Errno;
 
-use super::netfilter::{TABLE, request};
 use crate::net::netlink::{Netlink, attribute, push_attribute, text, tolerate};
+use crate::net::nft::{attributes, request};
+
+/// The nftables table that holds all of a namespace's UDP rules.
+pub const TABLE: &str = "lbaas";
 
 // From linux/netfilter/nf_tables.h. Every kind of object names its table in attribute 1.
 const OWNING_TABLE: u16 = 1;
@@ -22,7 +25,6 @@ const OBJECT_DATA: u16 = 4;
 const OBJECT_HANDLE: u16 = 6;
 const COUNTER_BYTES: u16 = 1;
 const COUNTER_PACKETS: u16 = 2;
-const GENERATION_ID: u16 = 1;
 const ELEMENTS: u16 = 3;
 const ELEMENT_KEY: u16 = 1;
 const ELEMENT_EXPIRATION: u16 = 5;
@@ -63,13 +65,6 @@ impl Inventory {
         found.sets.retain(|name| !name.starts_with("__"));
         Ok(found)
     }
-}
-
-pub fn generation(netlink: &Netlink) -> Result<u32> {
-    let (kind, query) = query(libc::NFT_MSG_GETGEN);
-    let reply = netlink.get(kind, &query).context("the kernel has no nftables, which UDP listeners need")?;
-    let id = attribute(attributes(&reply), GENERATION_ID).and_then(<[u8]>::first_chunk);
-    id.map(|id| u32::from_be_bytes(*id)).context("nftables gave no generation")
 }
 
 pub fn table_handle(netlink: &Netlink) -> Result<Option<u64>> {
@@ -122,10 +117,6 @@ fn each_element(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], &[u8])
 
 fn query(message: libc::c_int) -> (u16, Vec<u8>) {
     request(libc::NFNL_SUBSYS_NFTABLES, message, libc::NFPROTO_INET as u8)
-}
-
-fn attributes(payload: &[u8]) -> &[u8] {
-    payload.get(4..).unwrap_or_default()
 }
 
 fn number(attributes: &[u8], kind: u16) -> u64 {

@@ -4,8 +4,6 @@
 mod conntrack;
 mod evidence;
 mod inventory;
-mod netfilter;
-mod nft;
 mod ruleset;
 mod service;
 mod traffic;
@@ -17,11 +15,11 @@ use anyhow::Result;
 
 pub use self::evidence::is_refusing;
 use self::inventory::Inventory;
-use self::netfilter::open;
 use self::ruleset::Ruleset;
 use self::service::Services;
 use self::traffic::{Gauge, Traffic};
-use crate::model::{Id, LoadBalancer};
+use crate::model::{Id, LoadBalancer, Model};
+use crate::net::nft::{self, open};
 use crate::net::{Identity, Namespace, sysctl};
 
 /// Keeps one load balancer's forwarding rules. They go on working without it.
@@ -47,24 +45,15 @@ struct Untidy {
 
 impl Forwarder {
     /// Returns what was done, in words. `down` are the members that have failed their checks.
-    pub async fn converge(
-        &mut self,
-        namespace: &Namespace,
-        lb: &LoadBalancer,
-        down: &BTreeSet<Id>,
-    ) -> Result<Vec<String>> {
-        Ok([self.switch(namespace, lb, down).await?, self.tidy(namespace).await?].concat())
+    pub async fn converge(&mut self, namespace: &Namespace, model: &Model, down: &BTreeSet<Id>) -> Result<Vec<String>> {
+        Ok([self.switch(namespace, model, down).await?, self.tidy(namespace).await?].concat())
     }
 
-    /// The first half of `converge`: new flows follow `lb`, and a failure changes nothing. Old flows, counters and
+    /// The first half of `converge`: new flows follow `model`, and a failure changes nothing. Old flows, counters and
     /// sticky clients stay until `tidy`, so switching back loses none of them.
-    pub async fn switch(
-        &mut self,
-        namespace: &Namespace,
-        lb: &LoadBalancer,
-        down: &BTreeSet<Id>,
-    ) -> Result<Vec<String>> {
-        let services = Arc::new(Services::of(lb, down));
+    pub async fn switch(&mut self, namespace: &Namespace, model: &Model, down: &BTreeSet<Id>) -> Result<Vec<String>> {
+        let services = Services::of(&model.load_balancer, down);
+        let services = Arc::new(if model.has_peers() { services.shared() } else { services });
         let applied = self.applied.take().filter(|applied| applied.namespace == namespace.identity());
         let applied = applied.filter(|applied| applied.untidy.is_none());
         let is_same = applied.as_ref().is_some_and(|applied| applied.services == services);
@@ -127,7 +116,7 @@ impl Applied {
             return Ok(Vec::new());
         }
         let netlink = open()?;
-        let is_intact = Some(inventory::generation(&netlink)?) == self.generation;
+        let is_intact = Some(nft::generation(&netlink)?) == self.generation;
         let mut steps = Vec::new();
         if !(is_same && is_intact) {
             let (ruleset, present) = (Ruleset::of(&self.services), Inventory::read(&netlink)?);
@@ -161,7 +150,7 @@ impl Applied {
             // Older kernels cannot delete a chain in the transaction that drops the last verdict map to it.
             nft::run(&ruleset.removals(&Inventory::read(&netlink)?))?;
             // Someone else's change may have followed ours already.
-            let latest = inventory::generation(&netlink)?;
+            let latest = nft::generation(&netlink)?;
             self.generation = ruleset.matches(&Inventory::read(&netlink)?).then_some(latest);
         }
         let evicted = conntrack::evict(&netlink, |flow| self.services.is_stale(flow))?;

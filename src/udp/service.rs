@@ -37,6 +37,8 @@ pub struct Balancing {
     pub pool: Id,
     pub algorithm: Algorithm,
     pub stickiness: Option<Stickiness>,
+    /// A sticky client's first member follows from a hash, whatever the algorithm.
+    pub is_hashed: bool,
     /// The members that may have flows, each with its share of new ones. A draining member or idle backup has none.
     pub weights: BTreeMap<SocketAddr, u16>,
 }
@@ -80,6 +82,13 @@ impl Services {
         }
     }
 
+    /// Instances share no list of sticky clients, but all of them hash a client to the same member.
+    pub fn shared(mut self) -> Self {
+        let sticky = self.by_port.values_mut().flat_map(|it| &mut it.pool).filter(|pool| pool.stickiness.is_some());
+        sticky.for_each(|pool| pool.is_hashed = true);
+        self
+    }
+
     pub fn is_empty(&self) -> bool {
         self.by_port.is_empty()
     }
@@ -112,7 +121,13 @@ impl Balancing {
             }
             _ => None,
         };
-        Self { pool: pool.id.clone(), algorithm: pool.algorithm, stickiness, weights: weights.collect() }
+        Self {
+            pool: pool.id.clone(),
+            algorithm: pool.algorithm,
+            stickiness,
+            is_hashed: false,
+            weights: weights.collect(),
+        }
     }
 }
 

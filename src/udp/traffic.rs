@@ -8,10 +8,11 @@ use anyhow::Result;
 
 use super::ruleset::{Meter, shares};
 use super::service::udp_listeners;
-use super::{conntrack, inventory, netfilter};
+use super::{conntrack, inventory};
 use crate::model::{Counters, Id, LoadBalancer};
 use crate::net::Identity;
 use crate::net::netlink::Netlink;
+use crate::net::nft;
 use crate::store::Reading;
 
 /// Listing a flow takes microseconds. With this pause for each before the next list, it stays near 1% of a core.
@@ -57,7 +58,7 @@ pub struct Gauge {
 impl Gauge {
     /// Runs inside the namespace.
     pub fn read(&mut self, namespace: Identity, listeners: BTreeMap<u16, Id>) -> Result<(Traffic, Shares)> {
-        let netlink = netfilter::open()?;
+        let netlink = nft::open()?;
         let Some(table) = inventory::table_handle(&netlink)? else { return Ok(Default::default()) };
         let counters = inventory::counters(&netlink)?;
         let counter = |meter: Meter, listener: &Id| counters.get(&meter.name(listener)).copied().unwrap_or_default();

@@ -12,7 +12,7 @@ use crate::support::*;
 const IDS: [&str; 2] = ["a", "b"];
 
 /// `ENDURANCE_SEED` and `ENDURANCE_ROUNDS` make another or a longer run.
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 

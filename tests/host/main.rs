@@ -19,6 +19,7 @@ mod endurance;
 mod features;
 mod guards;
 mod harness;
+mod instances;
 mod isolation;
 mod layer7;
 mod limits;

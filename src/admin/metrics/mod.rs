@@ -2,6 +2,7 @@
 //!
 //! A scrape reads what the last poll found, so that no number of scrapes can slow a load balancer.
 
+mod instances;
 mod listener;
 mod pages;
 
@@ -96,6 +97,7 @@ impl Collector for Balancers {
         let faults = |view: &View| u64::from(view.error().is_some()) + view.refusals.len() as u64;
         let rows = views.iter().map(|view| (vec![("lb_id", view.id.to_string())], faults(view)));
         out.gauges("load_balancer_faults", "Failed changes and refused objects that stand now", rows)?;
+        instances::encode(&mut out, &views)?;
 
         for (name, kind) in
             [("load_balancer", LoadBalancer), ("listener", Listener), ("pool", Pool), ("member", Member)]

@@ -3,6 +3,7 @@
 mod control_plane;
 mod firewall;
 mod haproxy;
+mod instances;
 mod machine;
 mod network;
 
@@ -127,6 +128,7 @@ async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directo
     } else if let Some(directory) = directory {
         network::check_files(report, &OfflineHost::with_settings(settings), directory).await;
     } else {
+        instances::check(report, &settings, None);
         firewall::check(report, &firewall::every_bridge());
     }
 }

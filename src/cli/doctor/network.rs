@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 
-use super::{Diagnosis, OfflineHost, Report, counted, firewall};
+use super::{Diagnosis, OfflineHost, Report, counted, firewall, instances};
 use crate::model::{Model, Plug};
 use crate::net::{Host, Switch, tcp};
 use crate::settings::{InterfaceDriver, Network};
@@ -94,6 +94,7 @@ pub async fn check_files(report: &mut Report, host: &OfflineHost, directory: &Pa
     if checked.iter().all(Result::is_ok) {
         report.add("files", Diagnosis::ok(counted(checked.len(), "load balancer")));
     }
+    instances::check(report, &host.settings, Some(&checked.iter().flatten().collect::<Vec<_>>()));
     let ports = checked.iter().flatten().flat_map(|model| model.instance.ports());
     let bridges = ports.filter_map(|port| match &port.plug {
         Plug::LinuxBridge { bridge } => Some((bridge.as_deref()?, false)),

@@ -4,18 +4,22 @@ use std::fmt::Display;
 
 use console::style;
 
-use crate::admin::status::LoadBalancerStatus;
+use crate::admin::status::{LoadBalancerStatus, PeerStatus};
 use crate::model::Printable;
 
-/// An operating or provisioning status.
+/// An operating or provisioning status, or a role.
 pub fn coloured(status: impl Display) -> String {
     let word = status.to_string();
     match word.as_str() {
-        "ACTIVE" | "ONLINE" => style(word).green().to_string(),
+        "ACTIVE" | "ONLINE" | "active" => style(word).green().to_string(),
         "DEGRADED" | "DRAINING" | "PENDING_CREATE" => style(word).yellow().to_string(),
-        "ERROR" => style(word).red().to_string(),
+        "ERROR" | "fault" => style(word).red().to_string(),
         _ => word,
     }
+}
+
+pub fn role_of(peer: &PeerStatus) -> String {
+    peer.role.map_or_else(|| "unknown".to_owned(), coloured)
 }
 
 /// The error, the refusals and the warning, on lines that start with `prefix`.

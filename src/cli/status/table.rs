@@ -2,13 +2,29 @@
 
 use console::{Alignment, measure_text_width, pad_str};
 
-use super::style::{coloured, troubles};
+use super::style::{coloured, role_of, troubles};
 use super::traffic::Meter;
 use crate::admin::status::LoadBalancerStatus;
 use crate::model::{Kind, OperatingStatus};
 
-const HEADINGS: [&str; 10] = ["STATE", "HEALTH", "ID", "NAME", "VIP", "MEMBERS", "OPEN", "CONNECTIONS", "IN", "OUT"];
-const FIRST_NUMBER: usize = 5;
+const HEADINGS: [&str; 13] = [
+    "STATE",
+    "HEALTH",
+    "ID",
+    "NAME",
+    "VIP",
+    "MEMBERS",
+    "OPEN",
+    "CONNECTIONS",
+    "IN",
+    "OUT",
+    "TAKEOVERS",
+    "ROLE",
+    "PEERS",
+];
+const NUMBERS: std::ops::Range<usize> = 5..11;
+/// The rest appear only where some load balancer has peers.
+const WITHOUT_PEERS: usize = 10;
 const LONGEST_NAME: usize = 30;
 
 pub fn render(statuses: &[LoadBalancerStatus], meter: &mut Meter) -> String {
@@ -19,10 +35,11 @@ pub fn render(statuses: &[LoadBalancerStatus], meter: &mut Meter) -> String {
     rows.extend(statuses.iter().map(|status| row(status, meter)));
     for column in 0..HEADINGS.len() {
         let width = rows.iter().map(|row| measure_text_width(&row[column])).max().unwrap_or(0);
-        let alignment = if column < FIRST_NUMBER { Alignment::Left } else { Alignment::Right };
+        let alignment = if NUMBERS.contains(&column) { Alignment::Right } else { Alignment::Left };
         rows.iter_mut().for_each(|row| row[column] = pad_str(&row[column], width, alignment, None).into_owned());
     }
-    let mut text: String = rows.iter().map(|row| row.join("  ") + "\n").collect();
+    let shown = if statuses.iter().any(|status| !status.peers.is_empty()) { HEADINGS.len() } else { WITHOUT_PEERS };
+    let mut text: String = rows.iter().map(|row| format!("{}\n", row[..shown].join("  ").trim_end())).collect();
 
     let troubles: String = statuses.iter().map(|status| troubles(&format!("{}: ", status.id), status)).collect();
     if !troubles.is_empty() {
@@ -52,5 +69,13 @@ fn row(status: &LoadBalancerStatus, meter: &mut Meter) -> [String; HEADINGS.len(
         traffic.connections,
         traffic.bytes_in,
         traffic.bytes_out,
+        status.takeovers.to_string(),
+        coloured(status.role),
+        status
+            .peers
+            .iter()
+            .map(|peer| format!("{} ({})", peer.host, role_of(peer)))
+            .reduce(|all, one| all + ", " + &one)
+            .unwrap_or("-".into()),
     ]
 }

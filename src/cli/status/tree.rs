@@ -7,7 +7,7 @@ use console::style;
 use jiff::Timestamp;
 use termtree::{GlyphPalette, Tree};
 
-use super::style::{coloured, troubles};
+use super::style::{coloured, role_of, troubles};
 use super::traffic::{Meter, Traffic};
 use crate::admin::status::{
     CertificateStatus, ChangeStatus, ListenerStatus, LoadBalancerStatus, MemberStatus, PoolStatus,
@@ -29,6 +29,10 @@ pub fn render(status: &LoadBalancerStatus, meter: &mut Meter, now: Timestamp) ->
         coloured(status.provisioning_status),
         coloured(status.operating_status),
     ]) + "\n";
+    if !status.peers.is_empty() {
+        text += &format!("Role: {}, after {}\n", coloured(status.role), counted(status.takeovers as usize, "takeover"));
+        text.extend(status.peers.iter().map(|it| format!("Peer: {} at {}, {}\n", it.host, it.address, role_of(it))));
+    }
     text += &troubles("", status);
     text.extend(status.last_change.iter().map(|change| writer.change(change)));
 

@@ -21,8 +21,9 @@ use super::{Balancer, NetworkState, Phase};
 use crate::engine::Shared;
 use crate::engine::source::ApplyError;
 use crate::engine::view::Plan;
+use crate::haproxy::config::Peering;
 use crate::haproxy::{Goal, Rejected};
-use crate::model::{self, Draft, Effective, LoadBalancer, Method, Model, Plug, Port, Refusal};
+use crate::model::{self, Draft, Effective, Method, Model, Plug, Port, Refusal};
 use crate::net::{self, Layout};
 use crate::store::{Change, Leftover};
 
@@ -62,6 +63,7 @@ impl Balancer {
         if !is_built {
             self.admit_first_members(shared).await;
         }
+        Box::pin(self.await_election(shared)).await?;
         Ok(self.save_record().await?)
     }
 
@@ -97,7 +99,12 @@ impl Balancer {
         shared.net.open(&self.id)?;
         shared.state.claim(&self.id)?;
         let is_built = self.namespace.is_some();
-        let held = self.served().map(Model::ports_with_vips).unwrap_or_default();
+        if wanted.model.has_peers() {
+            shared.vrrp.binary()?;
+        }
+        let has_vips = self.pair.as_ref().is_none_or(|pair| pair.is_active());
+        let held =
+            self.served().map(if has_vips { Model::ports_with_vips } else { Model::ports_held }).unwrap_or_default();
         let _reservation = Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
         in_turn(&shared.builds, is_built, Box::pin(self.change_to(shared, wanted))).await
     }
@@ -108,35 +115,46 @@ impl Balancer {
         let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
         let rewires = old.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips());
         let added = self.added_ports(&model);
-        let must_reload = self.reason_to_reload(&model, &added);
+        let (must_reload, peering) = (self.reason_to_reload(&model, &added), Peering::of(&model.instance));
+        let (peering, served) = (peering.as_ref(), old.as_deref().filter(|_| self.namespace.is_some()));
         // Rolling back ends the UDP flows that began on the new network or rules, so a rejection must come first.
         if (rewires || forwards_udp)
-            && self.proxy.preview(lb, must_reload)?.method == Method::Reload
+            && self.proxy.preview(lb, peering, must_reload)?.method == Method::Reload
             && let Some(reason) = shared.haproxy.try_out(lb.clone(), self.directory.clone()).await?
         {
             return Err(ApplyError::Refused(reason));
         }
         self.note_intent(&model, &added, rewires).await?;
 
+        if let Some(old) = served.filter(|old| old.has_peers() && !model.has_peers()) {
+            Box::pin(self.leave_seat(old, &model)).await?;
+        }
         self.network = NetworkState::Changed;
-        let (interim, mut earlier) =
-            (with_old_macs(&model, old.as_deref()), [replaced.clone(), self.leftover_ports()].concat());
+        let old_vips = old.iter().flat_map(|old| &old.load_balancer.vips);
+        let leaving: Vec<_> =
+            old_vips.filter(|old| lb.vip_addresses().all(|vip| vip != old.cidr.ip())).cloned().collect();
+        let mut at_both = Cow::Borrowed(&model);
+        if !leaving.is_empty() {
+            at_both.to_mut().load_balancer.vips.extend(leaving.iter().cloned());
+        }
+        // VIPs that float are no port's, so those that leave stay by this way.
+        let floats = model.has_peers() && served.is_some_and(Model::has_peers);
+        let interim = with_old_macs(if floats { &at_both } else { &model }, old.as_deref());
+        let mut earlier = [replaced.clone(), self.leftover_ports()].concat();
         // After a reboot no connection needs a port's old addresses, and others may have them by now.
         earlier.retain(|old| self.namespace.is_some() || model.instance.ports().all(|port| port.id != old.id));
         let layout = |in_force| Layout { forwards_udp, ..Layout::adding_to(&interim, &earlier, in_force) };
         let net::Converged { namespace, mut steps } = shared.net.converge(&self.id, layout(&replaced)).await?;
         self.namespace = Some(namespace.clone());
         let down = self.probe_for_change(&namespace, lb).await;
-        let old_vips = old.iter().flat_map(|old| &old.load_balancer.vips);
-        let leaving: Vec<_> =
-            old_vips.filter(|old| lb.vip_addresses().all(|vip| vip != old.cidr.ip())).cloned().collect();
-        let at_both = LoadBalancer { vips: [&lb.vips[..], &leaving].concat(), ..lb.clone() };
+        self.prepare_for_peers(&namespace, &model).await?;
         steps.extend(self.forwarder.switch(&namespace, &at_both, &down).await?);
         if !replaced.is_empty() {
             // The connections that haproxy makes from here on must not depend on an address that is about to go.
             steps.extend(shared.net.converge(&self.id, layout(&[])).await?.steps);
         }
-        let goal = Goal { lb, earlier: old.as_ref().map(|old| &old.load_balancer), namespace: &namespace, down: &down };
+        let (earlier, lifeline) = (old.as_ref().map(|old| &old.load_balancer), peering.and(self.candidate.lifeline()));
+        let goal = Goal { lb, earlier, namespace: &namespace, down: &down, peering, lifeline: lifeline.as_ref() };
         let effect = self.proxy.converge(goal, must_reload).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
         })?;
@@ -153,18 +171,26 @@ impl Balancer {
             self.edit_record().last_change = Some(Change { at, summary, method, reason: effect.reason, milliseconds });
         }
         let tidied = self.forwarder.tidy(&namespace).await;
-        let left = if leaving.is_empty() { Ok(vec![]) } else { self.forwarder.converge(&namespace, lb, &down).await };
+        let left =
+            if leaving.is_empty() { Ok(vec![]) } else { self.forwarder.converge(&namespace, &model, &down).await };
+        let floating: Vec<_> = lb.vip_addresses().filter(|_| model.has_peers()).collect();
+        let unseated = match served.filter(|_| model.has_peers()) {
+            Some(old) => Box::pin(self.leave_seat(old, &model)).await,
+            None => Ok(()),
+        };
         self.record_model(model, refusals);
         self.probes.end_change();
         self.observe().await;
         // A VIP may be wanted elsewhere, so it is kept only as a source for the clients of another that stays.
         let all_leave = old.iter().all(|old| old.load_balancer.vips.len() == leaving.len());
-        let replaced = without_addresses(replaced, |ip| all_leave && leaving.iter().any(|vip| vip.cidr.ip() == ip));
+        let is_let_go = |ip| floating.contains(&ip) || (all_leave && leaving.iter().any(|vip| vip.cidr.ip() == ip));
+        let replaced = without_addresses(replaced, is_let_go);
         self.keep_while_in_use(replaced, &added);
         self.forget_unused_leftovers(&namespace).await;
         let narrowed = self.converge_network_on_record(shared).await;
+        let peers = Box::pin(self.tend_peers(shared)).await;
         tidied?.iter().chain(&left?).chain(&narrowed?).for_each(|step| info!("{step}"));
-        Ok(())
+        Ok(unseated.and(peers)?)
     }
 
     /// Records what a crash in the middle of this change would otherwise hide from the next agent.
@@ -215,6 +241,9 @@ impl Balancer {
             anyhow::bail!("{}: {fault}", fault.object);
         }
         shared.net.check_fit(&self.id, model, self.served()).await?;
+        if model.has_peers() {
+            shared.vrrp.binary()?;
+        }
         let mut steps = model::describe_change(old, model);
         let preview = |kept: Vec<Port>| shared.net.preview(&self.id, Layout::keeping(model, &kept));
         let replaced = old.map(|old| replaced_ports(old, model)).unwrap_or_default();
@@ -222,7 +251,8 @@ impl Balancer {
         let (first, last): (Vec<_>, _) =
             preview(self.leftover_ports()).await?.into_iter().partition(|it| at_once.contains(it));
         steps.extend(first.into_iter().chain(last.iter().map(|step| format!("afterwards, {step}"))));
-        let effect = self.proxy.preview(lb, self.reason_to_reload(model, &self.added_ports(model)))?;
+        let must_reload = self.reason_to_reload(model, &self.added_ports(model));
+        let effect = self.proxy.preview(lb, Peering::of(&model.instance).as_ref(), must_reload)?;
         let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
         Ok(Plan { steps, method, reason: effect.reason })
     }

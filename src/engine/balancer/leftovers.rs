@@ -57,11 +57,7 @@ impl Balancer {
 
 /// The ports of `old` that `new` lacks, or has with other addresses or routes.
 pub fn replaced_ports(old: &Model, new: &Model) -> Vec<Port> {
-    let (mut ports, staying) = (old.ports_with_vips(), new.ports_with_vips());
-    if !old.instance.peers.is_empty() {
-        // The VIPs may be with a peer, and keeping them would take them from it.
-        ports[0] = old.instance.vip_port.clone();
-    }
+    let (mut ports, staying) = (old.ports_held(), new.ports_held());
     ports.retain(|port| !staying.iter().any(|same| same.id == port.id && same.addresses == port.addresses));
     if !ports.is_empty() {
         net::pin_routes_of_leaving_members(&mut ports, old, new);

@@ -5,6 +5,7 @@
 mod admission;
 mod change;
 mod leftovers;
+mod pairing;
 mod probing;
 mod transitions;
 mod upkeep;
@@ -17,18 +18,20 @@ use anyhow::Result;
 use tracing::{info, warn};
 
 use self::admission::Strictness;
+use self::pairing::Pair;
 use self::transitions::Ration;
 use super::Shared;
 use super::source::{ApplyError, Report, Want};
-use super::view::{Remarks, View};
+use super::view::{PairView, Remarks, View};
 use crate::haproxy::Proxy;
 use crate::health::Probes;
-use crate::model::{Carriers, Counters, Draft, Id, MemberHealth, Model, Port};
+use crate::model::{Carriers, Counters, Draft, Id, MemberHealth, Model, Port, Role};
 use crate::net::{Faults, Holder, Namespace};
 use crate::store::disk::{self, Saver};
 use crate::store::{self, Ledger, RECORD, Record};
 use crate::task::Wake;
 use crate::udp::Forwarder;
+use crate::vrrp::Candidate;
 
 const LEDGER: &str = "ledger.json";
 
@@ -68,6 +71,9 @@ pub struct Balancer {
     proxy: Proxy,
     forwarder: Forwarder,
     probes: Probes,
+    candidate: Candidate,
+    /// `None` unless it is built and has peers.
+    pair: Option<Box<Pair>>,
     /// Wakes the keeper.
     wake: Wake,
     members: BTreeMap<Id, MemberHealth>,
@@ -96,7 +102,12 @@ impl Balancer {
         let open = || shared.net.open(id).inspect_err(|cause| warn!("{cause:#}; going on without it")).ok();
         let namespace = directory.exists().then(open).flatten().flatten();
         let probes = probing::resume(wake.clone(), &record, namespace.as_ref());
+        let candidate = Candidate::adopt(shared.vrrp.clone(), &directory, wake.clone());
+        let is_paired = namespace.is_some() && record.model.as_ref().is_some_and(|model| model.has_peers());
+        let last_role = if record.has_stood_by { Role::Standby } else { Role::Active };
         Self {
+            pair: is_paired.then(|| Pair::new(last_role, candidate.priority())),
+            candidate,
             id: id.clone(),
             phase: Phase::Held,
             members: probes.health(),
@@ -127,6 +138,10 @@ impl Balancer {
         self.phase == Phase::Removed
     }
 
+    pub fn is_hurried(&self) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.is_hurried())
+    }
+
     pub async fn carry_out(&mut self, shared: &Shared, report: Report) -> Result<(), ApplyError> {
         self.note_turning_points(&report.want);
         self.remarks = report.remarks;
@@ -146,7 +161,11 @@ impl Balancer {
         };
         if self.namespace.is_none() {
             disk::await_answer(shared.state.root()).await?;
-            self.proxy.expect_strangers(matches!(shared.net.open(&self.id), Ok(Some(_))));
+            let found = shared.net.open(&self.id).ok().flatten();
+            self.proxy.expect_strangers(found.is_some());
+            if let Some(namespace) = found {
+                self.candidate.adopt_strangers(&namespace).await?;
+            }
         }
         self.apply(shared, draft, strictness).await
     }
@@ -176,12 +195,13 @@ impl Balancer {
 
     async fn tear_down(&mut self, shared: &Shared) -> Result<()> {
         disk::await_answer(shared.state.root()).await?;
+        let left = Box::pin(self.take_leave()).await;
         // Their sockets would keep the namespace alive.
         self.probes = probing::resume(self.wake.clone(), &self.record, None);
         (self.forwarder, self.faults) = Default::default();
         let stopped = self.proxy.destroy(self.namespace.take()).await;
         let ports: Vec<_> = self.known_ports().cloned().collect();
-        let result = stopped.and(shared.net.destroy(&self.id, &ports).await);
+        let result = left.and(stopped).and(shared.net.destroy(&self.id, &ports).await);
         self.change_error = result.as_ref().err().map(|cause| format!("{cause:#}"));
         if result.is_ok() && !self.record.leftovers.is_empty() {
             self.edit_record().leftovers.clear();
@@ -211,10 +231,13 @@ impl Balancer {
             .as_ref()
             .and_then(|it| it.cause.as_ref())
             .map(|cause| format!("its totals stand still: {cause}"));
+        let pair = self.pair.as_ref().zip(self.record.model.as_ref()).map(|(pair, model)| pair.view(model));
+        let barred = self.candidate.trouble();
         let carriers = Carriers {
             is_built: self.namespace.is_some(),
             haproxy_serves: self.proxy.is_serving(),
-            is_cut_off: self.faults.is_cut_off,
+            is_cut_off: self.faults.is_cut_off
+                || (barred.is_some() && pair.as_ref().is_some_and(|it| it.role == Role::Fault)),
             is_impaired: (self.is_impaired && self.upkeep_error.is_some()) || !self.faults.causes.is_empty(),
             failing_pools: self.proxy.failing_pools(),
         };
@@ -230,8 +253,13 @@ impl Balancer {
                 .clone()
                 .or_else(|| self.proxy.trouble())
                 .or(self.upkeep_error.clone())
-                .or(fault),
-            host_warnings: self.proxy.warnings().into_iter().chain(stands_still).chain(failing).collect(),
+                .or(fault)
+                .or(barred),
+            host_warnings: (self.proxy.warnings().into_iter().chain(stands_still).chain(failing))
+                .chain(pair.iter().flat_map(PairView::warnings))
+                .collect(),
+            pair,
+            takeovers: self.record.takeovers,
             carriers,
             remarks: self.remarks.clone(),
             leftover_ports: self.leftover_ports(),

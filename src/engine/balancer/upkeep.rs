@@ -1,6 +1,7 @@
 //! What happens between changes: repairing drift, taking away leftovers, and reading health and counters.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use tracing::{debug, error, info, warn};
@@ -8,9 +9,13 @@ use tracing::{debug, error, info, warn};
 use super::{Balancer, NetworkState, Phase, Unwritten};
 use crate::engine::Shared;
 use crate::haproxy::Goal;
+use crate::haproxy::config::Peering;
 use crate::model::{Id, MemberHealth};
 use crate::net::Layout;
 use crate::store::{Ledger, disk};
+
+/// A haproxy that takes longer to replace costs the instance its VIPs.
+const LONGEST_RESPAWN: Duration = Duration::from_secs(1);
 
 impl Balancer {
     /// Puts back whatever differs from the recorded model, then polls.
@@ -20,15 +25,29 @@ impl Balancer {
         else {
             return;
         };
+        let unless_revived = self
+            .pair
+            .as_ref()
+            .filter(|_| !self.proxy.is_serving())
+            .and_then(|_| self.candidate.resign_after(LONGEST_RESPAWN));
         // One part's failure must not keep the others from their repairs.
         let mut network = self.repair_network(shared).await;
         let (lb, namespace) = (&model.load_balancer, self.namespace.clone().unwrap_or(namespace));
         let down = self.probe(&namespace, lb);
-        let proxy = self.tend_proxy(shared, Goal { lb, earlier: None, namespace: &namespace, down: &down }).await;
-        let forwarding = self.forwarder.converge(&namespace, lb, &down).await.map(|steps| {
+        let prepared = self.prepare_for_peers(&namespace, &model).await;
+        let (peering, lifeline) =
+            (Peering::of(&model.instance), self.candidate.lifeline().filter(|_| model.has_peers()));
+        let (peering, lifeline) = (peering.as_ref(), lifeline.as_ref());
+        let proxy = self
+            .tend_proxy(shared, Goal { lb, earlier: None, namespace: &namespace, down: &down, peering, lifeline })
+            .await;
+        drop(unless_revived);
+        let forwarding = self.forwarder.converge(&namespace, &model, &down).await.map(|steps| {
             steps.iter().for_each(|step| info!("{step}"));
         });
         self.observe().await;
+        self.note_faults(shared);
+        let peers = prepared.and(Box::pin(self.tend_peers(shared)).await);
         if self.forget_unused_leftovers(&namespace).await {
             network = self.repair_network(shared).await;
         }
@@ -39,7 +58,7 @@ impl Balancer {
         let saved = saved.or_else(|cause| if cause.is::<disk::Stalled>() { Ok(()) } else { Err(cause) });
 
         self.is_impaired = network.is_err() || forwarding.is_err();
-        let failure = network.and(proxy).and(forwarding).and(saved).err().map(|cause| format!("{cause:#}"));
+        let failure = network.and(proxy).and(forwarding).and(peers).and(saved).err().map(|cause| format!("{cause:#}"));
         if let Some(cause) = failure.as_ref().filter(|_| failure != self.upkeep_error) {
             error!("{cause}");
         }
@@ -59,6 +78,12 @@ impl Balancer {
         let tended = self.proxy.tend(goal).await?;
         shared.metrics.respawns.inc_by(tended.respawned.into());
         shared.metrics.repairs.inc_by(tended.repaired.into());
+        if self.pair.as_mut().is_some_and(|pair| pair.take_clients_to_shed())
+            && self.ledger.grand_total().active_connections > 0
+        {
+            Box::pin(self.proxy.converge(goal, Some("only a process that is stopping ends its clients' keep-alive")))
+                .await?;
+        }
         if self.record.is_changing {
             // An agent that was killed may have left haproxy on a model whose network has just been taken back.
             Box::pin(self.proxy.converge(goal, None)).await?;
@@ -119,6 +144,9 @@ impl Balancer {
         readings.retain(|reading| listeners.contains(&reading.listener));
         let earlier = self.ledger.clone();
         let has_grown = self.ledger.record(readings) | udp.lost.is_some_and(|lost| self.ledger.record_shared(lost));
+        if model.has_peers() || self.pair.is_some() {
+            Box::pin(self.observe_peers()).await;
+        }
         if has_grown || self.unwritten.is_some() {
             Box::pin(self.save_ledger(earlier)).await;
         }

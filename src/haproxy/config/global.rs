@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::capacity::Capacity;
 use super::names::{self, Backend};
+use super::peers::PeersView;
 use super::{Renderer, Site, quote};
 use crate::model::LoadBalancer;
 
@@ -29,6 +30,7 @@ pub struct GlobalView {
     tls_sessions: u64,
     stick_entries: u64,
     access_log: Option<String>,
+    peers: Option<PeersView>,
 }
 
 impl GlobalView {
@@ -63,6 +65,7 @@ impl GlobalView {
             tls_sessions: (max_connections / 2).clamp(100, 20_000),
             stick_entries: LEAST_STICK_ENTRIES.max(max_connections * 5),
             access_log: lb.access_log.then(|| format!("/{}", names::ACCESS_LOG_SOCKET)),
+            peers: site.peering.as_ref().map(PeersView::new),
         }
     }
 }

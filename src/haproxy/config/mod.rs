@@ -13,6 +13,7 @@ mod global;
 mod hello;
 mod layer7;
 pub mod names;
+mod peers;
 mod quote;
 mod readings;
 mod regex;
@@ -44,6 +45,7 @@ use crate::model::{Limit, LoadBalancer, excesses};
 use crate::settings;
 
 pub use self::capacity::growth;
+pub use self::peers::{NOTE_LIFE, PEERS_PORT, Peering, peer_name};
 pub use self::trial::alerts;
 pub use self::unsupported::unsupported;
 
@@ -63,13 +65,22 @@ pub struct Site {
     pub carries_clients: bool,
     /// The listeners with no limit that have their full size.
     pub busy_listeners: BTreeSet<String>,
+    pub peering: Option<Peering>,
 }
 
 impl Site {
     /// For a configuration that is only checked or shown.
     pub fn imaginary(directory: PathBuf) -> Site {
         let (uid, gid, max_descriptors) = (65534, 65534, 1 << 20);
-        Site { directory, uid, gid, max_descriptors, carries_clients: true, busy_listeners: BTreeSet::new() }
+        Site {
+            directory,
+            uid,
+            gid,
+            max_descriptors,
+            carries_clients: true,
+            busy_listeners: BTreeSet::new(),
+            peering: None,
+        }
     }
 }
 
@@ -124,6 +135,9 @@ impl Renderer {
         };
         let mut config = section("global.j2", Value::UNDEFINED, Value::UNDEFINED)?;
         config += &section("defaults.j2", Value::UNDEFINED, Value::UNDEFINED)?;
+        if site.peering.is_some() {
+            config += &section("peers.j2", Value::UNDEFINED, Value::UNDEFINED)?;
+        }
         for listener in listeners {
             config += &section("frontend.j2", Serde(listener).into(), Value::UNDEFINED)?;
         }

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
-const BUILT_IN: [(&str, &str); 10] = [
+const BUILT_IN: [(&str, &str); 11] = [
     ("global.j2", include_str!("../../../templates/global.j2")),
     ("defaults.j2", include_str!("../../../templates/defaults.j2")),
+    ("peers.j2", include_str!("../../../templates/peers.j2")),
     ("frontend.j2", include_str!("../../../templates/frontend.j2")),
     ("headers.j2", include_str!("../../../templates/headers.j2")),
     ("policies.j2", include_str!("../../../templates/policies.j2")),

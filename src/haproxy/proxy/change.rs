@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use tracing::{debug, warn};
 
-use super::{Effect, Goal, Proxy, Serving};
+use super::{Effect, Goal, Proxy, Serving, is_needed};
 use crate::digest::sha256;
-use crate::haproxy::config::{Rendered, growth};
+use crate::haproxy::config::{Peering, Rendered, growth};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::live::{self, Command, LiveUpdate};
 use crate::haproxy::runtime::{RuntimeError, Session};
@@ -42,12 +42,12 @@ impl Proxy {
     /// Returns once new connections are served as `lb` says. After an error, what served before still does.
     /// `must_reload` is a reason to replace the process even if its configuration could stay.
     pub async fn converge(&mut self, goal: Goal<'_>, must_reload: Option<&str>) -> Result<Effect> {
-        let Goal { lb, namespace, down, .. } = goal;
+        let Goal { lb, namespace, down, peering, .. } = goal;
         self.catch_up(namespace).await?;
-        if !lb.needs_haproxy() {
+        if !is_needed(lb, peering) {
             return self.stop(lb).await;
         }
-        let mut rendered = self.render(lb)?;
+        let mut rendered = self.render(lb, peering)?;
         rendered.warnings.extend(self.host.unenforced(lb));
         self.relay_access_log(lb)?;
 
@@ -84,10 +84,12 @@ impl Proxy {
     }
 
     /// What `converge` would do.
-    pub fn preview(&self, lb: &LoadBalancer, must_reload: Option<&str>) -> Result<Effect> {
-        let method = match (self.serving(), lb.needs_haproxy()) {
+    pub fn preview(&self, lb: &LoadBalancer, peering: Option<&Peering>, must_reload: Option<&str>) -> Result<Effect> {
+        let method = match (self.serving(), is_needed(lb, peering)) {
             (Some(serving), true) => {
-                return Ok(self.decide(&self.render(lb)?.config, &serving.state.withheld, must_reload).effect());
+                return Ok(self
+                    .decide(&self.render(lb, peering)?.config, &serving.state.withheld, must_reload)
+                    .effect());
             }
             (Some(_), false) => Method::Stop,
             (None, true) => Method::Start,
@@ -104,15 +106,15 @@ impl Proxy {
         }
     }
 
-    pub(super) fn render(&self, lb: &LoadBalancer) -> Result<Rendered> {
+    pub(super) fn render(&self, lb: &LoadBalancer, peering: Option<&Peering>) -> Result<Rendered> {
         let grown = growth(self.files.config().unwrap_or_default()).grown.into_iter().map(str::to_owned);
-        self.host.render(lb, self.files.directory(), grown.chain(self.crowded.iter().cloned()).collect())
+        self.host.render(lb, peering, self.files.directory(), grown.chain(self.crowded.iter().cloned()).collect())
     }
 
     async fn reload(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
         self.await_verdicts(Some(&Layout::parse(&rendered.config))).await;
         let Some(rehearsal) = self.rehearsal(goal)? else { return self.launch(goal, rendered).await };
-        let interim = self.render(&rehearsal)?;
+        let interim = self.render(&rehearsal, goal.peering)?;
         self.launch(Goal { lb: &rehearsal, ..goal }, &interim).await?;
         self.await_verdicts(Some(&Layout::parse(&interim.config))).await;
         self.launch(goal, rendered).await.inspect_err(|_| self.doubt = Some(HALF_MADE))

@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use super::Rejected;
 use super::files::CONFIG;
 use crate::haproxy::capabilities::Capabilities;
-use crate::haproxy::config::{self, Rendered, Renderer, Site};
+use crate::haproxy::config::{self, Peering, Rendered, Renderer, Site};
 use crate::haproxy::users::Users;
 use crate::model::{self, Fault, LoadBalancer, Refusal};
 use crate::settings::{self, ChildAction};
@@ -56,6 +56,7 @@ impl Installation {
     pub(super) fn render(
         &self,
         lb: &LoadBalancer,
+        peering: Option<&Peering>,
         directory: &Path,
         busy_listeners: BTreeSet<String>,
     ) -> Result<Rendered> {
@@ -68,6 +69,7 @@ impl Installation {
             max_descriptors,
             carries_clients: true,
             busy_listeners,
+            peering: peering.cloned(),
         };
         self.renderer.render(lb, &site)
     }

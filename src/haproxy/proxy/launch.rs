@@ -13,6 +13,7 @@ use tokio::process::Command;
 use tracing::{debug, warn};
 
 use super::files::{CONFIG, Files, PID};
+use super::peers::LIFELINE_DESCRIPTOR;
 use super::{Goal, Proxy, Rejected};
 use crate::haproxy::carry::{self, StickTable};
 use crate::haproxy::config::names::{STATE_FILE, STICKY_DIR, sticky_map};
@@ -21,7 +22,7 @@ use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::{RuntimeError, Session, Socket};
 use crate::model::{LoadBalancer, Pool};
 use crate::store::{create_directory, remove_if_present};
-use crate::supervise::{Launcher, Process};
+use crate::supervise::{Launcher, Process, bequeath};
 
 /// A process that has just started may still be busy, with thousands of servers or on a crowded host.
 const FIRST_ANSWER: Duration = Duration::from_secs(60);
@@ -181,6 +182,7 @@ impl Proxy {
         if let Some(socket) = sockets_from {
             command.args(["-x", socket]);
         }
+        goal.lifeline.inspect(|&lifeline| bequeath(&mut command, lifeline.clone(), LIFELINE_DESCRIPTOR));
         let witness = self.files.pending();
         let launcher = goal.namespace.run(move || Launcher::spawn(command, witness)).await?;
         let (status, output) = launcher.finish().await.context("cannot start haproxy")?;

@@ -17,7 +17,7 @@ const PER_BYTE_OF_CONFIGURATION: u64 = 100;
 const STEP: u64 = 64 * MIB;
 
 impl Proxy {
-    pub(super) fn limits(&self, lb: &LoadBalancer) -> Limits {
+    pub fn limits(&self, lb: &LoadBalancer) -> Limits {
         let limits = self.host.limits(lb);
         Limits { memory_bytes: limits.memory_bytes.or_else(|| Some(self.default_memory())), ..limits }
     }

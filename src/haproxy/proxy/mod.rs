@@ -14,14 +14,16 @@ mod idle;
 mod installation;
 mod launch;
 mod memory;
+mod peers;
 mod predecessors;
 mod refuge;
 mod sockets;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use tokio::time::Instant;
@@ -32,6 +34,7 @@ use self::files::Files;
 pub use self::installation::Installation;
 use self::predecessors::Cut;
 use super::carry::Streaks;
+use super::config::Peering;
 use super::failures::Failures;
 use super::layout::Layout;
 use super::live::Retired;
@@ -57,6 +60,14 @@ pub struct Goal<'a> {
     pub namespace: &'a Namespace,
     /// Members that the agent's own probes found dead.
     pub down: &'a BTreeSet<Id>,
+    pub peering: Option<&'a Peering>,
+    /// A file that each new process holds open, so that its death shows without the agent.
+    pub lifeline: Option<&'a Arc<OwnedFd>>,
+}
+
+/// With peers it runs even if the kernel forwards everything, since it carries the agents' notes.
+fn is_needed(lb: &LoadBalancer, peering: Option<&Peering>) -> bool {
+    lb.needs_haproxy() || peering.is_some()
 }
 
 /// How a change reaches haproxy.
@@ -139,6 +150,8 @@ struct Serving {
     /// Questions in a row that it has not answered.
     silences: u8,
     lacks_descriptors: bool,
+    /// The agent's hold on the lifeline when the process was last found to have it too.
+    lifeline: Weak<OwnedFd>,
     /// This agent started it.
     is_new: bool,
     failures: Failures,

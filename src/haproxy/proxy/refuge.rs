@@ -7,20 +7,13 @@ use tracing::warn;
 
 use super::Proxy;
 use super::files::{CONFIG, Files};
-use crate::digest::sha256;
-use crate::store::{create_directory, disk, remove_tree};
+use crate::store::{create_directory, disk, remove_tree, run_directory};
 
-const REFUGES: &str = "/run/lbaas-agent";
 pub const IN_REFUGE: &str = "haproxy runs from /run/lbaas-agent, because the state directory takes no writes";
-
-/// Two agents may have one id, but not one directory.
-fn refuge_of(home: &Path) -> PathBuf {
-    Path::new(REFUGES).join(hex::encode(&sha256(home.as_os_str().as_encoded_bytes())[..8]))
-}
 
 /// Where an earlier agent left haproxy's files.
 pub fn current_directory(home: &Path) -> PathBuf {
-    Some(refuge_of(home)).filter(|refuge| refuge.join(CONFIG).exists()).unwrap_or_else(|| home.to_owned())
+    Some(run_directory(home)).filter(|refuge| refuge.join(CONFIG).exists()).unwrap_or_else(|| home.to_owned())
 }
 
 impl Proxy {
@@ -32,7 +25,7 @@ impl Proxy {
     pub(super) async fn take_refuge_if_need_be(&mut self) -> Result<()> {
         if !self.is_in_refuge() && !disk::takes_files(&self.home).await {
             warn!("{IN_REFUGE}");
-            let refuge = refuge_of(&self.home);
+            let refuge = run_directory(&self.home);
             create_directory(&refuge, 0o755)?;
             self.move_to(refuge);
         }

@@ -7,7 +7,9 @@ use anyhow::Result;
 use tracing::{debug, info, warn};
 
 use super::draining::Draining;
-use super::{Excuse, Goal, NO_DESCRIPTORS, Observation, Proxy, Serving, Tended, access_log, draining, sockets};
+use super::{
+    Excuse, Goal, NO_DESCRIPTORS, Observation, Proxy, Serving, Tended, access_log, draining, is_needed, sockets,
+};
 use crate::haproxy::config::names::{ACCESS_LOG_SOCKET, JAIL};
 use crate::haproxy::layout::{Layout, Server};
 use crate::haproxy::runtime::RuntimeError;
@@ -30,9 +32,10 @@ impl Proxy {
         if !self.draining.is_empty() {
             Box::pin(self.bound_draining(lb)).await;
         }
-        if !lb.needs_haproxy() {
+        if !is_needed(lb, goal.peering) {
             return Ok(Tended::default());
         }
+        goal.lifeline.inspect(|lifeline| self.check_lifeline(lifeline));
         let Some(Supervised { process, state, .. }) = self.serving() else { return Box::pin(self.respawn(goal)).await };
         let (pid, has_retired, probes_differ) = (process.pid(), !state.retired.is_empty(), state.withheld != *down);
         if !self.is_inherited() && !self.files.path(JAIL).exists() {

@@ -19,6 +19,8 @@ const COMING_UP: Duration = Duration::from_secs(4);
 pub struct Faults {
     /// The VIPs' port carries nothing.
     pub is_cut_off: bool,
+    /// Another machine answers for one of its addresses.
+    pub has_rival: bool,
     pub causes: Vec<String>,
 }
 
@@ -37,9 +39,11 @@ impl Host {
         let passage = watched.passage.lock();
         let is_coming_up = || passage.plugged.is_some_and(|at| at.elapsed() < COMING_UP);
         let blockages = || passage.blockages.iter().filter(|it| !(it.may_pass && is_coming_up()));
+        let has_rival = !rivals.is_empty();
         let rivals = rivals.iter().map(|rival| format!("{rival} as well; take the address from one of the two"));
         Faults {
             is_cut_off: blockages().any(|it| it.is_of_vips),
+            has_rival,
             causes: blockages().map(|it| it.cause.clone()).chain(rivals).collect(),
         }
     }

@@ -130,7 +130,7 @@ impl Host {
     pub async fn discard_if_bare(&self, id: &Id, ports: &[Port]) -> Result<()> {
         let Some(namespace) = self.open(id)? else { return Ok(()) };
         let kernel = Arc::new(Kernel::open(Some(&namespace)).await?);
-        if blocking(&kernel, |kernel| kernel.observe(&Layout::default())).await?.addresses.is_empty() {
+        if blocking(&kernel, Kernel::observe_namespace).await?.addresses.is_empty() {
             self.destroy(id, ports).await?;
         }
         Ok(())

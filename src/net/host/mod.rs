@@ -2,6 +2,7 @@
 
 mod bridges;
 mod faults;
+mod floating;
 mod inquiry;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -16,6 +17,7 @@ use tokio::sync::Semaphore;
 use self::bridges::Surveys;
 pub use self::faults::Faults;
 use self::faults::Passage;
+pub use self::floating::{LIFELINE, Mooring, Sight};
 pub use self::inquiry::Reservation;
 use super::announce::Announcer;
 use super::kernel::Kernel;
@@ -320,8 +322,12 @@ async fn tune(namespace: &Namespace, layout: &Layout, observed: &Observed) -> Re
     let present = layout.devices.iter().filter(|device| observed.inner(&device.inner).is_some());
     let present: Vec<String> = present.map(|device| device.inner.clone()).collect();
     let may_forward = layout.forwards_udp && observed.inner("lo").is_some_and(|link| link.is_up);
+    let has_peers = !layout.accepted.is_empty();
     namespace
         .run(move || {
+            if has_peers {
+                sysctl::prepare_for_peers()?;
+            }
             if !may_forward {
                 sysctl::set_forwarding(false)?;
             }

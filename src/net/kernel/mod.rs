@@ -8,6 +8,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use parking_lot::Mutex;
 
 pub use read::{Standing, link_name, standing};
+pub use write::interface_request;
 
 use super::Namespace;
 use super::netlink::Netlink;

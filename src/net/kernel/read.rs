@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{DecodeError, Parseable};
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAttribute, RuleMessage};
 use nix::errno::Errno;
 
@@ -31,11 +31,16 @@ const PORT_STATES: [PortState; 5] =
     [PortState::Disabled, PortState::Learning, PortState::Learning, PortState::Forwarding, PortState::Blocking];
 
 impl Kernel {
-    pub fn observe(&self, layout: &Layout) -> Result<Observed> {
+    pub fn observe_namespace(&self) -> Result<Observed> {
         let mut observed = Observed::default();
         if let Some((namespace, netlink)) = &self.inside {
             observe_inside(netlink, &mut observed).with_context(|| format!("cannot read {}", namespace.name()))?;
         }
+        Ok(observed)
+    }
+
+    pub fn observe(&self, layout: &Layout) -> Result<Observed> {
+        let mut observed = self.observe_namespace()?;
         for name in observed.host_names(layout) {
             observed.outside.extend(self.host_link(&name)?);
         }
@@ -127,7 +132,14 @@ fn observe_inside(netlink: &Netlink, observed: &mut Observed) -> Result<()> {
     let addresses = dump(netlink, libc::RTM_GETADDR, &encode(&AddressMessage::default()), AddressMessage::parse)?;
     observed.addresses = addresses.iter().filter_map(|each| address(each, name_of(each.header.index)?)).collect();
     let routes = dump(netlink, libc::RTM_GETROUTE, &encode(&RouteMessage::default()), RouteMessage::parse)?;
-    observed.routes = routes.iter().filter_map(|each| route(each, name_of)).collect();
+    let those = |are: fn(&RouteHeader) -> bool| {
+        routes.iter().filter(move |each| are(&each.header)).filter_map(|each| route(each, name_of))
+    };
+    // A router's advertisement, which the Python agent's ports accept, would only bring its route back.
+    let unicast = those(|it| it.kind == RouteType::Unicast && it.protocol != RouteProtocol::Ra);
+    observed.routes = unicast.filter(|route| route.table == MAIN_TABLE || route.table >= FIRST_VIP_TABLE).collect();
+    let local = those(|it| it.kind == RouteType::Local && it.protocol == RouteProtocol::Static);
+    observed.accepted = local.map(|route| route.destination.ip()).collect();
     let rules = dump(netlink, libc::RTM_GETRULE, &encode(&RuleMessage::default()), RuleMessage::parse)?;
     observed.rules = rules.iter().filter_map(rule).collect();
     observed.inside = links;
@@ -201,7 +213,10 @@ fn address(message: &AddressMessage, device: String) -> Option<HeldAddress> {
     let is_automatic = !flags.contains(AddressHeaderFlags::Permanent)
         || (is_link_local(ip) && !flags.contains(AddressHeaderFlags::Nodad));
     let is_deprecated = flags.contains(AddressHeaderFlags::Deprecated);
-    Some(HeldAddress { device, cidr: IpNetwork::new(ip, message.header.prefix_len).ok()?, is_automatic, is_deprecated })
+    let has_no_route = |it: &_| matches!(it, AddressAttribute::Flags(all) if all.contains(AddressFlags::Noprefixroute));
+    let (cidr, is_floating) =
+        (IpNetwork::new(ip, message.header.prefix_len).ok()?, message.attributes.iter().any(has_no_route));
+    Some(HeldAddress { device, cidr, is_automatic, is_deprecated, is_floating })
 }
 
 fn route(message: &RouteMessage, name_of: impl Fn(u32) -> Option<String>) -> Option<Route> {
@@ -225,9 +240,7 @@ fn route(message: &RouteMessage, name_of: impl Fn(u32) -> Option<String>) -> Opt
             _ => {}
         }
     }
-    // A router's advertisement, which the Python agent's ports accept, would only bring its route back.
-    let is_ours_to_judge = header.kind == RouteType::Unicast && header.protocol != RouteProtocol::Ra;
-    (is_ours_to_judge && (route.table == MAIN_TABLE || route.table >= FIRST_VIP_TABLE)).then_some(route)
+    Some(route)
 }
 
 fn rule(message: &RuleMessage) -> Option<Rule> {

@@ -1,5 +1,6 @@
 //! Carries out the steps that change the kernel.
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result};
@@ -89,12 +90,25 @@ impl Kernel {
                 let message = route_message(index(&route.device)?, route);
                 tolerate(&[Errno::ESRCH], inside()?.change(libc::RTM_DELROUTE, 0, &encode(&message)))?;
             }
+            KernelStep::Accept(ip) => {
+                inside()?.change(libc::RTM_NEWROUTE, NLM_F_CREATE, &local_route(index("lo")?, *ip))?;
+            }
+            KernelStep::StopAccepting(ip) => {
+                tolerate(&[Errno::ESRCH], inside()?.change(libc::RTM_DELROUTE, 0, &local_route(index("lo")?, *ip)))?;
+            }
             KernelStep::AddRule(rule) => inside()?.change(libc::RTM_NEWRULE, NEW, &rule_message(rule))?,
             KernelStep::RemoveRule(rule) => {
                 tolerate(&[Errno::ENOENT], inside()?.change(libc::RTM_DELRULE, 0, &rule_message(rule)))?;
             }
         }
         Ok(())
+    }
+
+    pub fn set_up(&self, inner: &str, is_up: bool) -> Result<()> {
+        let mut link = link(inner, []);
+        link.header.flags.set(LinkFlags::Up, is_up);
+        link.header.change_mask = LinkFlags::Up;
+        Ok(self.inside()?.1.change(libc::RTM_SETLINK, 0, &encode(&link))?)
     }
 
     /// Readies a veth for Open vSwitch, whose userspace datapath would pass on checksums that were left to a NIC.
@@ -167,6 +181,16 @@ fn route_message(index: u32, route: &Route) -> RouteMessage {
     message
 }
 
+/// Its metric keeps it apart from the route that comes and goes with the address itself.
+fn local_route(loopback: u32, ip: IpAddr) -> Vec<u8> {
+    let (table, device) = (libc::RT_TABLE_LOCAL.into(), String::new());
+    let mut message =
+        route_message(loopback, &Route { table, destination: ip.into(), gateway: None, device, metric: 1 });
+    let header = &mut message.header;
+    (header.kind, header.scope, header.protocol) = (RouteType::Local, RouteScope::Host, RouteProtocol::Static);
+    encode(&message)
+}
+
 fn rule_message(rule: &Rule) -> Vec<u8> {
     let mut message = RuleMessage::default();
     message.header.action = RuleAction::ToTable;
@@ -185,17 +209,21 @@ fn rule_message(rule: &Rule) -> Vec<u8> {
     encode(&message)
 }
 
+pub fn interface_request(name: &str) -> libc::ifreq {
+    // SAFETY: it holds only numbers and pointers, for which zero is a value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
+        *slot = byte as libc::c_char;
+    }
+    request
+}
+
 /// `ethtool -K NAME tx off`. Netlink can do this only from Linux 5.8.
 fn stop_checksum_offload(socket: impl AsFd, name: &str) -> nix::Result<()> {
     const ETHTOOL_STXCSUM: u32 = 0x17;
     let mut command_and_value = [ETHTOOL_STXCSUM, 0];
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: command_and_value.as_mut_ptr().cast() },
-    };
-    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
-        *slot = byte as libc::c_char;
-    }
+    let mut request = interface_request(name);
+    request.ifr_ifru.ifru_data = command_and_value.as_mut_ptr().cast();
     // SAFETY: the request holds a terminated name and points to the two words of a `struct ethtool_value`, which is all
     // that this command reads. Both outlive the call.
     Errno::result(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) })

@@ -39,8 +39,10 @@ pub fn plan(layout: &Layout, observed: &Observed) -> Result<Vec<Step>> {
         if device.is_leftover { _ = planner.kept.insert(&device.inner) } else { planner.plug(device)? }
     }
     if !layout.devices.is_empty() {
+        layout.accepted.difference(&observed.accepted).for_each(|ip| planner.push(KernelStep::Accept(*ip)));
         planner.addresses();
         planner.routes_and_rules();
+        observed.accepted.difference(&layout.accepted).for_each(|ip| planner.push(KernelStep::StopAccepting(*ip)));
     }
     Ok(planner.steps)
 }
@@ -250,7 +252,10 @@ impl<'a> Planner<'a> {
         let held: Vec<_> = self.observed.addresses.iter().filter(|held| self.kept.contains(&*held.device)).collect();
         let mut surplus = held.clone();
         surplus.retain(|held| {
-            let is_unwanted = |device: &Device| device.all_addresses().all(|cidr| *cidr != held.cidr);
+            let is_unwanted = |device: &Device| {
+                let is_keepaliveds = held.is_floating && !device.floating.is_empty();
+                !is_keepaliveds && !device.addresses.contains(&held.cidr) && !device.outgoing.contains(&held.cidr)
+            };
             !held.is_automatic && self.layout.device(&held.device).is_some_and(is_unwanted)
         });
         let removal = |held: &HeldAddress| KernelStep::RemoveAddress { device: held.device.clone(), cidr: held.cidr };
@@ -282,7 +287,9 @@ impl<'a> Planner<'a> {
             let own = layout.device(&route.device).map_or(&[][..], |device| &device.addresses);
             let is_in_subnet = |cidr: &IpNetwork| subnet(*cidr) == route.destination;
             let mut source = None;
-            if route.is_connected() {
+            if !route.is_connected() {
+                replaced.insert(slot(route));
+            } else if own.iter().any(is_in_subnet) {
                 // The kernel lists a subnet's primary address first.
                 let on_device = observed.addresses.iter().filter(|held| held.device == route.device);
                 let primary = on_device.map(|held| held.cidr).find(is_in_subnet);
@@ -290,8 +297,6 @@ impl<'a> Planner<'a> {
                 // Otherwise the route comes with an address that this plan adds or promotes.
                 let Some(primary) = primary.filter(is_kept) else { continue };
                 source = primary.is_ipv4().then(|| primary.ip());
-            } else {
-                replaced.insert(slot(route));
             }
             let is_off_subnet = |gateway| !is_link_local(gateway) && !own.iter().any(|cidr| cidr.contains(gateway));
             let gateway_is_off_subnet = route.gateway.is_some_and(is_off_subnet);

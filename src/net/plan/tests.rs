@@ -92,7 +92,13 @@ fn pretend(host: &mut Observed, step: Step) {
         Step::Kernel(AddAddress { device, cidr }) => {
             assert!(host.inner(&device).is_some() && host.addresses.iter().all(|held| held.cidr != cidr));
             host.routes.insert(connected(&device, cidr));
-            host.addresses.push(HeldAddress { device, cidr, is_automatic: false, is_deprecated: false });
+            host.addresses.push(HeldAddress {
+                device,
+                cidr,
+                is_automatic: false,
+                is_deprecated: false,
+                is_floating: false,
+            });
         }
         Step::Kernel(SetDeprecated { cidr, is_deprecated, .. }) => {
             host.addresses.iter_mut().find(|held| held.cidr == cidr).unwrap().is_deprecated = is_deprecated;
@@ -107,6 +113,8 @@ fn pretend(host: &mut Observed, step: Step) {
             host.routes.retain(|old| (old.table, old.destination) != (route.table, route.destination));
             host.routes.insert(route);
         }
+        Step::Kernel(Accept(ip)) => assert!(host.accepted.insert(ip)),
+        Step::Kernel(StopAccepting(ip)) => assert!(host.accepted.remove(&ip)),
         Step::Kernel(RemoveRoute(route)) => drop(host.routes.remove(&route)),
         Step::Kernel(AddRule(rule)) => assert!(host.rules.insert(rule)),
         Step::Kernel(RemoveRule(rule)) => assert!(host.rules.remove(&rule)),
@@ -285,12 +293,17 @@ fn an_instance_has_its_own_address_beside_the_vip_and_with_peers_leaves_the_vip_
     let mut model = web();
     model.instance.vip_port.addresses = vec![example::address("192.0.2.5/24")];
     let held = |host: &Observed| host.addresses.iter().map(|held| held.cidr.to_string()).collect::<Vec<_>>();
-    let active = built(&model);
-    assert_eq!(held(&active), ["192.0.2.5/24", "192.0.2.10/24"]);
+    let (lone, mut host) = (model.ports_held(), built(&model));
+    assert_eq!(held(&host), ["192.0.2.5/24", "192.0.2.10/24"]);
 
-    model.instance.peers = vec![[192, 0, 2, 6].into()];
-    assert_eq!(held(&built(&model)), ["192.0.2.5/24"]);
-    assert_eq!(words(&model, &active), [""; 0]);
+    model.instance.peers = vec![example::peer("b", "192.0.2.6")];
+    converge(&mut host, &Layout::adding_to(&model, &lone, &lone));
+    assert_eq!((held(&host).len(), host.accepted.len()), (2, 1), "the VIP stays while the change may fail");
+    converge(&mut host, &Layout::of(&model));
+    assert_eq!(held(&host), ["192.0.2.5/24"]);
+    let vip = HeldAddress { cidr: "192.0.2.10/32".parse().unwrap(), is_floating: true, ..host.addresses[0].clone() };
+    host.addresses.push(vip);
+    assert_eq!(words(&model, &host), [""; 0]);
 }
 
 #[test]

@@ -19,6 +19,8 @@ const LONGEST_NAME_AS_ID: usize = 64;
 /// What the meaning of a file depends on beyond its own text.
 pub struct Loader<'a> {
     pub ovs_use_veth: bool,
+    /// Whose instance is wanted. If a file has none for it, the first stands in.
+    pub host: &'a str,
     /// What the host's haproxy cannot do.
     pub unsupported: &'a dyn Fn(&LoadBalancer) -> Vec<Fault>,
 }
@@ -31,7 +33,7 @@ impl Loader<'_> {
         converter: Converter,
     ) -> Result<Model, Vec<Problem>> {
         let mut walk = Walk { converter, routes: HashMap::new() };
-        let Some(model) = walk.model(id, file, self.ovs_use_veth) else { return Err(walk.converter.problems) };
+        let Some(model) = walk.model(id, file, self) else { return Err(walk.converter.problems) };
         // Size comes first, because it bounds the work of the other checks.
         if let Some((object, limit)) = surplus(&model, None, PerRequest::Both).into_iter().next() {
             let at = walk.routes.remove(&object).unwrap_or_default();
@@ -54,9 +56,14 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn model(&mut self, id: &Id, file: &format::LoadBalancer, ovs_use_veth: bool) -> Option<Model> {
+    fn model(
+        &mut self,
+        id: &Id,
+        file: &format::LoadBalancer,
+        &Loader { ovs_use_veth, host, .. }: &Loader,
+    ) -> Option<Model> {
         let top = Route::default();
-        let networks = Ports { converter: &mut self.converter, owner: id, ovs_use_veth }.convert(file);
+        let networks = Ports { converter: &mut self.converter, owner: id, ovs_use_veth, host }.convert(file);
         let mut pools = self.each(&top.field("pools"), &file.pools, Self::pool);
         pools.sort_by(|a, b| a.id.cmp(&b.id));
         let mut listeners = self.each(&top.field("listeners"), &file.listeners, Self::listener);

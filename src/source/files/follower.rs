@@ -1,6 +1,7 @@
 //! Keeps the engine in step with the directory.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use super::claims::{Claims, ports_in_use};
 use super::convert::Loader;
 use super::directory::{Look, Reading, SETTLING};
 use super::load::only_file;
+use super::membership::{self, Parting};
 use super::ports::with_served_ids;
 use super::reach::{Reach, Silent};
 use super::refused::Refused;
@@ -34,6 +36,8 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
     let follower = Arc::new(Follower {
         engine: engine.clone(),
         ovs_use_veth: settings.network.ovs_use_veth,
+        host: settings.agent.host.clone(),
+        unlisted: Mutex::default(),
         reach,
         claims: Mutex::new(Claims::of(engine)),
         leftover_counts: Mutex::default(),
@@ -68,6 +72,9 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
 struct Follower {
     engine: Engine,
     ovs_use_veth: bool,
+    host: String,
+    /// The instances that their files no longer list, each with the addresses of those that they do.
+    unlisted: Mutex<HashMap<Id, Vec<IpAddr>>>,
     reach: Arc<Reach>,
     claims: Mutex<Claims>,
     /// Of the load balancers that have any.
@@ -100,7 +107,11 @@ impl Follower {
             Look::Unreadable(trouble) => return Look::Unreadable(trouble),
             Look::Unsettled => return Look::Unsettled,
         };
-        let loader = Loader { ovs_use_veth: self.ovs_use_veth, unsupported: &|model| self.engine.unsupported(model) };
+        let loader = Loader {
+            ovs_use_veth: self.ovs_use_veth,
+            host: &self.host,
+            unsupported: &|model| self.engine.unsupported(model),
+        };
         let mut followed = Followed::default();
         let mut follow = |path: &Path| {
             self.reach.touch(id, path);
@@ -121,16 +132,32 @@ impl Follower {
 
     /// `None` if there is nothing to tell the engine.
     fn report_on(&self, id: &Id, finding: Look<Loaded>) -> Option<Report> {
+        self.unlisted.lock().remove(id);
+        let view = self.engine.view(id);
         let refused = match finding {
             Look::Unsettled => return None,
             Look::Deleted => return Some(Report::of(Want::Remove)),
-            Look::Elsewhere => return self.engine.view(id).map(|view| self.report_on_stray(&view)),
+            Look::Elsewhere => return view.map(|view| self.report_on_stray(&view)),
             Look::Unreadable(trouble) => {
                 let report = Report::of(Want::LastGood).with_error(Printable(&trouble).to_string());
-                return self.engine.view(id).and(Some(report));
+                return view.and(Some(report));
+            }
+            Look::Found(Ok((file, model))) if !membership::is_for(&model, &self.host) => {
+                self.claims.lock().stop_waiting(id);
+                let Parting { successors, problem } = membership::parting(&model, &self.host);
+                if view.as_ref().is_some_and(|view| membership::may_leave(view, &successors)) {
+                    // The next pass says why there is nothing here.
+                    self.engine.request(id, None);
+                    return Some(Report::of(Want::Remove));
+                }
+                self.unlisted.lock().insert(id.clone(), successors);
+                Refused::new(&file, [problem])
             }
             Look::Found(Ok((file, model))) => match self.claims.lock().claim(&model) {
-                Ok(()) => return Some(Report::of(Want::ServeWhole(with_served_ids(*model, &self.engine)))),
+                Ok(()) => {
+                    let model = membership::with_former_peers(*model, view.as_deref());
+                    return Some(Report::of(Want::ServeWhole(with_served_ids(model, &self.engine))));
+                }
                 Err(problem) => Refused::new(&file, [problem]),
             },
             Look::Found(Err(refused)) => {
@@ -139,7 +166,7 @@ impl Follower {
             }
         };
         let why = refused.to_string();
-        if self.engine.view(id).is_none_or(|view| view.remarks.error.as_ref() != Some(&why)) {
+        if view.is_none_or(|view| view.remarks.error.as_ref() != Some(&why)) {
             refused.lines().for_each(|line| tracing::warn!("refused {line}"));
         }
         Some(Report::of(Want::LastGood).with_error(why))
@@ -215,11 +242,12 @@ impl Source for Follower {
         })
     }
 
-    /// When a leftover port goes, a pass frees its address for other files.
+    /// When a leftover port goes, a pass frees its address for other files. Others wait for a peer to go or to come.
     fn observed(&self, view: &Arc<View>) {
         let (mut counts, count) = (self.leftover_counts.lock(), view.leftover_ports.len());
         let before = if count == 0 { counts.remove(&view.id) } else { counts.insert(view.id.clone(), count) };
-        if before > Some(count) {
+        let may_leave = self.unlisted.lock().get(&view.id).is_some_and(|others| membership::may_leave(view, others));
+        if before > Some(count) || may_leave || (view.error().is_none() && membership::has_lost_a_former_peer(view)) {
             self.engine.request(&view.id, None);
         }
     }

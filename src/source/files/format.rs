@@ -35,6 +35,9 @@ object! {
         /// Other networks that members are on. Each gets a port, which carries no listener.
         #[serde(default)]
         pub member_networks: Vec<Network>,
+        /// The hosts that share the VIPs, each of which gets this same file. One has them, and the others stand by.
+        #[serde(default)]
+        pub instances: Vec<Instance>,
         /// Write [] for none.
         pub listeners: Vec<Listener>,
         #[serde(default)]
@@ -62,7 +65,7 @@ pub struct Network {
     pub vlan: Option<u16>,
     /// The subnet, such as 192.0.2.0/24.
     pub cidr: Cidr,
-    /// The load balancer's own address. Required on a member network, and only there.
+    /// The load balancer's own address. Required on a member network unless there are `instances`, and only there.
     pub address: Option<IpAddr>,
     pub gateway_ip: Option<IpAddr>,
     #[serde(default)]
@@ -71,6 +74,18 @@ pub struct Network {
     pub mtu: Option<u32>,
     /// By default, one derived from the id and the address.
     pub mac_address: Option<model::Mac>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Instance {
+    /// The `host` setting of its agent, which by default is the machine's host name.
+    pub host: model::HostName,
+    /// Its own address on `vip_network`.
+    pub address: IpAddr,
+    /// One on each member network, and one in the subnet of any additional VIP that members are in.
+    #[serde(default)]
+    pub additional_addresses: Vec<IpAddr>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -11,7 +11,9 @@ mod directory;
 mod follower;
 mod format;
 mod homes;
+mod instances;
 mod load;
+mod membership;
 mod ports;
 mod reach;
 mod refused;
@@ -28,6 +30,7 @@ use self::claims::Claims;
 pub use self::convert::Loader;
 pub use self::follower::run;
 pub use self::format::SCHEMA;
+pub use self::membership::is_for;
 pub use self::refused::Refused;
 use super::spec::Problem;
 use crate::engine::{Engine, Plan};
@@ -59,7 +62,11 @@ pub fn check(loader: &Loader, path: &Path) -> Vec<Result<Model, Refused>> {
 }
 
 /// What saving the file that gave `model` would do. Whoever read the file may not have known the agent's settings.
-pub async fn plan(engine: &Engine, mut model: Model, ovs_use_veth: bool) -> Result<Plan> {
+pub async fn plan(engine: &Engine, mut model: Model, host: &str, ovs_use_veth: bool) -> Result<Plan> {
+    if !membership::is_for(&model, host) {
+        let Problem { cause, remedy, .. } = membership::parting(&model, host).problem;
+        bail!("{cause}; {remedy}");
+    }
     for port in model.instance.ports_mut() {
         if let Plug::OpenVswitch { veth, .. } = &mut port.plug {
             *veth = ovs_use_veth;
@@ -73,5 +80,5 @@ pub async fn plan(engine: &Engine, mut model: Model, ovs_use_veth: bool) -> Resu
     if let Some(fault) = setbacks(&model.load_balancer, served, now).first() {
         bail!("{}: {fault}", fault.object);
     }
-    engine.plan(&ports::with_served_ids(model, engine)).await
+    engine.plan(&ports::with_served_ids(membership::with_former_peers(model, view.as_deref()), engine)).await
 }

@@ -6,6 +6,7 @@ use ipnetwork::IpNetwork;
 
 use super::clashes::first_clash;
 use super::format;
+use super::instances::Seat;
 use crate::digest::sha256;
 use crate::engine::Engine;
 use crate::model::{self, Address, Id, Instance, Model, Plug, Port, Vlan};
@@ -16,6 +17,8 @@ pub struct Ports<'a, 'b> {
     pub converter: &'a mut Converter<'b>,
     pub owner: &'a Id,
     pub ovs_use_veth: bool,
+    /// Whose instance is wanted. If the file has none for it, the first stands in.
+    pub host: &'a str,
 }
 
 impl Ports<'_, '_> {
@@ -35,16 +38,18 @@ impl Ports<'_, '_> {
         }
         additional.sort_by_key(|address| address.cidr);
         let cidr = self.within(&top.field("vip_address"), file.vip_address, network.cidr.0);
-        let vip_port = self.port(&at, network, "vip", cidr);
+        let mut vip_port = self.port(&at, network, "vip", cidr);
+        vip_port.iter_mut().for_each(|port| port.addresses.append(&mut additional));
+        let vips = vip_port.as_ref().map(|port| port.addresses.clone());
+        let seat = if file.instances.is_empty() { None } else { Some(self.seat(file, vips.as_ref()?)?) };
 
         let mut ports = Vec::new();
         for (index, network) in file.member_networks.iter().enumerate() {
             let at = top.field("member_networks").item(index);
-            ports.extend(self.member_port(&at, network).map(|port| (at, port)));
+            let own = seat.as_ref().map_or(network.address, |seat| seat.on_member_networks.get(index).copied());
+            ports.extend(self.member_port(&at, network, own).map(|port| (at, port)));
         }
-        let mut vip_port = vip_port?;
-        vip_port.addresses.extend(additional);
-        ports.insert(0, (at, vip_port));
+        ports.insert(0, (at, vip_port?));
         if let Some((place, cause, remedy)) = first_clash(&ports.iter().map(|(_, port)| port).collect::<Vec<_>>()) {
             self.converter.refuse::<()>(&ports[place].0, cause, remedy);
         }
@@ -53,11 +58,17 @@ impl Ports<'_, '_> {
         let (mut vip_port, mut member_ports) = (ports.next()?, ports.collect::<Vec<_>>());
         member_ports.sort_by_key(|port| port.addresses[0].cidr);
         // A lone instance has no address of its own there, and so takes its MAC from the VIP.
-        Some((std::mem::take(&mut vip_port.addresses), Instance::alone(vip_port, member_ports)))
+        vip_port.addresses.clear();
+        let mut instance = Instance::alone(vip_port, member_ports);
+        if let Some(Seat { host, beside_vips, peers, .. }) = seat {
+            instance.vip_port.mac = derived_mac(self.owner, beside_vips.first()?.cidr.ip());
+            (instance.vip_port.addresses, instance.peers, instance.host) = (beside_vips, peers, Some(host));
+        }
+        Some((vips?, instance))
     }
 
-    fn member_port(&mut self, at: &Route, network: &format::Network) -> Option<Port> {
-        let Some(own) = network.address else {
+    fn member_port(&mut self, at: &Route, network: &format::Network, own: Option<IpAddr>) -> Option<Port> {
+        let Some(own) = own else {
             let remedy = "give the load balancer a free address on this network";
             return self.converter.refuse(at, "address is missing", remedy);
         };
@@ -91,7 +102,7 @@ impl Ports<'_, '_> {
         })
     }
 
-    fn within(&mut self, at: &Route, address: IpAddr, subnet: IpNetwork) -> Option<IpNetwork> {
+    pub(super) fn within(&mut self, at: &Route, address: IpAddr, subnet: IpNetwork) -> Option<IpNetwork> {
         let is_reserved =
             subnet.is_ipv4() && subnet.prefix() < 31 && [subnet.network(), subnet.broadcast()].contains(&address);
         match IpNetwork::new(address, subnet.prefix()) {

@@ -13,7 +13,7 @@ use crate::model::{Action, Model};
 const MINIMAL: &str = include_str!("../../../examples/minimal.yaml");
 const SHOP: &str = include_str!("../../../examples/shop.yaml");
 const SECURE: &str = include_str!("../../../examples/tls/secure.yaml");
-const LOADER: Loader = Loader { ovs_use_veth: false, unsupported: &|_| Vec::new() };
+const LOADER: Loader = Loader { ovs_use_veth: false, host: "a", unsupported: &|_| Vec::new() };
 
 /// The problems come without the directory's name.
 fn load_as(name: &str, bytes: impl AsRef<[u8]>) -> Result<Model, String> {

@@ -26,7 +26,6 @@ use tracing::{debug, warn};
 use self::holdings::{Applied, Holding, Holdings, Order};
 use self::sealing::{HostKey, Secrets};
 use self::uplink::Uplink;
-pub use self::uplink::drain_marker;
 use self::wire::{Message, Snapshot};
 use crate::engine::{ApplyError, Engine, Pass, Report, Source, View, Want};
 use crate::model::{Id, Plug, Printable};

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -20,6 +19,7 @@ use crate::model::Id;
 use crate::oslo::Transport;
 use crate::settings;
 use crate::store::disk;
+use crate::store::drain_marker;
 
 const BEAT: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
@@ -29,11 +29,6 @@ const MESSAGE_LIFE: Duration = Duration::from_secs(30);
 const INVENTORY_INTERVAL: Duration = Duration::from_secs(300);
 const UNANSWERED_INVENTORY_INTERVAL: Duration = Duration::from_secs(5);
 const STATISTICS_PER_MESSAGE: usize = 200;
-
-/// While this file exists, the provider moves load balancers off the host and gives it no new ones.
-pub fn drain_marker(state_directory: &Path) -> PathBuf {
-    state_directory.join("draining")
-}
 
 pub struct Uplink {
     engine: Engine,

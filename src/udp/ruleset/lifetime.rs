@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::Ruleset;
 use super::json::{Family, ct, goto, is, leave, remember};
-use crate::udp::netfilter::TABLE;
+use crate::udp::inventory::TABLE;
 
 /// Above so many new flows a second, they are kept for so many seconds. The busiest comes first. 10,000 a second hold
 /// 50,000 ports. To leave those for a surge, no step has more than about 12,000 flows that are older than 5 s.

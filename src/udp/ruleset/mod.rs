@@ -186,9 +186,9 @@ impl Ruleset {
         }
         if let Some(stickiness) = pool.stickiness {
             // A hash keeps the clients that there is no room to remember with their members.
-            let is_crowded = is(ct("mark"), self.crowded());
+            let is_crowded = (!pool.is_hashed).then(|| is(ct("mark"), self.crowded()));
             let hash = draw(Algorithm::SourceIp, sticky_client(stickiness, family), &shares);
-            rules.extend(hash.map(|verdict| vec![is_crowded, verdict]));
+            rules.extend(hash.map(|verdict| is_crowded.into_iter().chain([verdict]).collect()));
         }
         rules.extend(draw(pool.algorithm, family.field("saddr"), &shares).map(|verdict| vec![verdict]));
         let chain = self.chain("pool", rules);

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::json::{Family, ct, is, meta, payload, remember};
 use super::{Meter, Rule};
-use crate::udp::netfilter::TABLE;
+use crate::udp::inventory::TABLE;
 
 pub const METERS: [Meter; 3] = [Meter::Flows, Meter::In, Meter::Out];
 const FAMILIES: [Family; 2] = [Family::V4, Family::V6];

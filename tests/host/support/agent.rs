@@ -1,7 +1,6 @@
 //! The agent under test, in standalone mode.
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,7 +10,7 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{Finished, SCRATCH, eventually, run, wait_for};
+use super::{Finished, Machine, SCRATCH, eventually, run, wait_for};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_lbaas-agent");
 
@@ -42,6 +41,8 @@ pub struct Agent {
     pub files: PathBuf,
     pub state: PathBuf,
     pub config: PathBuf,
+    /// A process whose network and mounts it shares, if it is on another host than the test's.
+    pub beside: Option<u32>,
     log: PathBuf,
     process: Mutex<Option<Child>>,
 }
@@ -60,7 +61,7 @@ impl Agent {
         let home = PathBuf::from(format!("{SCRATCH}/agent{}", AGENTS.fetch_add(1, Ordering::Relaxed)));
         let [files, state, config, log] = ["files", "state", "agent.conf", "log"].map(|name| home.join(name));
         fs::create_dir_all(&files).unwrap();
-        let agent = Self { files, state, config, log, process: Mutex::default() };
+        let agent = Self { files, state, config, beside: None, log, process: Mutex::default() };
         agent.configure(ini);
         agent
     }
@@ -74,7 +75,8 @@ impl Agent {
 
     /// The command that `launch` runs.
     pub fn command(&self) -> Command {
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(if self.beside.is_some() { "nsenter" } else { BINARY });
+        self.beside.inspect(|pid| _ = command.args(["--target", &pid.to_string(), "--net", "--mount", BINARY]));
         command.arg("standalone").arg(&self.files).arg("--state-dir").arg(&self.state);
         command.arg("--config-file").arg(&self.config);
         command
@@ -260,14 +262,7 @@ impl Drop for Agent {
 
 /// The live haproxy processes in a load balancer's namespace, draining ones included, oldest first.
 pub fn haproxy_pids(id: &str) -> Vec<i32> {
-    let inode = |path: String| fs::metadata(path).ok().map(|metadata| metadata.ino());
-    let Some(namespace) = inode(format!("/run/netns/qlbaas-{id}")) else { return Vec::new() };
-    let mut pids: Vec<i32> = pids()
-        .filter(|pid| inode(format!("/proc/{pid}/ns/net")) == Some(namespace))
-        .filter(|pid| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("haproxy")))
-        .collect();
-    pids.sort_unstable();
-    pids
+    Machine::existing(&format!("qlbaas-{id}")).processes("haproxy")
 }
 
 /// Every process of the test.

@@ -1,13 +1,15 @@
 //! A network namespace that stands for another machine.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use super::{Finished, sh, try_sh, wait_for};
+use super::{Finished, pids, sh, try_sh, wait_for};
 
 #[derive(Clone)]
 pub struct Machine {
-    name: String,
+    /// Of its namespace.
+    path: String,
 }
 
 impl Machine {
@@ -29,7 +31,23 @@ impl Machine {
 
     /// A namespace that is already there, such as `qlbaas-web`.
     pub fn existing(name: &str) -> Self {
-        Self { name: name.to_owned() }
+        Self::at(format!("/run/netns/{name}"))
+    }
+
+    pub fn at(path: String) -> Self {
+        Self { path }
+    }
+
+    /// Its live processes whose names start so, oldest first.
+    pub fn processes(&self, name: &str) -> Vec<i32> {
+        let inode = |path: &str| fs::metadata(path).ok().map(|metadata| metadata.ino());
+        let Some(namespace) = inode(&self.path) else { return Vec::new() };
+        let mut pids: Vec<i32> = pids()
+            .filter(|pid| inode(&format!("/proc/{pid}/ns/net")) == Some(namespace))
+            .filter(|pid| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.starts_with(name)))
+            .collect();
+        pids.sort_unstable();
+        pids
     }
 
     pub fn add_address(&self, cidr: &str) {
@@ -38,7 +56,7 @@ impl Machine {
 
     /// Calls `work` on a thread inside the machine. Its sockets, threads and processes belong to the machine.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let namespace = File::open(format!("/run/netns/{}", self.name)).expect(&self.name);
+        let namespace = File::open(&self.path).expect(&self.path);
         let inside = || {
             #[expect(clippy::disallowed_methods, reason = "this thread ends without returning to the host")]
             nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
@@ -50,7 +68,7 @@ impl Machine {
     /// A command that will run inside the machine.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new("nsenter");
-        command.arg(format!("--net=/run/netns/{}", self.name)).arg(program);
+        command.arg(format!("--net={}", self.path)).arg(program);
         command
     }
 

@@ -18,7 +18,9 @@ impl Balancer {
         model: &Model,
         held: &[Port],
     ) -> Result<Reservation> {
-        let mut new = model.ports_with_vips();
+        // While a peer may have the VIPs, the election sees to them.
+        let has_vips = self.namespace.is_some() && self.pair.as_ref().is_none_or(|pair| pair.is_active());
+        let mut new = if has_vips { model.ports_with_vips() } else { model.ports_held() };
         for port in &mut new {
             let beside = held.iter().filter(|old| old.plug.segment() == port.plug.segment());
             let known: Vec<_> = beside.flat_map(|old| &old.addresses).map(|old| old.cidr.ip()).collect();

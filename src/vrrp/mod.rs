@@ -1,0 +1,239 @@
+//! An instance's part in choosing who has the VIPs. keepalived does the choosing, and needs no agent for it.
+//!
+//! The agent has two levers: keepalived's priority, and the lifeline, which it lowers to give the VIPs up. The lifeline
+//! goes up only through `entry`.
+
+mod config;
+mod entry;
+mod filter;
+mod keepalived;
+mod rules;
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::time::{Instant, sleep};
+use tracing::{debug, info};
+
+use self::entry::{Entry, Finding};
+use self::filter::Filter;
+pub use self::keepalived::Installation;
+use self::keepalived::Keepalived;
+use self::rules::Rules;
+use crate::model::{Model, Role};
+use crate::net::{self, Mooring, Namespace};
+use crate::supervise::Limits;
+use crate::task::{Task, Wake, spawn_owned};
+
+/// The IP protocol.
+const VRRP: u8 = 112;
+/// For keepalived to notice the lifeline and tell its peers.
+const LONGEST_RESIGNATION: Duration = Duration::from_millis(500);
+
+/// What the engine asks for.
+#[derive(Clone, Copy)]
+pub struct Stance {
+    pub can_serve: bool,
+    pub priority: u8,
+}
+
+pub struct Candidate {
+    keepalived: Keepalived,
+    wake: Wake,
+    /// `None` while it has no peers.
+    post: Option<Box<Post>>,
+    /// Nothing of a time with peers is left.
+    is_clear: bool,
+    /// The next keepalived takes the VIPs without asking, because this instance had them and nobody else can.
+    keeps_vips: bool,
+}
+
+struct Post {
+    mooring: Mooring,
+    filter: Filter,
+    /// From the wish to raise the lifeline until the election has had a result.
+    entry: Option<Entry>,
+}
+
+impl Candidate {
+    /// Takes charge of whatever runs for the load balancer whose directory is `home`.
+    pub fn adopt(host: Arc<Installation>, home: &Path, wake: Wake) -> Self {
+        let keepalived = Keepalived::adopt(host, home, wake.clone());
+        Self { keepalived, wake, post: None, is_clear: false, keeps_vips: false }
+    }
+
+    /// For a namespace that the state directory does not account for.
+    pub async fn adopt_strangers(&mut self, namespace: &Namespace) -> Result<()> {
+        self.is_clear = false;
+        self.keepalived.catch_up(Some(namespace), true).await
+    }
+
+    async fn post(&mut self, namespace: &Namespace) -> Result<&mut Post> {
+        let post = match self.post.take().filter(|post| post.mooring.identity() == namespace.identity()) {
+            Some(post) => post,
+            None => {
+                let mooring = Box::pin(Mooring::open(namespace, self.wake.clone())).await?;
+                Box::new(Post { mooring, filter: Box::pin(Filter::open(namespace)).await?, entry: None })
+            }
+        };
+        Ok(self.post.insert(post))
+    }
+
+    /// What must be there before haproxy listens for peers, which it does on `peers_port`.
+    pub async fn prepare(&mut self, namespace: &Namespace, model: &Model, peers_port: u16) -> Result<()> {
+        let Some(rules) = Rules::of(model, peers_port) else { return Ok(()) };
+        self.is_clear = false;
+        self.keepalived.leave_trace()?;
+        let post = self.post(namespace).await?;
+        let filtered = post.filter.converge(namespace, &rules).await;
+        post.mooring.hold_lifeline(model).await.and(filtered)
+    }
+
+    pub fn lifeline(&self) -> Option<Arc<OwnedFd>> {
+        self.post.as_ref()?.mooring.lifeline().cloned()
+    }
+
+    pub async fn look(&mut self, namespace: &Namespace, model: &Model) -> Result<Role> {
+        let is_running = self.keepalived.is_running();
+        let sight = self.post(namespace).await?.mooring.look(model).await?;
+        Ok(match is_running && sight.has_link {
+            true if !sight.vips.is_empty() => Role::Active,
+            true if sight.is_lifeline_up => Role::Standby,
+            _ => Role::Fault,
+        })
+    }
+
+    fn finding(&self) -> Option<Finding> {
+        Some(self.post.as_ref()?.entry.as_ref()?.finding())
+    }
+
+    /// Whether the last `look` found something under way that will end by itself in a moment.
+    pub fn is_unsettled(&self, model: &Model) -> bool {
+        let Some(sight) = self.post.as_ref().map(|post| post.mooring.sight()) else { return false };
+        let is_reloading = !sight.vips.is_empty() && sight.vips != model.load_balancer.vip_addresses().collect();
+        let is_electing = sight.vips.is_empty() && self.finding().is_some_and(|it| !matches!(it, Finding::Held(_)));
+        sight.has_link && (is_reloading || is_electing)
+    }
+
+    /// Why it cannot have the VIPs, where only this module knows.
+    pub fn trouble(&self) -> Option<String> {
+        match self.finding() {
+            Some(Finding::Held(holder)) => Some(format!(
+                "{holder}, which sends this instance no VRRP; give its host the same instances, or free the address"
+            )),
+            _ => self.keepalived.trouble(),
+        }
+    }
+
+    pub fn has_link(&self) -> bool {
+        self.post.as_ref().is_some_and(|post| post.mooring.sight().has_link)
+    }
+
+    pub fn priority(&self) -> Option<u8> {
+        self.keepalived.priority()
+    }
+
+    pub fn keep_vips(&mut self) {
+        self.keeps_vips = true;
+    }
+
+    /// Comes after `prepare`.
+    pub async fn converge(
+        &mut self,
+        net: &net::Host,
+        namespace: &Namespace,
+        model: &Model,
+        stance: Stance,
+    ) -> Result<()> {
+        self.keepalived.catch_up(Some(namespace), false).await?;
+        let interval = self.keepalived.host.advert_interval();
+        let sight = self.post(namespace).await?.mooring.look(model).await?;
+        match config::render(model, sight, stance.priority, interval) {
+            Some(config) if self.keepalived.can_take(&config, namespace) => self.keepalived.reload(config)?,
+            config => {
+                Box::pin(self.stand_down(namespace, model)).await?;
+                let Some(config) = config.filter(|_| !self.keepalived.is_pausing()) else { return Ok(()) };
+                if self.keeps_vips {
+                    net.announce_vips_once(model).await.unwrap_or_else(|cause| debug!("{cause:#}"));
+                }
+                Box::pin(self.keepalived.start(namespace, config)).await?;
+                info!("started keepalived");
+            }
+        }
+        let (wake, keeps_vips) = (self.wake.clone(), std::mem::take(&mut self.keeps_vips));
+        let Post { mooring, entry, .. } = self.post(namespace).await?;
+        let sight = mooring.look(model).await?.clone();
+        if !stance.can_serve {
+            *entry = None;
+            return if sight.is_lifeline_up { mooring.set_lifeline(false).await } else { Ok(()) };
+        }
+        if !sight.is_lifeline_up && entry.is_none() || keeps_vips {
+            let own = model.instance.address_among_peers().context("there is no peer")?;
+            *entry = Some(Box::pin(Entry::begin(namespace, own, interval, mooring.holders(model), wake)).await?);
+        }
+        let finding = entry.as_ref().map(Entry::finding);
+        if !sight.is_lifeline_up && (keeps_vips || matches!(finding, Some(Finding::Free | Finding::PeerIsActive))) {
+            mooring.set_lifeline(true).await?;
+        }
+        entry.take_if(|_| finding == Some(Finding::PeerIsActive) || (sight.is_lifeline_up && !sight.vips.is_empty()));
+        Ok(())
+    }
+
+    pub async fn enclose(&mut self, model: &Model, limits: impl FnOnce() -> Limits) -> Result<()> {
+        self.keepalived.enclose(&model.load_balancer.id, limits).await
+    }
+
+    /// Tells the peers to take the VIPs, and returns once they have gone from here. The next `converge` stands again.
+    pub async fn resign(&mut self, namespace: &Namespace, model: &Model) -> Result<()> {
+        let (is_running, deadline) = (self.keepalived.is_running(), Instant::now() + LONGEST_RESIGNATION);
+        let Post { mooring, entry, .. } = self.post(namespace).await?;
+        *entry = None;
+        if mooring.look(model).await?.is_lifeline_up {
+            mooring.set_lifeline(false).await?;
+        }
+        while is_running && !mooring.look(model).await?.vips.is_empty() && Instant::now() < deadline {
+            sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    /// Resigns unless the task is dropped in time.
+    pub fn resign_after(&self, patience: Duration) -> Option<Task> {
+        let lower = self.post.as_ref()?.mooring.set_lifeline(false);
+        Some(spawn_owned(async move {
+            sleep(patience).await;
+            lower.await.unwrap_or_else(|cause| debug!("{cause:#}"));
+        }))
+    }
+
+    /// Resigns, and ends keepalived.
+    pub async fn stand_down(&mut self, namespace: &Namespace, model: &Model) -> Result<()> {
+        self.keepalived.catch_up(Some(namespace), false).await?;
+        self.resign(namespace, model).await?;
+        self.keepalived.kill().await?;
+        Mooring::clear(namespace, false).await
+    }
+
+    /// Removes all that it had for its peers' sake. It costs nothing for an instance that has had none.
+    pub async fn dismiss(&mut self, namespace: Option<&Namespace>) -> Result<()> {
+        if self.is_clear {
+            return Ok(());
+        }
+        self.keepalived.catch_up(namespace, false).await?;
+        if self.keepalived.has_left_traces() {
+            self.keepalived.kill().await?;
+            self.post = None;
+            if let Some(namespace) = namespace {
+                Box::pin(Mooring::clear(namespace, true)).await?;
+                // Without nft there are no rules either.
+                Box::pin(Filter::remove(namespace)).await.unwrap_or_else(|cause| debug!("{cause:#}"));
+            }
+            self.keepalived.forget()?;
+        }
+        (self.is_clear, self.keeps_vips) = (namespace.is_some(), false);
+        Ok(())
+    }
+}
