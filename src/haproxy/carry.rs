@@ -100,6 +100,9 @@ pub fn has_stick_table(pool: &Pool) -> bool {
         && matches!(pool.persistence, Some(Persistence::SourceIp { .. } | Persistence::AppCookie(_)))
 }
 
+/// Before the number of a server in an entry that `table_entries` made, which has no name until its client returns.
+const UNNAMED: char = '#';
+
 /// A process's stick table, with keys as the map has them: addresses as text, and cookies in hexadecimal.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct StickTable {
@@ -107,13 +110,16 @@ pub struct StickTable {
     pub members: BTreeMap<String, String>,
 }
 
-/// Every stick table of a process, by pool.
-pub async fn read_stick_tables(session: &mut Session) -> Result<BTreeMap<String, StickTable>, RuntimeError> {
+/// Every stick table of a process that runs `config`, by pool.
+pub async fn read_stick_tables(
+    session: &mut Session,
+    config: &str,
+) -> Result<BTreeMap<String, StickTable>, RuntimeError> {
     let mut tables = BTreeMap::new();
     for header in session.ask("show table").await?.lines() {
         if let Some((name, _)) = header.strip_prefix("# table: ").and_then(|rest| rest.split_once(',')) {
             let dump = session.ask(&format!("show table {name}")).await?;
-            tables.insert(pool_of(name).to_owned(), StickTable::parse(&dump));
+            tables.insert(pool_of(name).to_owned(), StickTable::parse(&dump).with_names(name, config));
         }
     }
     Ok(tables)
@@ -129,14 +135,26 @@ impl StickTable {
         let entry = |line: &str| {
             // In a key, spaces and equals signs are escaped.
             let (key, data) = line.split_once(" key=")?.1.rsplit_once(" use=")?;
-            let member = data
-                .split(' ')
-                .find_map(|field| field.strip_prefix("server_key=").or(field.strip_prefix("server_name=")));
+            let field = |name| data.split(' ').find_map(|field| field.strip_prefix(name));
+            let named = field("server_key=").or(field("server_name=")).filter(|name| *name != "-");
+            let member = named.map(str::to_owned).or_else(|| Some(format!("{UNNAMED}{}", field("server_id=")?)));
             let key =
                 if of_cookies { hexadecimal(key)? } else { key.parse::<IpAddr>().ok()?.to_canonical().to_string() };
-            Some((key, member?.to_owned()))
+            Some((key, member?))
         };
         Self { capacity, members: lines.filter_map(entry).collect() }
+    }
+
+    fn with_names(mut self, backend: &str, config: &str) -> Self {
+        let mut unnamed = self.members.values_mut().filter(|member| member.starts_with(UNNAMED)).peekable();
+        if unnamed.peek().is_some() {
+            let servers = Layout::parse(config).servers.into_iter().filter(|(target, _)| target.backend == backend);
+            let numbered =
+                servers.filter_map(|(target, it)| Some((format!("{UNNAMED}{}", it.number("id")?), target.name)));
+            let names: BTreeMap<_, _> = numbered.collect();
+            unnamed.for_each(|member| *member = names.get(member).cloned().unwrap_or_default());
+        }
+        self
     }
 
     /// The map that a new process consults for clients that are not in its own table yet: this table, then as much of
@@ -163,6 +181,27 @@ impl StickTable {
             .filter_map(amend)
             .collect()
     }
+}
+
+/// The commands that put a pool's `map` into its table in a process that runs `config`, since peers learn only the table.
+/// A cookie that could mean something on haproxy's socket joins it with its client's next request.
+pub fn table_entries(map: &str, pool: &Pool, config: &Layout) -> Vec<String> {
+    let mut backends = config.sections.iter().filter_map(|section| section.header.strip_prefix("backend "));
+    // The pool's first backend has the table.
+    let Some(table) = backends.find(|backend| pool_of(backend) == &*pool.id) else { return Vec::new() };
+    let entry = |line: &str| {
+        let (key, member) = line.split_once(' ')?;
+        let number =
+            config.servers.get(&Target { backend: table.to_owned(), name: member.to_owned() })?.number("id")?;
+        let key = match key.parse() {
+            Ok(IpAddr::V4(client)) => client.to_ipv6_mapped().to_string(),
+            Ok(client) => client.to_string(),
+            Err(_) => String::from_utf8(hex::decode(key).ok()?).ok()?,
+        };
+        let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"%+-./:=_|~".contains(&byte));
+        is_plain.then(|| format!("set table {table} key {key} data.server_id {number}"))
+    };
+    map.lines().filter_map(entry).collect()
 }
 
 /// Whether an entry names one of the pool's members and has its kind of key. Clients choose the keys, and one of the
@@ -270,6 +309,18 @@ mod tests {
         let earlier = "192.0.2.1 m1\n192.0.2.2 gone\n4142 m1\n192.0.2.3 m1\n192.0.2.4 m1\n";
         assert_eq!(table.map(earlier, &pool), "192.0.2.1 m2\n2001:db8::1 m1\n192.0.2.3 m1\n");
         assert_eq!(table.amendments("f", earlier, &pool), ["set map f 192.0.2.1 m2", "add map f 2001:db8::1 m1"]);
+    }
+
+    #[test]
+    fn a_map_returns_to_the_table_by_number_and_a_cookie_only_if_it_is_plain() {
+        let (pool, config) = (example::web().pools.remove(0), "backend web\n server m1 192.0.2.1:80 id 7");
+        let commands = table_entries("192.0.2.9 m1\n613D62 m1\n613B62 m1\n6162 gone\n", &pool, &Layout::parse(config));
+        assert_eq!(
+            commands,
+            ["::ffff:192.0.2.9", "a=b"].map(|key| format!("set table web key {key} data.server_id 7"))
+        );
+        let table = StickTable::parse("# table: web\n0x1: key=::ffff:192.0.2.9 use=0 server_id=7 server_key=-");
+        assert_eq!(table.with_names("web", config).members["192.0.2.9"], "m1");
     }
 
     #[test]

@@ -5,10 +5,12 @@ use std::io::{Seek, Write};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use netlink_packet_core::NlasIterator;
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::netlink::{Netlink, attribute};
+use super::netlink::{Netlink, attribute, push_attribute, tolerate};
 
 pub fn open() -> Result<Netlink> {
     Netlink::open(NETLINK_NETFILTER).context("cannot reach the kernel's netfilter, which UDP and instances need")
@@ -31,6 +33,26 @@ pub fn generation(netlink: &Netlink) -> Result<u32> {
     let reply = netlink.get(kind, &query).context("the kernel has no nftables, which UDP and instances need")?;
     let id = attribute(attributes(&reply), GENERATION_ID).and_then(<[u8]>::first_chunk);
     id.map(|id| u32::from_be_bytes(*id)).context("nftables gave no generation")
+}
+
+/// Gives the key and all the attributes of each element of a set in an `inet` table. A missing set has none.
+pub fn each_element(netlink: &Netlink, table: &str, set: &str, mut each: impl FnMut(&[u8], &[u8])) -> Result<()> {
+    const OWNING_TABLE: u16 = 1;
+    const SET_NAME: u16 = 2;
+    const ELEMENTS: u16 = 3;
+    const ELEMENT_KEY: u16 = 1;
+    const DATA_VALUE: u16 = 1;
+    let (kind, mut query) = request(libc::NFNL_SUBSYS_NFTABLES, libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET as u8);
+    push_attribute(&mut query, OWNING_TABLE, format!("{table}\0").as_bytes());
+    push_attribute(&mut query, SET_NAME, format!("{set}\0").as_bytes());
+    let visit = |payload: &[u8]| {
+        let list = attribute(attributes(payload), ELEMENTS).unwrap_or_default();
+        for element in NlasIterator::new(list).map_while(Result::ok) {
+            let key = attribute(element.value(), ELEMENT_KEY).and_then(|key| attribute(key, DATA_VALUE));
+            each(key.unwrap_or_default(), element.value());
+        }
+    };
+    tolerate(&[Errno::ENOENT], netlink.dump(kind, &query, visit)).context("cannot read nftables")
 }
 
 /// Applies all of the commands, each a JSON object, or none.

@@ -45,9 +45,9 @@ pub(super) fn prepare_namespace() -> Result<()> {
 
 pub(super) fn prepare_for_peers() -> Result<()> {
     // A local route alone lets only IPv4 bind.
-    set("ipv6", &[("ip_nonlocal_bind", "1")])?;
-    // The mark tells a connection from its listener after a handover.
-    set("ipv4", &[("tcp_fwmark_accept", "1")])
+    set("ipv6", &[("ip_nonlocal_bind", "1"), ("fwmark_reflect", "1")])?;
+    // After a handover, marks tell this instance's connections from its peer's.
+    set("ipv4", &[("tcp_fwmark_accept", "1"), ("fwmark_reflect", "1")])
 }
 
 /// Whether the kernel forwards packets at all. Returns true if that was a change.

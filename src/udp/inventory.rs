@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use netlink_packet_core::NlasIterator;
 use nix::errno::Errno;
 
-use crate::net::netlink::{Netlink, attribute, push_attribute, text, tolerate};
-use crate::net::nft::{attributes, request};
+use crate::net::netlink::{Netlink, attribute, push_attribute, text};
+use crate::net::nft::{attributes, each_element, request};
 
 /// The nftables table that holds all of a namespace's UDP rules.
 pub const TABLE: &str = "lbaas";
@@ -25,12 +24,9 @@ const OBJECT_DATA: u16 = 4;
 const OBJECT_HANDLE: u16 = 6;
 const COUNTER_BYTES: u16 = 1;
 const COUNTER_PACKETS: u16 = 2;
-const ELEMENTS: u16 = 3;
-const ELEMENT_KEY: u16 = 1;
 const ELEMENT_EXPIRATION: u16 = 5;
 const ELEMENT_EXPRESSION: u16 = 7;
 const EXPRESSION_DATA: u16 = 2;
-const DATA_VALUE: u16 = 1;
 
 #[derive(Debug, Default)]
 pub struct Inventory {
@@ -89,30 +85,18 @@ pub fn counters(netlink: &Netlink) -> Result<BTreeMap<String, Counter>> {
 
 /// Gives the key of each element of a set, and the time that it has left. A missing set has none.
 pub fn elements(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], Duration)) -> Result<()> {
-    each_element(netlink, set, |key, element| each(key, Duration::from_millis(number(element, ELEMENT_EXPIRATION))))
+    each_element(netlink, TABLE, set, |key, element| {
+        each(key, Duration::from_millis(number(element, ELEMENT_EXPIRATION)))
+    })
 }
 
 /// Gives each key of a set that has counters, with its packets and bytes.
 pub fn counted_elements(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], u64, u64)) -> Result<()> {
-    each_element(netlink, set, |key, element| {
+    each_element(netlink, TABLE, set, |key, element| {
         let data =
             attribute(element, ELEMENT_EXPRESSION).and_then(|it| attribute(it, EXPRESSION_DATA)).unwrap_or_default();
         each(key, number(data, COUNTER_PACKETS), number(data, COUNTER_BYTES));
     })
-}
-
-fn each_element(netlink: &Netlink, set: &str, mut each: impl FnMut(&[u8], &[u8])) -> Result<()> {
-    let (kind, mut query) = query(libc::NFT_MSG_GETSETELEM);
-    push_attribute(&mut query, OWNING_TABLE, format!("{TABLE}\0").as_bytes());
-    push_attribute(&mut query, SET_NAME, format!("{set}\0").as_bytes());
-    let visit = |payload: &[u8]| {
-        let list = attribute(attributes(payload), ELEMENTS).unwrap_or_default();
-        for element in NlasIterator::new(list).map_while(Result::ok) {
-            let key = attribute(element.value(), ELEMENT_KEY).and_then(|key| attribute(key, DATA_VALUE));
-            each(key.unwrap_or_default(), element.value());
-        }
-    };
-    tolerate(&[Errno::ENOENT], netlink.dump(kind, &query, visit)).context("cannot read nftables")
 }
 
 fn query(message: libc::c_int) -> (u16, Vec<u8>) {

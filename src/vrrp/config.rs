@@ -39,6 +39,7 @@ vrrp_instance vips {{
     advert_int {seconds}
     interface {device}
     unicast_src_ip {own}
+    unicast_ttl 255
     unicast_peer {{
 {peers}    }}
     track_interface {{

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::rules::{Rules, TABLE, deletion};
+use super::rules::{FORMER_HOLDER, Rules, TABLE, deletion};
 use crate::net::Namespace;
 use crate::net::netlink::{Netlink, attribute, text};
 use crate::net::nft::{self, attributes};
@@ -31,6 +31,14 @@ impl Filter {
         }
         let script = rules.script();
         namespace.run(move || nft::run_script(&script)).await
+    }
+
+    /// Ends the copying of segments to the peer that had the VIPs.
+    pub async fn forget_former_holder(&self, namespace: &Namespace) -> Result<()> {
+        let mut is_there = false;
+        nft::each_element(&self.netlink, TABLE, FORMER_HOLDER, |_, _| is_there = true)?;
+        let script = format!("flush set inet {TABLE} {FORMER_HOLDER}");
+        if is_there { namespace.run(move || nft::run_script(&script)).await } else { Ok(()) }
     }
 
     pub async fn remove(namespace: &Namespace) -> Result<()> {

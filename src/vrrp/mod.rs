@@ -84,12 +84,18 @@ impl Candidate {
 
     /// What must be there before haproxy listens for peers, which it does on `peers_port`.
     pub async fn prepare(&mut self, namespace: &Namespace, model: &Model, peers_port: u16) -> Result<()> {
-        let Some(rules) = Rules::of(model, peers_port) else { return Ok(()) };
         self.is_clear = false;
         self.keepalived.leave_trace()?;
         let post = self.post(namespace).await?;
+        let index = post.mooring.look(model).await?.port.as_ref().map(|(_, index)| *index);
+        let rules = index.and_then(|index| Rules::of(model, index, peers_port)).context("the VIPs' port is missing")?;
         let filtered = post.filter.converge(namespace, &rules).await;
         post.mooring.hold_lifeline(model).await.and(filtered)
+    }
+
+    /// For when no peer has a connection left from before a handover.
+    pub async fn forget_former_holder(&mut self, namespace: &Namespace) -> Result<()> {
+        self.post(namespace).await?.filter.forget_former_holder(namespace).await
     }
 
     pub fn lifeline(&self) -> Option<Arc<OwnedFd>> {

@@ -1,7 +1,7 @@
 //! The nftables rules of an instance with peers. Pure.
 //!
 //! They keep all but peers from VRRP and the stick tables. They also let connections outlast a handover: a peer that has
-//! given the VIPs up, and whose haproxy is still heard, is passed each TCP segment that belongs to no socket here.
+//! given the VIPs up, and whose haproxy is still heard, gets a copy of each TCP segment that no connection here owns.
 
 use std::fmt::Write;
 use std::net::IpAddr;
@@ -12,6 +12,8 @@ use crate::model::{Model, Peer};
 use crate::net::{LIFELINE, inner_name};
 
 pub const TABLE: &str = "lbaas_peers";
+/// The set that holds the mark of the peer which gave the VIPs up.
+pub const FORMER_HOLDER: &str = "former_holder";
 /// Only the last two can copy a packet to another machine, and only the first sees both families.
 const FAMILIES: [&str; 3] = ["inet", "ip", "ip6"];
 /// haproxy's peers speak at least every three seconds.
@@ -26,7 +28,8 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn of(model: &Model, peers_port: u16) -> Option<Self> {
+    /// `index` is that of the VIPs' port.
+    pub fn of(model: &Model, index: u32, peers_port: u16) -> Option<Self> {
         let (own, peers) = (model.instance.address_among_peers()?, &model.instance.peers);
         let (ip, device) = (protocol(own), inner_name(&model.instance.vip_port));
         let mut all = vec![("inet", "arrive", format!("iifname {LIFELINE} drop"))];
@@ -37,13 +40,14 @@ impl Rules {
             let advertisement = format!("{from} meta l4proto {VRRP} {} 255", hops(ip));
             let is_last = format!("{advertisement} @th,16,8 0");
             for other in peers.iter().filter(|other| *other != peer) {
-                admit(format!("{is_last} meta mark set {} delete @former_holder {{ meta mark }}", mark(other)));
+                admit(format!("{is_last} meta mark set {} delete @{FORMER_HOLDER} {{ meta mark }}", mark(other)));
             }
-            let (named, keep) = (format!("meta mark set {}", mark(peer)), "update @former_holder { meta mark }");
+            let (named, keep) =
+                (format!("meta mark set {}", mark(peer)), format!("update @{FORMER_HOLDER} {{ meta mark }}"));
             admit(format!("{is_last} {named} {keep}"));
             admit(format!("{advertisement} accept"));
             for end in ["sport", "dport"] {
-                admit(format!("{from} tcp {end} {peers_port} {named} meta mark @former_holder {keep}"));
+                admit(format!("{from} tcp {end} {peers_port} {named} meta mark @{FORMER_HOLDER} {keep}"));
             }
             admit(format!("{from} tcp dport {peers_port} accept"));
         }
@@ -52,7 +56,7 @@ impl Rules {
 
         // Neutron's port security would drop a segment that leaves with a client's address.
         if model.instance.vip_port.plug.segment().is_some() {
-            all.extend(passing_on(model));
+            all.extend(passing_on(model, index));
         }
         Some(Self { version: hex::encode(&sha256(format!("{all:?}").as_bytes())[..8]), all })
     }
@@ -64,11 +68,12 @@ impl Rules {
             let _ = writeln!(script, "add table {family} {TABLE}\nflush table {family} {TABLE}");
         }
         let set = format!("type mark; flags dynamic, timeout; timeout {HEARD_FOR}; gc-interval 1m");
-        let _ = writeln!(script, "add set inet {TABLE} former_holder {{ {set}; }}");
+        let _ = writeln!(script, "add set inet {TABLE} {FORMER_HOLDER} {{ {set}; }}");
         let hook = |hook, priority| format!("{{ type filter hook {hook} priority {priority}; policy accept; }}");
         for (family, chain, kind) in [
             ("inet", "admit", hook("input", -10)),
             ("inet", "arrive", hook("prerouting", -290)),
+            ("inet", "leave", hook("output", -10)),
             ("inet", "to_vip", String::new()),
             ("inet", "if_unknown", String::new()),
             ("ip", "pass_on", hook("prerouting", -280)),
@@ -87,29 +92,32 @@ pub fn deletion() -> String {
     FAMILIES.map(|family| format!("add table {family} {TABLE}\ndelete table {family} {TABLE}\n")).concat()
 }
 
-fn passing_on(model: &Model) -> Vec<(&'static str, &'static str, String)> {
-    let (mut rules, device) = (Vec::new(), inner_name(&model.instance.vip_port));
-    for vip in model.load_balancer.vip_addresses() {
-        rules.push(("inet", "arrive", format!("{} daddr {vip} meta l4proto tcp goto to_vip", protocol(vip))));
-    }
-    // A connection takes its SYN's mark, and its listener has none. What a peer has passed on has one hop left.
-    let own = ["tcp flags & (syn | ack) == syn meta mark set 1 accept", "iif lo accept", "ip ttl < 2 accept"];
-    rules.extend(own.iter().chain(&["ip6 hoplimit < 2 accept"]).map(|rule| ("inet", "to_vip", (*rule).to_owned())));
+/// Both instances look at such a segment, since it may also end a handshake here. Neither resets it for being unknown.
+fn passing_on(model: &Model, device: u32) -> Vec<(&'static str, &'static str, String)> {
+    const OWN: u32 = 1;
+    const IN_DOUBT: u32 = 2;
+    let vips = model.load_balancer.vip_addresses();
+    let arrive =
+        vips.map(|vip| ("inet", "arrive", format!("{} daddr {vip} meta l4proto tcp goto to_vip", protocol(vip))));
+    let mut to_vip = vec![format!("tcp flags & (syn | ack) == syn meta mark set {OWN} accept"), "iif lo accept".into()];
+    // A peer's copy has one hop left, and is not copied again.
+    to_vip.extend(["ip", "ip6"].map(|ip| format!("{} 1 meta mark set {IN_DOUBT} accept", hops(ip))));
+    let mut rest = vec![
+        // A connection has the mark of its SYN, and a reset that of the segment which it answers.
+        ("inet", "if_unknown", format!("socket mark {OWN} meta mark set 0")),
+        ("inet", "leave", format!("meta mark {IN_DOUBT} tcp flags == rst drop")),
+    ];
     for peer in &model.instance.peers {
         let mark = mark(peer);
-        rules.push(("inet", "to_vip", format!("meta mark set {mark} meta mark @former_holder goto if_unknown")));
+        to_vip.push(format!("meta mark set {mark} meta mark @{FORMER_HOLDER} goto if_unknown"));
         for address in [peer.address].into_iter().chain(peer.second_address) {
             let ip = protocol(address);
-            let copy = format!("{} set 2 dup to {address} device \"{device}\"", hops(ip));
-            rules.push((ip, "pass_on", format!("meta mark {mark} {copy} drop")));
+            let copy = format!("{} set 2 dup to {address} device {device}", hops(ip));
+            rest.push((ip, "pass_on", format!("meta mark {mark} {copy} meta mark set {IN_DOUBT}")));
         }
     }
-    rules.push(("inet", "to_vip", "meta mark set 0".into()));
-    // The second matches any socket at all, also one that is only half open.
-    rules.extend(
-        ["socket mark 0 accept", "socket transparent 0 meta mark set 0"].map(|it| ("inet", "if_unknown", it.into())),
-    );
-    rules
+    to_vip.push("meta mark set 0".into());
+    arrive.chain(to_vip.into_iter().map(|rule| ("inet", "to_vip", rule))).chain(rest).collect()
 }
 
 fn protocol(address: IpAddr) -> &'static str {

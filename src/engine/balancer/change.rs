@@ -102,9 +102,10 @@ impl Balancer {
         if wanted.model.has_peers() {
             shared.vrrp.binary()?;
         }
-        let has_vips = self.pair.as_ref().is_none_or(|pair| pair.is_active());
-        let held =
-            self.served().map(if has_vips { Model::ports_with_vips } else { Model::ports_held }).unwrap_or_default();
+        let held = self
+            .served()
+            .map(if self.has_vips() { Model::ports_with_vips } else { Model::ports_held })
+            .unwrap_or_default();
         let _reservation = Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
         in_turn(&shared.builds, is_built, Box::pin(self.change_to(shared, wanted))).await
     }
@@ -154,7 +155,15 @@ impl Balancer {
             steps.extend(shared.net.converge(&self.id, layout(&[])).await?.steps);
         }
         let (earlier, lifeline) = (old.as_ref().map(|old| &old.load_balancer), peering.and(self.candidate.lifeline()));
-        let goal = Goal { lb, earlier, namespace: &namespace, down: &down, peering, lifeline: lifeline.as_ref() };
+        let goal = Goal {
+            lb,
+            earlier,
+            namespace: &namespace,
+            down: &down,
+            peering,
+            has_vips: self.has_vips(),
+            lifeline: lifeline.as_ref(),
+        };
         let effect = self.proxy.converge(goal, must_reload).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
         })?;

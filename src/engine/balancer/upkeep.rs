@@ -39,7 +39,18 @@ impl Balancer {
             (Peering::of(&model.instance), self.candidate.lifeline().filter(|_| model.has_peers()));
         let (peering, lifeline) = (peering.as_ref(), lifeline.as_ref());
         let proxy = self
-            .tend_proxy(shared, Goal { lb, earlier: None, namespace: &namespace, down: &down, peering, lifeline })
+            .tend_proxy(
+                shared,
+                Goal {
+                    lb,
+                    earlier: None,
+                    namespace: &namespace,
+                    down: &down,
+                    peering,
+                    has_vips: self.has_vips(),
+                    lifeline,
+                },
+            )
             .await;
         drop(unless_revived);
         let forwarding = self.forwarder.converge(&namespace, &model, &down).await.map(|steps| {
@@ -78,9 +89,7 @@ impl Balancer {
         let tended = self.proxy.tend(goal).await?;
         shared.metrics.respawns.inc_by(tended.respawned.into());
         shared.metrics.repairs.inc_by(tended.repaired.into());
-        if self.pair.as_mut().is_some_and(|pair| pair.take_clients_to_shed())
-            && self.ledger.grand_total().active_connections > 0
-        {
+        if self.pair.as_mut().is_some_and(|pair| pair.take_clients_to_shed()) {
             Box::pin(self.proxy.converge(goal, Some("only a process that is stopping ends its clients' keep-alive")))
                 .await?;
         }

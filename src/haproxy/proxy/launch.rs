@@ -80,6 +80,9 @@ impl Proxy {
             } else {
                 is_corrected = self.drain(replaced, handover.session, &succession).await;
             }
+            if goal.peering.is_some() && goal.has_vips {
+                self.share_clients(&mut session, &maps, config).await.unwrap_or_else(|cause| warn!("{cause}"));
+            }
         }
 
         self.doubt = None;
@@ -94,13 +97,27 @@ impl Proxy {
         self.files.keep_only(STICKY_DIR, |name| maps.iter().any(|map| map.file.rsplit('/').next() == Some(name)))
     }
 
+    /// Only the active instance knows better than its peers where a client belongs.
+    async fn share_clients(&self, new: &mut Session, maps: &[StickyMap<'_>], config: &str) -> Result<(), RuntimeError> {
+        let layout = Layout::parse(config);
+        for StickyMap { pool, file, .. } in maps {
+            let map = fs::read_to_string(self.files.path(file)).unwrap_or_default();
+            new.tell(&carry::table_entries(&map, pool, &layout)).await?;
+        }
+        Ok(())
+    }
+
     async fn read_handover(&mut self, lb: &LoadBalancer) -> Handover {
         let asked = async {
             let mut session = self.session().await?;
             // It must outlast the start of the new process.
             session.ask("set timeout cli 600").await?;
             let servers = self.last_verdicts(&mut session, lb).await?;
-            Ok((carry::read_stick_tables(&mut session).await?, servers, session))
+            Ok((
+                carry::read_stick_tables(&mut session, self.files.config().unwrap_or_default()).await?,
+                servers,
+                session,
+            ))
         };
         match asked.await {
             Ok((tables, servers, session)) => {
@@ -235,7 +252,7 @@ async fn amend_maps(
     if maps.is_empty() {
         return Ok(());
     }
-    let tables = carry::read_stick_tables(old).await?;
+    let tables = carry::read_stick_tables(old, files.config().unwrap_or_default()).await?;
     let has_clients = old.info().await?.connections > 0;
     for StickyMap { pool, file, earlier, content } in maps {
         let Some(table) = tables.get(&*pool.id) else { continue };

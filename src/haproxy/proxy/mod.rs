@@ -61,6 +61,8 @@ pub struct Goal<'a> {
     /// Members that the agent's own probes found dead.
     pub down: &'a BTreeSet<Id>,
     pub peering: Option<&'a Peering>,
+    /// False for an instance that stands by.
+    pub has_vips: bool,
     /// A file that each new process holds open, so that its death shows without the agent.
     pub lifeline: Option<&'a Arc<OwnedFd>>,
 }

@@ -241,7 +241,7 @@ fn what_is_deleted_from_an_instance_is_put_back() {
         let all = [&a, &b];
         let state = |node: &Node| {
             node.inside(WEB)
-                .sh("nft --stateless list ruleset | grep comment | sort; ip route show table local proto static")
+                .sh("nft --stateless list ruleset | grep comment | sed s/comment.*// | sort; ip route show table local proto static")
         };
         for script in [
             "nft flush ruleset",

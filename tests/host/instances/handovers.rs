@@ -24,6 +24,9 @@ fn drain_hands_over_with_no_failed_request_and_open_connections_go_on() {
         let said = a.agent.cli(&["drain"]).ok().unwrap();
         assert!(!said.contains("will go on"), "{said}");
         assert_eq!(a.agent.status(WEB)["stats"]["active_connections"], 0);
+        wait_for("b to stop passing segments on", || {
+            !b.inside(WEB).sh("nft list set inet lbaas_peers former_holder").contains("elements")
+        });
         loads.into_iter().for_each(Load::assert_no_failure);
     });
 }
@@ -67,6 +70,7 @@ fn of_three_instances_the_one_that_is_not_draining_gets_the_vips() {
         assert_eq!(open.echo("still").unwrap(), "still");
         load.assert_no_failure();
 
+        open = echo_connection(host, VIP);
         c.cut("br-lb");
         wait_for("one of the others to take over", || a.holds(WEB, VIP) != b.holds(WEB, VIP));
         host.client.wait_for_member(&vip(80), "m");

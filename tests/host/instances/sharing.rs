@@ -49,7 +49,7 @@ fn sticky_clients_keep_their_members_and_hashes_agree_across_a_takeover(host: &H
     serve(&[&a, &b], &file(&["a", "b"], 60_000));
     before.extend(clients[8..].iter().map(members_of));
     assert!((0..3).all(|kind| before.iter().map(|members| &members[kind]).collect::<BTreeSet<_>>().len() > 1));
-    let entries = || b.agent.ask_haproxy(WEB, "show table sticky").matches("key=").count();
+    let entries = || b.agent.ask_haproxy(WEB, "show table sticky").matches(" key=").count();
     wait_for_eq("the standby's sticky clients", entries, clients.len());
 
     a.cut("br-lb");

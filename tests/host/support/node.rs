@@ -112,11 +112,19 @@ pub fn settled(id: &str, nodes: &[&Node]) -> usize {
             status["error"].is_null() && warning.is_none() && status["peers"].as_array().map(Vec::len) == Some(standbys)
         };
         let priorities: Vec<_> = nodes.iter().map(|node| node.priority(id)).collect();
-        let active = roles.iter().position(|role| *role == "active");
+        // A status can be a moment old.
+        let holds = |node: &&Node| node.holds(id, statuses[0]["vip_address"].as_str().unwrap_or_default());
+        let active = roles
+            .iter()
+            .position(|role| *role == "active")
+            .filter(|place| nodes.iter().map(holds).eq((0..nodes.len()).map(|it| it == *place)));
         let active = active.filter(|place| standbys + 1 == nodes.len() && priorities[*place] == Some(94));
-        active.filter(|_| statuses.iter().all(is_well)).ok_or_else(|| {
-            let brief = |it: &Value| ["role", "peers", "error", "warning"].map(|key| it[key].to_string()).join(" ");
-            (priorities, statuses.iter().map(brief).collect::<Vec<_>>())
-        })
+        let names_active = |status: &&Value| status["peers"].to_string().contains("\"active\"");
+        active
+            .filter(|_| statuses.iter().all(is_well) && statuses.iter().filter(names_active).count() == standbys)
+            .ok_or_else(|| {
+                let brief = |it: &Value| ["role", "peers", "error", "warning"].map(|key| it[key].to_string()).join(" ");
+                (priorities, statuses.iter().map(brief).collect::<Vec<_>>())
+            })
     })
 }

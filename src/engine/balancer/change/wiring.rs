@@ -19,7 +19,7 @@ impl Balancer {
         held: &[Port],
     ) -> Result<Reservation> {
         // While a peer may have the VIPs, the election sees to them.
-        let has_vips = self.namespace.is_some() && self.pair.as_ref().is_none_or(|pair| pair.is_active());
+        let has_vips = self.namespace.is_some() && self.has_vips();
         let mut new = if has_vips { model.ports_with_vips() } else { model.ports_held() };
         for port in &mut new {
             let beside = held.iter().filter(|old| old.plug.segment() == port.plug.segment());

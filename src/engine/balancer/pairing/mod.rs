@@ -19,7 +19,7 @@ use super::Balancer;
 use crate::engine::Shared;
 use crate::engine::view::PairView;
 use crate::haproxy::config::{PEERS_PORT, Peering};
-use crate::model::{Model, Role};
+use crate::model::{ListenerProtocol, Model, Role};
 use crate::net::Namespace;
 use crate::vrrp::Stance;
 
@@ -47,6 +47,9 @@ pub struct Pair {
     /// Since when a standby has reached more than this instance does.
     outdone_since: Option<Instant>,
     handed_over_at: Option<Instant>,
+    has_clients: bool,
+    /// Segments may still be copied to the peer that had the VIPs.
+    is_passing_on: bool,
     /// Clients that keep their connections open have yet to be sent to the peer.
     has_clients_to_shed: bool,
     /// As the network's sentry knows it.
@@ -67,6 +70,8 @@ impl Pair {
             last_report: None,
             outdone_since: None,
             handed_over_at: None,
+            has_clients: false,
+            is_passing_on: true,
             has_clients_to_shed: false,
             is_guarding_vips: false,
         })
@@ -87,7 +92,7 @@ impl Pair {
     }
 
     pub fn take_clients_to_shed(&mut self) -> bool {
-        self.role == Role::Standby && std::mem::take(&mut self.has_clients_to_shed)
+        self.role == Role::Standby && std::mem::take(&mut self.has_clients_to_shed) && self.has_clients
     }
 
     pub fn view(&self, model: &Model) -> PairView {
@@ -100,7 +105,13 @@ impl Pair {
     }
 
     fn report(&self) -> Report {
-        Report { version: self.version.1, role: Some(self.role), is_reluctant: self.is_reluctant, reach: self.reach }
+        Report {
+            version: self.version.1,
+            role: Some(self.role),
+            is_reluctant: self.is_reluctant,
+            has_clients: self.has_clients && !self.is_active(),
+            reach: self.reach,
+        }
     }
 
     fn outdoes(&self, one: Reach, other: Reach, peer: Report) -> bool {
@@ -138,9 +149,7 @@ impl Pair {
         if !self.is_active() {
             return;
         }
-        // The peer may have seen its own change of role a moment before this instance did.
-        let accepts =
-            |(report, at): &(Report, Instant)| report.role != Some(Role::Active) && *at + AFTERMATH / 3 > self.since;
+        let accepts = |(report, at): &(Report, Instant)| report.role != Some(Role::Active) && *at > self.since;
         let is_accepted = self.roster.reports().filter(accepts).count() == model.instance.peers.len();
         if is_accepted && self.roster.is_any_linked() {
             (self.tenure, self.is_isolated) = (Tenure::Settled, Some(false));
@@ -155,6 +164,11 @@ impl Balancer {
     /// The recorded model and its namespace, if it has peers.
     fn paired(&self) -> Option<(Arc<Model>, Namespace)> {
         Some((self.record.model.clone().filter(|model| model.has_peers())?, self.namespace.clone()?))
+    }
+
+    /// Whether it is lone, or the active one.
+    pub(super) fn has_vips(&self) -> bool {
+        self.pair.as_ref().is_none_or(|pair| pair.is_active())
     }
 
     /// Comes before haproxy is brought in line with `model`.
@@ -188,6 +202,7 @@ impl Balancer {
         let pair = self.pair.get_or_insert_with(|| Pair::new(Role::Fault, None));
         if pair.role != role {
             (pair.role, pair.since, pair.tenure, pair.is_isolated) = (role, Instant::now(), Tenure::Fresh, None);
+            pair.is_passing_on = true;
             match role {
                 Role::Active if self.record.has_stood_by => warn!("took the VIPs over"),
                 Role::Active => info!("has the VIPs"),
@@ -209,6 +224,8 @@ impl Balancer {
         if pair.version.0.as_ptr() != Arc::as_ptr(model) {
             pair.version = (Arc::downgrade(model), roster::version(model));
         }
+        let mut listeners = model.load_balancer.listeners.iter().filter(|it| it.protocol != ListenerProtocol::Udp);
+        pair.has_clients = listeners.any(|it| self.ledger.total(&it.id).active_connections > 0);
         let report = amend(pair.report());
         let contacts = self.proxy.exchange_notes(&peering, report.note()).await;
         pair.last_report = Some(report);
@@ -231,6 +248,14 @@ impl Balancer {
         let Some(pair) = &mut self.pair else { return Ok(()) };
 
         pair.review_tenure(&namespace, &model).await;
+        // A handshake that began before the handover is no connection yet.
+        let is_done = |(report, at): &(Report, Instant)| !report.has_clients && *at > pair.since + AFTERMATH / 2;
+        if pair.is_passing_on
+            && pair.is_active()
+            && pair.roster.reports().filter(is_done).count() == model.instance.peers.len()
+        {
+            pair.is_passing_on = Box::pin(self.candidate.forget_former_holder(&namespace)).await.is_err();
+        }
         let lost_by_peers = pair.roster.reports().fold(0, |all, (report, _)| all | report.reach.lost_pools);
         pair.reach = Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), lost_by_peers)).await;
         pair.is_reluctant = is_draining || self.proxy.trouble().is_some();

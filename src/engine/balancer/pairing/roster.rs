@@ -26,6 +26,8 @@ pub struct Report {
     pub role: Option<Role>,
     /// It takes the VIPs only if nobody else can.
     pub is_reluctant: bool,
+    /// It has connections although it lacks the VIPs.
+    pub has_clients: bool,
     pub reach: Reach,
 }
 
@@ -35,12 +37,18 @@ impl Report {
     pub fn note(self) -> Note {
         let role = ROLES.iter().position(|role| *role == self.role).unwrap_or(0) as u32;
         let flags = role | u32::from(self.is_reluctant) << 2 | u32::from(self.reach.is_blind) << 3;
-        [self.version, flags | self.reach.lost_pools << 8]
+        [self.version, flags | u32::from(self.has_clients) << 4 | self.reach.lost_pools << 8]
     }
 
     fn of([version, flags]: Note) -> Self {
         let reach = Reach { is_blind: flags & 1 << 3 != 0, lost_pools: flags >> 8 };
-        Self { version, role: ROLES[flags as usize & 3], is_reluctant: flags & 1 << 2 != 0, reach }
+        Self {
+            version,
+            role: ROLES[flags as usize & 3],
+            is_reluctant: flags & 1 << 2 != 0,
+            has_clients: flags & 1 << 4 != 0,
+            reach,
+        }
     }
 }
 
@@ -133,8 +141,8 @@ mod tests {
         let mut model = example::model(example::web());
         model.instance.peers = vec![example::peer("b", "192.0.2.12")];
         let reach = Reach { is_blind: true, lost_pools: 1 << 23 };
-        let report = Report { version: 7, role: Some(Role::Active), is_reluctant: false, reach };
-        assert_eq!(report.note(), [7, 0x8000_0009], "the format of a note is fixed");
+        let report = Report { version: 7, role: Some(Role::Active), is_reluctant: false, has_clients: true, reach };
+        assert_eq!(report.note(), [7, 0x8000_0019], "the format of a note is fixed");
         assert_eq!(Report::of(report.note()), report);
 
         let mut roster = Roster::default();
