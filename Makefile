@@ -9,7 +9,7 @@ TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --prese
 OPTIONS :=
 
 .PHONY: build release demo lint test test-provider test-packages fuzz interop interop-neutron interop-octavia tempest \
-	deb lab-environments bench bench-scale bench-tuning bench-neutron bench-octavia
+	deb lab-environments bench bench-scale bench-pairs bench-tuning bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
 
@@ -22,7 +22,7 @@ release:
 	cargo build --locked --release
 
 demo: build
-	scripts/install-packages haproxy iproute2 curl
+	scripts/install-packages haproxy keepalived nftables iproute2 curl
 	$(AS_ROOT) scripts/demo $(AGENT)
 
 test-packages:
@@ -69,7 +69,7 @@ deb: release
 	scripts/install-tool cargo-deb
 	scripts/cargo-deb $(RELEASE) --output target/debian/
 
-bench: bench-scale bench-tuning bench-neutron bench-octavia
+bench: bench-scale bench-pairs bench-tuning bench-neutron bench-octavia
 
-bench-scale bench-tuning bench-neutron bench-octavia: bench-%: release test-packages
+bench-scale bench-pairs bench-tuning bench-neutron bench-octavia: bench-%: release test-packages
 	$(AS_ROOT) bench/$*.py $(RELEASE) $(OPTIONS)

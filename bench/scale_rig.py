@@ -115,6 +115,7 @@ class Agent:
         self.files, self.state = Path(self.home.name, "files"), Path(self.home.name, "state")
         self.files.mkdir()
         self.changes = 0
+        self.prefix: list[str] = []
         self.logged = threading.Condition()
 
     def __enter__(self) -> Self:
@@ -135,8 +136,9 @@ class Agent:
         self.ready = threading.Event()
         notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         notices.bind(address)
+        command: list[str | Path] = [*self.prefix, "prlimit", "--nofile=1024:", self.binary, "standalone", self.files]
         self.process = subprocess.Popen(
-            ["prlimit", "--nofile=1024:", self.binary, "standalone", self.files, "--state-dir", self.state, *options],
+            [*command, "--state-dir", self.state, *options],
             env={**os.environ, "NOTIFY_SOCKET": address},
             stderr=subprocess.PIPE,
             text=True,

@@ -64,6 +64,40 @@ groups:
           summary: Listener {{ $labels.listener }} of {{ $labels.lb_id }} cannot serve
           description: All its members are down, or its haproxy is. Run `lbaas-agent status {{ $labels.lb_id }}`.
 
+      - alert: LbaasTwoActiveInstances
+        # The second half holds where the hosts cannot hear each other.
+        expr: >-
+          max by (lb_id, vip) (lbaas_load_balancer_active_instances) > 1
+          or count by (lb_id, vip) (lbaas_load_balancer_role{role="active"} and on (instance, lb_id) lbaas_load_balancer_active_instances) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: More than one instance of {{ $labels.lb_id }} has {{ $labels.vip }}
+          description: A host is cut off from that network, or VRRP does not pass. Run `lbaas-agent status {{ $labels.lb_id }}` on each.
+
+      - alert: LbaasNoStandby
+        expr: lbaas_load_balancer_standby_instances == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Load balancer {{ $labels.lb_id }} has no standby, as seen from {{ $labels.instance }}
+          description: One more failure stops it. Run `lbaas-agent status {{ $labels.lb_id }}` on each of its hosts.
+
+      - alert: LbaasTakeover
+        expr: increase(lbaas_load_balancer_takeovers_total[10m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Load balancer {{ $labels.lb_id }} has moved to {{ $labels.instance }}
+          description: Unless that was a drain, the log of the host that had it says why.
+
+      - alert: LbaasVersionsDiffer
+        expr: lbaas_peer_version_differs == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Load balancer {{ $labels.lb_id }} differs between {{ $labels.instance }} and {{ $labels.peer }}
+          description: A takeover would change what is served. Give both hosts the same file and certificates.
+
       - alert: LbaasMemberDown
         expr: lbaas_member_status{status="ERROR"} == 1
         for: 10m

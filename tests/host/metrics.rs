@@ -52,12 +52,24 @@ fn prometheus_reads_the_metrics_and_every_rule_and_panel_has_data() {
         let health = || try_sh("curl -s -w '%{http_code}' 127.0.0.1:9877/healthz").stdout;
         wait_for_eq("its health", health, "the broker is unreachable or blocked\n503");
 
+        // Two instances that cannot hear each other, and of which the second has taken over.
+        let nodes = ["a", "b"].map(|name| Node::start(name, "metrics_address = 0.0.0.0:9876"));
+        let pair = http_balancer("192.0.2.13", &["192.0.2.21"])
+            + "instances: [{host: a, address: 192.0.2.31}, {host: b, address: 192.0.2.32}]";
+        for (node, part) in nodes.iter().zip(1..) {
+            node.agent.apply("pair", &pair);
+            let pid = node.agent.beside.unwrap();
+            sh(&format!("ip link add mgmt{part} up type veth peer mgmt netns {pid}; ip address add 10.0.{part}.1/24 dev mgmt{part}"));
+            node.machine.sh(&format!("ip link set mgmt up; ip address add 10.0.{part}.2/24 dev mgmt"));
+        }
+        nodes[0].cut("br-lb");
+
         let config = format!(
             "global: {{scrape_interval: 1s, evaluation_interval: 500ms}}
 rule_files: [{MONITORING}/alerts.yml]
 scrape_configs:
   - job_name: lbaas-agent
-    static_configs: [{{targets: ['127.0.0.1:9876', '127.0.0.1:9877', '127.0.0.1:9878']}}]"
+    static_configs: [{{targets: ['127.0.0.1:9876', '127.0.0.1:9877', '127.0.0.1:9878', '10.0.1.2:9876', '10.0.2.2:9876']}}]"
         );
         fs::write(format!("{SCRATCH}/prometheus.yml"), config).unwrap();
         let mut prometheus = Command::new("prometheus")
@@ -79,6 +91,11 @@ scrape_configs:
             r#"ALERTS{alertname="LbaasBrokerUnusable", instance="127.0.0.1:9877"}"#,
             r#"ALERTS{alertname="LbaasChangeNotServed", lb_id="broken"}"#,
             r#"ALERTS{alertname="LbaasListenerDown", lb_id="dead"}"#,
+            r#"ALERTS{alertname="LbaasTwoActiveInstances", lb_id="pair", vip="192.0.2.13"}"#,
+            r#"ALERTS{alertname="LbaasNoStandby", lb_id="pair"}"#,
+            r#"lbaas_load_balancer_role{lb_id="web", role="active"}"#,
+            r#"lbaas_load_balancer_takeovers_total{instance="10.0.2.2:9876"} >= 1"#,
+            r#"lbaas_peer_role{peer="a", peer_address="192.0.2.31", role="unknown"}"#,
             r#"ALERTS{alertname="LbaasMemberDown", member="192.0.2.100:8000"}"#,
             r#"ALERTS{alertname="LbaasCertificateExpiring", lb_id="tls"}"#,
         ] {
