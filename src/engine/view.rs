@@ -56,8 +56,8 @@ pub struct PeerView {
     pub role: Option<Role>,
     pub has_same_version: Option<bool>,
     pub is_blind: bool,
-    /// The two haproxies are connected.
-    pub is_linked: bool,
+    /// Its haproxy is connected, but carries no report.
+    pub lacks_agent: bool,
     /// It has been removed, or has long been out of touch.
     pub has_gone: bool,
 }
@@ -75,7 +75,7 @@ impl PairView {
         let isolated = "no router or member answers this instance, so its host may be cut off";
         warnings.extend(self.is_isolated.then(|| isolated.to_owned()));
         for PeerView {
-            peer: Peer { host, address, is_former, .. }, role, has_same_version, is_linked, is_blind, ..
+            peer: Peer { host, address, is_former, .. }, role, has_same_version, lacks_agent, is_blind, ..
         } in &self.peers
         {
             let state = match role {
@@ -83,7 +83,7 @@ impl PairView {
                 Some(Role::Fault) => Some("cannot serve"),
                 Some(Role::Standby) if *is_blind && !self.is_blind => Some("reaches no member"),
                 Some(_) => None,
-                None if *is_linked => Some("is there, but its agent is silent"),
+                None if *lacks_agent => Some("is there, but its agent is silent"),
                 None => Some("does not answer"),
             };
             let version = match has_same_version {

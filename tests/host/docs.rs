@@ -91,6 +91,13 @@ fn the_readme_can_be_followed() {
 }
 
 #[test]
+fn the_demo_ends_with_a_takeover_and_its_gap() {
+    let printed = run(Command::new(format!("{PROJECT}/scripts/demo")).arg(BINARY)).ok().unwrap();
+    let gap = printed.trim_end().strip_suffix(" ms.").and_then(|rest| rest.rsplit(' ').next()?.parse::<u32>().ok());
+    assert!(gap.is_some() && printed.contains("west took over"), "{printed}");
+}
+
+#[test]
 fn the_standalone_page_can_be_followed() {
     with_usual_state_directory(|_| {
         // The page makes its own.
@@ -121,11 +128,11 @@ fn the_examples_are_served() {
             host.http_member("web", "192.0.2.22:8000"),
             Member::http(&application, "api", "198.51.100.31:8000"),
         ];
-        let agent = Agent::new("");
+        let agent = Agent::new("host = lb2");
         let files = agent.files.display();
         sh(&format!("cd {files}; cp {PROJECT}/examples/*.yaml {PROJECT}/examples/tls/* .; sh make-certificates"));
         agent.launch();
-        for id in ["minimal", "shop", "secure"] {
+        for id in ["minimal", "shop", "secure", "pair"] {
             agent.wait_until_applied(id);
         }
         assert_eq!(host.client.get("192.0.2.10:80", "/").member(), "web");

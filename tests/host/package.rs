@@ -51,6 +51,8 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
         check_scope(&system, host);
         check_memory_limit_is_enforced(&system, host);
 
+        let (peer, keepalived) = check_instance(&system, host);
+
         under_load(host, |let_traffic_flow| {
             let before = system.sh(READ_PID);
             for step in [
@@ -72,6 +74,8 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
             assert_eq!(system.property(UNIT, "MainPID"), "0");
             assert_eq!(system.sh("cat /usr/bin/neutron-lbaasv2-agent"), "python");
         });
+
+        assert_eq!((keepalived_pids(&system), &peer.agent.status("pair")["takeovers"]), (keepalived, &0.into()));
 
         system.sh(&format!("apt-get install --yes ./upgrade/lbaas-agent_*.deb; systemctl start {UNIT}"));
         check_watchdog_is_fed(&system);
@@ -132,6 +136,32 @@ fn check_hardening_leaves_enough(system: &Container, host: &Host) {
     let flow = host.client.udp_flow("192.0.2.11:53");
     assert_eq!(eventually("an answer over UDP", || flow.ask()), "dns");
     assert_eq!(system.sh("journalctl --quiet --priority=warning LB_ID=dns"), "");
+}
+
+fn keepalived_pids(system: &Container) -> String {
+    system.sh("grep -l '^keepalived' /proc/[0-9]*/comm | cut -d/ -f3")
+}
+
+/// Gives the standby, and the active side's keepalived.
+fn check_instance(system: &Container, host: &Host) -> (Node, String) {
+    let instances = format!("[{{host: {}, address: 192.0.2.31}}, {{host: b, address: 192.0.2.32}}]", system.sh("uname -n"));
+    let file = http_balancer("192.0.2.13", &["192.0.2.21"]) + "instances: " + &instances;
+    fs::write(system.root.join("root/pair.yaml"), &file).unwrap();
+    // Other tests may stall keepalived for longer than three default intervals.
+    system.sh(&format!(
+        "printf '[keepalived]\\nadvert_interval = 0.5\\n' >>/etc/lbaas-agent/agent.conf; systemctl restart {UNIT}
+         mv pair.yaml {FILES}; lbaas-agent resync pair"
+    ));
+    assert_eq!(host.client.get("192.0.2.13:80", "/").member(), "a");
+    let peer = Node::start("b", "[keepalived]\nadvert_interval = 0.5");
+    assert_eq!(peer.agent.apply("pair", &file)["role"], "standby");
+    let pids = keepalived_pids(system);
+    let [parent, child] = pids.lines().collect::<Vec<_>>()[..] else { panic!("{pids}") };
+    for pid in [parent, child] {
+        assert!(system.sh(&format!("cat /proc/{pid}/cgroup")).contains("/lbaas.slice/lbaas-pair.scope"));
+    }
+    assert!(system.sh(&format!("cut -d' ' -f19 /proc/{parent}/stat /proc/{child}/stat")).contains("-20"), "its nice value");
+    (peer, pids)
 }
 
 fn check_default_memory_limit(system: &Container) {

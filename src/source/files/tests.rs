@@ -13,7 +13,8 @@ use crate::model::{Action, Model};
 const MINIMAL: &str = include_str!("../../../examples/minimal.yaml");
 const SHOP: &str = include_str!("../../../examples/shop.yaml");
 const SECURE: &str = include_str!("../../../examples/tls/secure.yaml");
-const LOADER: Loader = Loader { ovs_use_veth: false, host: "a", unsupported: &|_| Vec::new() };
+const PAIR: &str = include_str!("../../../examples/pair.yaml");
+const LOADER: Loader = Loader { ovs_use_veth: false, host: "LB2", unsupported: &|_| Vec::new() };
 
 /// The problems come without the directory's name.
 fn load_as(name: &str, bytes: impl AsRef<[u8]>) -> Result<Model, String> {
@@ -88,6 +89,43 @@ fn text_that_looks_like_a_number_or_is_unprintable_stays_as_it_was_written() {
         "vip_network": {"bridge": "br-lb", "cidr": "192.0.2.0/24"}});
     for text in [json.to_string(), format!("{json:#}").replace("  ", "\t").replace(":", "\n:").replace("#\n:", "#:")] {
         assert_eq!(load_as("web.json", text).unwrap().load_balancer.name.as_str(), name);
+    }
+}
+
+/// A peer works these out for itself, so they must be the same in every release.
+#[test]
+fn a_host_finds_its_own_instance_and_its_peers() {
+    let instance = load(PAIR).unwrap().instance;
+    let addresses: Vec<_> = instance.ports().flat_map(|port| &port.addresses).map(|own| own.cidr.to_string()).collect();
+    assert_eq!(addresses, ["192.0.2.15/24", "198.51.100.15/24"]);
+    let [peer] = &instance.peers[..] else { panic!("{instance:?}") };
+    let own = format!("{} {} {:?} {}", peer.host, peer.address, peer.second_address, instance.vip_port.mac);
+    assert_eq!(own, "");
+    let lines: Vec<_> = PAIR.lines().filter(|line| line.contains("{host:")).collect();
+    let reordered = PAIR.replace(&lines.join("\n"), &[lines[1], lines[0]].join("\n"));
+    assert_eq!(load(reordered).unwrap().instance, instance);
+}
+
+#[test]
+fn instances_that_could_not_work_are_refused_on_every_host() {
+    let many: String = (20..28).map(|n| format!("\n  - {{host: h{n}, address: 192.0.2.{n}}}")).collect();
+    for (from, to, expected) in [
+        ("host: lb1", "host: LB2", "instances[1].host: another instance is on this host"),
+        ("host: lb1", "host: 'lb 1'", "instances[0].host: \"lb 1\" is not a host name"),
+        ("192.0.2.14", "192.0.2.13", "instances[0].address: 192.0.2.13 is already a VIP"),
+        ("192.0.2.14", "192.0.2.15", "instances[1].address: 192.0.2.15 is already"),
+        ("192.0.2.0/24}", "192.0.2.0/24, gateway_ip: 192.0.2.14}", "instances[0].address: 192.0.2.14 is already"),
+        ("192.0.2.14", "192.0.3.14", "instances[0].address: 192.0.3.14 is not in 192.0.2.0/24"),
+        ("[198.51.100.14]", "[]", "instances[0]: it has no address on the member network 198.51.100.0/24"),
+        ("100.14]", "100.14, 192.0.2.16]", "additional_addresses[1]: 192.0.2.16 is in no subnet"),
+        ("100.14]", "100.14, '2001:db8::14']", "instances[1]: its addresses are in other subnets"),
+        ("100.0/24}", "100.0/24, address: 198.51.100.9}", "member_networks[0].address: instances cannot share it"),
+        ("2.0/24}", "2.0/24, mac_address: '02:00:00:00:00:01'}", "vip_network.mac_address: instances cannot"),
+        ("198.51.100.32", "'2001:db8::32'", "instances: no own address reaches the member 2001:db8::32"),
+        ("instances:", &format!("instances:{many}"), "instances: there may be at most 8"),
+    ] {
+        let refusal = load(PAIR.replace(from, to)).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
     }
 }
 

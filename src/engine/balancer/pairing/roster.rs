@@ -111,7 +111,7 @@ impl Roster {
                 role: report.and_then(|report| report.role),
                 has_same_version: report.map(|report| report.version == version),
                 is_blind: report.is_some_and(|report| report.reach.is_blind),
-                is_linked: known.is_some_and(|known| known.unlinked_since.is_none()),
+                lacks_agent: known.is_some_and(|known| known.unlinked_since.is_none() && known.report().is_none()),
                 has_gone: known.is_some_and(Acquaintance::has_gone),
             }
         };
