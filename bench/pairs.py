@@ -15,12 +15,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from scale_rig import SCRATCH, Agent, balancer, cpu_seconds, enter_private_host, pss_mib, vip, wait_until
+from scale_rig import (
+    HOST,
+    SCRATCH,
+    Agent,
+    balancer,
+    cpu_seconds,
+    enter_private_host,
+    pss_mib,
+    start_members,
+    vip,
+    wait_until,
+)
 
 HOST_INIT = "mount -t tmpfs tmpfs /run/netns; mount -t sysfs sysfs /sys; ip link set lo up; exec sleep infinity"
 # Any client would have given up, or tried again.
 FAILURE_SECONDS = 3
 IDLE_SECONDS = 30
+MEMBER_PORT = 8002
+
+MEMBER = f"""
+global
+    maxconn 4000
+frontend member
+    mode http
+    timeout client 5s
+    bind {HOST}:{MEMBER_PORT}
+    http-request return status 200 content-type text/plain string served
+"""
 
 
 def sh(script: str) -> str:
@@ -38,6 +60,9 @@ class Host(Agent):
         self.prefix = ["nsenter", "--target", str(self.holder.pid), "--net", "--mount"]
         sh(f"ip link add to-{name} master br-lb up type veth peer name uplink netns {self.holder.pid}")
         sh(f"{' '.join(self.prefix)} sh -ec 'ip link add br-lb up type bridge; ip link set uplink master br-lb up'")
+        # A thread of the kernel's takes frames on from the cable, or their sender would pay for the other host's work.
+        sh(f"ethtool -K to-{name} gro on; {' '.join(self.prefix)} ethtool -K uplink tso off")
+        sh(f"unshare --mount sh -ec 'mount -t sysfs sysfs /sys; echo 1 >/sys/class/net/to-{name}/threaded'")
         self.config = SCRATCH / f"{name}.conf"
         self.config.write_text(f"[DEFAULT]\nhost = {name}\n")
         self.launch()
@@ -84,8 +109,10 @@ class Host(Agent):
 
 
 def pair(n: int) -> str:
-    instances = [{"host": host, "address": f"10.9.{first + n // 250}.{1 + n % 250}"} for host, first in (("a", 11), ("b", 21))]
-    return json.dumps({**json.loads(balancer(n)), "instances": instances})
+    instances = [
+        {"host": host, "address": f"10.9.{first + n // 250}.{1 + n % 250}"} for host, first in (("a", 11), ("b", 21))
+    ]
+    return json.dumps({**json.loads(balancer(n, MEMBER_PORT)), "instances": instances})
 
 
 def settle(active: Host, standby: Host) -> None:
@@ -116,7 +143,7 @@ async def request(n: int) -> float | None:
             writer.close()
     except OSError:
         return None
-    return time.monotonic() if answer.endswith(b"8000") else None
+    return time.monotonic() if answer.endswith(b"served") else None
 
 
 async def takeover(count: int, host: Host) -> float:
@@ -189,13 +216,18 @@ def gaps(active: Host, standby: Host, count: int, rounds: int) -> None:
     row(f"A planned handover, with {count}", with_failures(handovers))
     before = takeovers(active, standby)
     restarts = [asyncio.run(under_traffic(count, host.restart)) for host in (active, standby)]
-    row(f"Either agent restarts, with {count}", f"{with_failures(restarts)}; {takeovers(active, standby) - before} takeovers")
+    row(
+        f"Either agent restarts, with {count}",
+        f"{with_failures(restarts)}; {takeovers(active, standby) - before} takeovers",
+    )
 
 
 def idle_share(hosts: tuple[Host, Host]) -> list[float]:
     def used(pids: list[int]) -> float:
         # The agent has threads that come and go. For the rest, whole ticks would be too coarse.
-        return cpu_seconds(pids[0]) + sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9 for pid in pids[1:])
+        return cpu_seconds(pids[0]) + sum(
+            int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9 for pid in pids[1:]
+        )
 
     processes = [host.processes() for host in hosts]
     before = [used(pids) for pids in processes]
@@ -224,6 +256,7 @@ def main() -> None:
     arguments = parser.parse_args()
     binary, count = arguments.binary, arguments.count
     enter_private_host()
+    start_members("member", MEMBER)
     Path("/run/netns").mkdir(exist_ok=True)
     print("| Figure | Median (worst) |\n|---|---|")
     with pairs(binary, 1) as (a, b):

@@ -75,7 +75,12 @@ impl PairView {
         let isolated = "no router or member answers this instance, so its host may be cut off";
         warnings.extend(self.is_isolated.then(|| isolated.to_owned()));
         for PeerView {
-            peer: Peer { host, address, is_former, .. }, role, has_same_version, lacks_agent, is_blind, ..
+            peer: Peer { host, address, is_former, .. },
+            role,
+            has_same_version,
+            lacks_agent,
+            is_blind,
+            ..
         } in &self.peers
         {
             let state = match role {

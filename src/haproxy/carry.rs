@@ -100,7 +100,7 @@ pub fn has_stick_table(pool: &Pool) -> bool {
         && matches!(pool.persistence, Some(Persistence::SourceIp { .. } | Persistence::AppCookie(_)))
 }
 
-/// Before the number of a server in an entry that `table_entries` made, which has no name until its client returns.
+/// Before the number of a server in an entry that the agent made, which has no name until its client returns.
 const UNNAMED: char = '#';
 
 /// A process's stick table, with keys as the map has them: addresses as text, and cookies in hexadecimal.
@@ -181,27 +181,6 @@ impl StickTable {
             .filter_map(amend)
             .collect()
     }
-}
-
-/// The commands that put a pool's `map` into its table in a process that runs `config`, since peers learn only the table.
-/// A cookie that could mean something on haproxy's socket joins it with its client's next request.
-pub fn table_entries(map: &str, pool: &Pool, config: &Layout) -> Vec<String> {
-    let mut backends = config.sections.iter().filter_map(|section| section.header.strip_prefix("backend "));
-    // The pool's first backend has the table.
-    let Some(table) = backends.find(|backend| pool_of(backend) == &*pool.id) else { return Vec::new() };
-    let entry = |line: &str| {
-        let (key, member) = line.split_once(' ')?;
-        let number =
-            config.servers.get(&Target { backend: table.to_owned(), name: member.to_owned() })?.number("id")?;
-        let key = match key.parse() {
-            Ok(IpAddr::V4(client)) => client.to_ipv6_mapped().to_string(),
-            Ok(client) => client.to_string(),
-            Err(_) => String::from_utf8(hex::decode(key).ok()?).ok()?,
-        };
-        let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"%+-./:=_|~".contains(&byte));
-        is_plain.then(|| format!("set table {table} key {key} data.server_id {number}"))
-    };
-    map.lines().filter_map(entry).collect()
 }
 
 /// Whether an entry names one of the pool's members and has its kind of key. Clients choose the keys, and one of the
@@ -312,15 +291,9 @@ mod tests {
     }
 
     #[test]
-    fn a_map_returns_to_the_table_by_number_and_a_cookie_only_if_it_is_plain() {
-        let (pool, config) = (example::web().pools.remove(0), "backend web\n server m1 192.0.2.1:80 id 7");
-        let commands = table_entries("192.0.2.9 m1\n613D62 m1\n613B62 m1\n6162 gone\n", &pool, &Layout::parse(config));
-        assert_eq!(
-            commands,
-            ["::ffff:192.0.2.9", "a=b"].map(|key| format!("set table web key {key} data.server_id 7"))
-        );
+    fn an_entry_with_no_name_is_known_by_its_servers_number() {
         let table = StickTable::parse("# table: web\n0x1: key=::ffff:192.0.2.9 use=0 server_id=7 server_key=-");
-        assert_eq!(table.with_names("web", config).members["192.0.2.9"], "m1");
+        assert_eq!(table.with_names("web", "backend web\n server m1 192.0.2.1:80 id 7").members["192.0.2.9"], "m1");
     }
 
     #[test]

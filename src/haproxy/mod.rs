@@ -6,12 +6,12 @@ pub mod config;
 mod failures;
 mod layout;
 mod live;
-mod notes;
 mod proxy;
 mod runtime;
+mod sharing;
 mod stats;
 mod succession;
 pub mod users;
 
-pub use notes::{Contact, Note};
 pub use proxy::{Goal, Installation, Proxy, Rejected};
+pub use sharing::{Contact, Note};

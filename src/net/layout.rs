@@ -13,6 +13,7 @@ pub const OUTER_PREFIX: &str = "tap";
 pub const VETH_PREFIX: &str = "ns-";
 /// Each VIP's table follows from here. Its number is also the packet mark that selects it.
 pub const FIRST_VIP_TABLE: u32 = 1000;
+pub const INSTANCE_MAC_START: [u8; 2] = [0xfa, 0x76];
 pub const DEFAULT_MTU: u32 = 1500;
 pub const LEAST_MTU_FOR_IPV6: u32 = 1280;
 
@@ -30,6 +31,13 @@ pub fn is_named_as_ours(name: &str) -> bool {
 /// two hosts on one network may well both have a `web.yaml`.
 pub fn derived_mac(owner: &Id, address: IpAddr) -> Mac {
     hashed_mac(0xfa, &format!("{owner} {address}"))
+}
+
+/// The MAC of a standalone instance on the VIPs' network. Its peers can work it out, and other instances know it for one.
+pub fn instance_mac(own: IpAddr) -> Mac {
+    let ([one, two], [.., a, b, c, d]) = (INSTANCE_MAC_START, sha256(own.to_string().as_bytes()));
+    let [a, b, c, d] = if let IpAddr::V4(own) = own { own.octets() } else { [a, b, c, d] };
+    Mac([one, two, a, b, c, d])
 }
 
 pub fn hashed_mac(first_octet: u8, text: &str) -> Mac {
@@ -309,6 +317,11 @@ impl Device {
 /// The name of the port's device in the namespace.
 pub fn inner_name(port: &Port) -> String {
     Device::of(port).inner
+}
+
+/// Its name on the host and on the switch.
+pub fn outer_name(port: &Port) -> String {
+    Device::of(port).outer
 }
 
 pub fn is_link_local(address: IpAddr) -> bool {

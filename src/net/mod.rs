@@ -19,6 +19,7 @@ mod packet;
 mod plan;
 mod probe;
 mod routing;
+mod screen;
 mod sentry;
 mod step;
 pub mod sysctl;
@@ -28,10 +29,12 @@ mod watch;
 
 pub use host::{Converged, Faults, Host, LIFELINE, Mooring, Reservation, Sight};
 pub use layout::{
-    Layout, derived_mac, inner_name, link_local, pin_routes_of_leaving_members, reroutes_a_member, vip_marks,
+    Layout, derived_mac, inner_name, instance_mac, link_local, pin_routes_of_leaving_members, reroutes_a_member,
+    vip_marks,
 };
 pub use namespace::{Identity, Namespace};
 pub use neighbour::{RollCall, anyone_answers};
 pub use ovs::Switch;
 pub use probe::Holder;
+pub use screen::Screen;
 pub use twin::announced_elsewhere;

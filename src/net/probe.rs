@@ -25,7 +25,10 @@ const ROUNDS: u32 = 3;
 const ROUNDS_ON_SWITCH: u32 = 6;
 /// Where a frame says what kind of ICMPv6 message it holds.
 pub const ICMP_TYPE: u32 = 54;
+pub const SOURCE: u32 = 6;
+pub const ETHER_TYPE: u32 = 12;
 pub const ARP_SENDER: u32 = 28;
+pub const ARP_TARGET: u32 = 38;
 /// Where the last four bytes of the address in a neighbour solicitation or advertisement are.
 pub const END_OF_TARGET: u32 = 74;
 
@@ -181,10 +184,7 @@ fn decoy(cidr: &IpNetwork) -> Option<IpAddr> {
 /// Hears only ARP and neighbour discovery `about` these addresses on this device, including what other sockets send
 /// from it. At a cold start there is a socket for each load balancer, and none must be woken by the others' probes.
 fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac, about: &BTreeSet<IpAddr>) -> Result<UdpSocket> {
-    const SOURCE: u32 = 6;
-    const ETHER_TYPE: u32 = 12;
     const NEXT_HEADER: u32 = 20;
-    const ARP_TARGET: u32 = 38;
     const VLAN_ID: u32 = 0xfff;
     let on_our_vlan = [
         load_fact(libc::SKF_AD_VLAN_TAG_PRESENT),
@@ -225,15 +225,19 @@ fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac, about: &BTreeSet<IpAddr>) -
     packet::listen(libc::ETH_P_ALL, Some(device), &program)
 }
 
+/// Its last four bytes.
+pub fn end_of(address: IpAddr) -> u32 {
+    match address {
+        IpAddr::V4(ip) => ip.to_bits(),
+        IpAddr::V6(ip) => ip.to_bits() as u32,
+    }
+}
+
 /// Ends a program that has loaded the last four bytes of an address.
 pub fn keep_if_end_of(addresses: impl Iterator<Item = IpAddr>) -> Vec<SockFilter> {
     /// A filter's size is limited. With more addresses than this, they are picked out after it.
     const MOST: usize = 256;
-    let end = |address| match address {
-        IpAddr::V4(ip) => ip.to_bits(),
-        IpAddr::V6(ip) => ip.to_bits() as u32,
-    };
-    let ends: Vec<_> = addresses.map(end).collect();
+    let ends: Vec<_> = addresses.map(end_of).collect();
     let matches = ends.iter().take(MOST).flat_map(|end| [equals(*end, 0, 1), keep(LONGEST_CLAIM)]);
     matches.chain([keep(if ends.len() > MOST { LONGEST_CLAIM } else { 0 })]).collect()
 }

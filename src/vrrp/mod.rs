@@ -24,7 +24,7 @@ pub use self::keepalived::Installation;
 use self::keepalived::Keepalived;
 use self::rules::Rules;
 use crate::model::{Model, Role};
-use crate::net::{self, Mooring, Namespace};
+use crate::net::{self, Mooring, Namespace, Screen};
 use crate::supervise::Limits;
 use crate::task::{Task, Wake, spawn_owned};
 
@@ -54,6 +54,8 @@ pub struct Candidate {
 struct Post {
     mooring: Mooring,
     filter: Filter,
+    /// What was last applied, to the port with this index.
+    screen: Option<(Option<u32>, Screen)>,
     /// From the wish to raise the lifeline until the election has had a result.
     entry: Option<Entry>,
 }
@@ -76,7 +78,7 @@ impl Candidate {
             Some(post) => post,
             None => {
                 let mooring = Box::pin(Mooring::open(namespace, self.wake.clone())).await?;
-                Box::new(Post { mooring, filter: Box::pin(Filter::open(namespace)).await?, entry: None })
+                Box::new(Post { mooring, filter: Box::pin(Filter::open(namespace)).await?, screen: None, entry: None })
             }
         };
         Ok(self.post.insert(post))
@@ -89,6 +91,11 @@ impl Candidate {
         let post = self.post(namespace).await?;
         let index = post.mooring.look(model).await?.port.as_ref().map(|(_, index)| *index);
         let rules = index.and_then(|index| Rules::of(model, index, peers_port)).context("the VIPs' port is missing")?;
+        let screen = Screen::of(model).map(|screen| (index, screen));
+        if post.screen != screen {
+            apply(screen.clone().map(|(_, screen)| screen)).await;
+            post.screen = screen;
+        }
         let filtered = post.filter.converge(namespace, &rules).await;
         post.mooring.hold_lifeline(model).await.and(filtered)
     }
@@ -155,21 +162,21 @@ impl Candidate {
         stance: Stance,
     ) -> Result<()> {
         self.keepalived.catch_up(Some(namespace), false).await?;
-        let interval = self.keepalived.host.advert_interval();
+        let (interval, keeps_vips) = (self.keepalived.host.advert_interval(), std::mem::take(&mut self.keeps_vips));
         let sight = self.post(namespace).await?.mooring.look(model).await?;
         match config::render(model, sight, stance.priority, interval) {
             Some(config) if self.keepalived.can_take(&config, namespace) => self.keepalived.reload(config)?,
             config => {
                 Box::pin(self.stand_down(namespace, model)).await?;
                 let Some(config) = config.filter(|_| !self.keepalived.is_pausing()) else { return Ok(()) };
-                if self.keeps_vips {
+                if keeps_vips {
                     net.announce_vips_once(model).await.unwrap_or_else(|cause| debug!("{cause:#}"));
                 }
                 Box::pin(self.keepalived.start(namespace, config)).await?;
                 info!("started keepalived");
             }
         }
-        let (wake, keeps_vips) = (self.wake.clone(), std::mem::take(&mut self.keeps_vips));
+        let wake = self.wake.clone();
         let Post { mooring, entry, .. } = self.post(namespace).await?;
         let sight = mooring.look(model).await?.clone();
         if !stance.can_serve {
@@ -223,8 +230,9 @@ impl Candidate {
         Mooring::clear(namespace, false).await
     }
 
-    /// Removes all that it had for its peers' sake. It costs nothing for an instance that has had none.
-    pub async fn dismiss(&mut self, namespace: Option<&Namespace>) -> Result<()> {
+    /// Removes all that it had for its peers' sake. `lone` is its model from now on. It costs nothing for an
+    /// instance that has had no peers.
+    pub async fn dismiss(&mut self, namespace: Option<&Namespace>, lone: Option<&Model>) -> Result<()> {
         if self.is_clear {
             return Ok(());
         }
@@ -237,9 +245,19 @@ impl Candidate {
                 // Without nft there are no rules either.
                 Box::pin(Filter::remove(namespace)).await.unwrap_or_else(|cause| debug!("{cause:#}"));
             }
+            apply(lone.and_then(Screen::of)).await;
             self.keepalived.forget()?;
         }
         (self.is_clear, self.keeps_vips) = (namespace.is_some(), false);
         Ok(())
+    }
+}
+
+/// A kernel that cannot do this only spends more time.
+async fn apply(screen: Option<Screen>) {
+    if let Some(screen) = screen
+        && let Ok(Err(cause)) = tokio::task::spawn_blocking(move || screen.apply()).await
+    {
+        info!("cannot screen the port from other instances' announcements: {cause:#}");
     }
 }

@@ -59,7 +59,9 @@ fn prometheus_reads_the_metrics_and_every_rule_and_panel_has_data() {
         for (node, part) in nodes.iter().zip(1..) {
             node.agent.apply("pair", &pair);
             let pid = node.agent.beside.unwrap();
-            sh(&format!("ip link add mgmt{part} up type veth peer mgmt netns {pid}; ip address add 10.0.{part}.1/24 dev mgmt{part}"));
+            sh(&format!(
+                "ip link add mgmt{part} up type veth peer mgmt netns {pid}; ip address add 10.0.{part}.1/24 dev mgmt{part}"
+            ));
             node.machine.sh(&format!("ip link set mgmt up; ip address add 10.0.{part}.2/24 dev mgmt"));
         }
         nodes[0].cut("br-lb");

@@ -144,7 +144,8 @@ fn keepalived_pids(system: &Container) -> String {
 
 /// Gives the standby, and the active side's keepalived.
 fn check_instance(system: &Container, host: &Host) -> (Node, String) {
-    let instances = format!("[{{host: {}, address: 192.0.2.31}}, {{host: b, address: 192.0.2.32}}]", system.sh("uname -n"));
+    let instances =
+        format!("[{{host: {}, address: 192.0.2.31}}, {{host: b, address: 192.0.2.32}}]", system.sh("uname -n"));
     let file = http_balancer("192.0.2.13", &["192.0.2.21"]) + "instances: " + &instances;
     fs::write(system.root.join("root/pair.yaml"), &file).unwrap();
     // Other tests may stall keepalived for longer than three default intervals.
@@ -160,7 +161,10 @@ fn check_instance(system: &Container, host: &Host) -> (Node, String) {
     for pid in [parent, child] {
         assert!(system.sh(&format!("cat /proc/{pid}/cgroup")).contains("/lbaas.slice/lbaas-pair.scope"));
     }
-    assert!(system.sh(&format!("cut -d' ' -f19 /proc/{parent}/stat /proc/{child}/stat")).contains("-20"), "its nice value");
+    assert!(
+        system.sh(&format!("cut -d' ' -f19 /proc/{parent}/stat /proc/{child}/stat")).contains("-20"),
+        "its nice value"
+    );
     (peer, pids)
 }
 

@@ -4,6 +4,7 @@
 //! because its reload is the one step that cannot be taken back unseen. Until it has succeeded nothing is lost, and
 //! converging on the record rolls back. After it, the model is recorded and what only the old one needed is taken away.
 
+mod preview;
 mod wiring;
 
 use std::borrow::Cow;
@@ -20,7 +21,6 @@ use super::leftovers::{replaced_ports, without_addresses};
 use super::{Balancer, NetworkState, Phase};
 use crate::engine::Shared;
 use crate::engine::source::ApplyError;
-use crate::engine::view::Plan;
 use crate::haproxy::config::Peering;
 use crate::haproxy::{Goal, Rejected};
 use crate::model::{self, Draft, Effective, Method, Model, Plug, Port, Refusal};
@@ -131,13 +131,8 @@ impl Balancer {
             Box::pin(self.leave_seat(old, &model)).await?;
         }
         self.network = NetworkState::Changed;
-        let old_vips = old.iter().flat_map(|old| &old.load_balancer.vips);
-        let leaving: Vec<_> =
-            old_vips.filter(|old| lb.vip_addresses().all(|vip| vip != old.cidr.ip())).cloned().collect();
-        let mut at_both = Cow::Borrowed(&model);
-        if !leaving.is_empty() {
-            at_both.to_mut().load_balancer.vips.extend(leaving.iter().cloned());
-        }
+        let at_both = with_old_vips(&model, old.as_deref());
+        let leaving = at_both.load_balancer.vips[lb.vips.len()..].to_vec();
         // VIPs that float are no port's, so those that leave stay by this way.
         let floats = model.has_peers() && served.is_some_and(Model::has_peers);
         let interim = with_old_macs(if floats { &at_both } else { &model }, old.as_deref());
@@ -243,28 +238,6 @@ impl Balancer {
             (record.model, record.is_changing) = (Some(Arc::new(model)), false);
         }
     }
-
-    pub async fn plan(&self, shared: &Shared, model: &Model) -> Result<Plan> {
-        let (old, lb) = (self.record.model.as_deref(), &model.load_balancer);
-        if let Some(fault) = shared.haproxy.unsupported(lb).first() {
-            anyhow::bail!("{}: {fault}", fault.object);
-        }
-        shared.net.check_fit(&self.id, model, self.served()).await?;
-        if model.has_peers() {
-            shared.vrrp.binary()?;
-        }
-        let mut steps = model::describe_change(old, model);
-        let preview = |kept: Vec<Port>| shared.net.preview(&self.id, Layout::keeping(model, &kept));
-        let replaced = old.map(|old| replaced_ports(old, model)).unwrap_or_default();
-        let at_once = preview([replaced, self.leftover_ports()].concat()).await?;
-        let (first, last): (Vec<_>, _) =
-            preview(self.leftover_ports()).await?.into_iter().partition(|it| at_once.contains(it));
-        steps.extend(first.into_iter().chain(last.iter().map(|step| format!("afterwards, {step}"))));
-        let must_reload = self.reason_to_reload(model, &self.added_ports(model));
-        let effect = self.proxy.preview(lb, Peering::of(&model.instance).as_ref(), must_reload)?;
-        let method = effect.method.max(if steps.is_empty() { Method::Unchanged } else { Method::Live });
-        Ok(Plan { steps, method, reason: effect.reason })
-    }
 }
 
 /// Only builds take turns: a change to what already runs never waits behind a cold start.
@@ -276,6 +249,17 @@ async fn in_turn<T>(queue: &Semaphore, is_built: bool, mut work: impl Future<Out
         }
     }
     work.await
+}
+
+/// Those that leave come last.
+fn with_old_vips<'a>(new: &'a Model, old: Option<&Model>) -> Cow<'a, Model> {
+    let mut both = Cow::Borrowed(new);
+    for vip in old.iter().flat_map(|old| &old.load_balancer.vips) {
+        if new.load_balancer.vip_addresses().all(|staying| staying != vip.cidr.ip()) {
+            both.to_mut().load_balancer.vips.push(vip.clone());
+        }
+    }
+    both
 }
 
 /// A port has one MAC, and a new one cuts off the old model's traffic until neighbours have heard of it.

@@ -74,11 +74,11 @@ impl Balancer {
             error!("{cause}");
         }
         self.upkeep_error = failure;
-        self.note_faults(shared);
     }
 
     pub(super) fn note_faults(&mut self, shared: &Shared) {
-        let before = std::mem::replace(&mut self.faults, shared.net.faults(&self.id));
+        let peers = self.pair.as_ref().zip(self.record.model.as_ref()).map(|(pair, model)| pair.fellow_macs(model));
+        let before = std::mem::replace(&mut self.faults, shared.net.faults(&self.id, &peers.unwrap_or_default()));
         self.faults.causes.iter().filter(|it| !before.causes.contains(it)).for_each(|cause| error!("{cause}"));
         if self.faults.causes.is_empty() && !before.causes.is_empty() {
             info!("the network's fault has cleared");

@@ -20,6 +20,7 @@ use crate::haproxy::config::names::{STATE_FILE, STICKY_DIR, sticky_map};
 use crate::haproxy::config::{Rendered, alerts};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::runtime::{RuntimeError, Session, Socket};
+use crate::haproxy::sharing::table_entries;
 use crate::model::{LoadBalancer, Pool};
 use crate::store::{create_directory, remove_if_present};
 use crate::supervise::{Launcher, Process, bequeath};
@@ -102,7 +103,7 @@ impl Proxy {
         let layout = Layout::parse(config);
         for StickyMap { pool, file, .. } in maps {
             let map = fs::read_to_string(self.files.path(file)).unwrap_or_default();
-            new.tell(&carry::table_entries(&map, pool, &layout)).await?;
+            new.tell(&table_entries(&map, pool, &layout)).await?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::Proxy;
 use crate::haproxy::config::Peering;
-use crate::haproxy::notes::{self, Contact, Note};
+use crate::haproxy::sharing::{self, Contact, Note};
 use crate::net::LIFELINE;
 use crate::supervise::Supervised;
 
@@ -20,7 +20,7 @@ impl Proxy {
         if !self.is_serving() {
             return None;
         }
-        let command = notes::exchange(peering.own, note);
+        let command = sharing::exchange(peering.own, note);
         let reply = if self.draining.is_empty() {
             self.socket().ask(&command).await.ok()?
         } else {
@@ -31,7 +31,7 @@ impl Proxy {
             }
             reply
         };
-        Some(notes::parse(&reply, &peering.others))
+        Some(sharing::parse(&reply, &peering.others))
     }
 
     /// A process whose lifeline was deleted has to be replaced, since it can take no other.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{Host, blocking};
 use crate::model::{Id, Model};
 use crate::net::kernel::Kernel;
-use crate::net::layout::{Device, Layout, derived_mac};
+use crate::net::layout::{Device, Layout, derived_mac, instance_mac};
 use crate::net::observed::{Bridge, Link};
 use crate::net::plan::check_fit;
 
@@ -38,7 +38,10 @@ impl Host {
                 let Some(bridge) = device.bridge().map_or(Ok(None), |name| kernel.host_link(name))? else { continue };
                 check_fit(device, &bridge)?;
                 // A derived MAC is known elsewhere only from a copy of the file, which the probe finds if it still runs.
-                let is_derived = device.addresses.iter().any(|own| derived_mac(&id, own.ip()) == *mac);
+                let is_derived = device
+                    .addresses
+                    .iter()
+                    .any(|own| [derived_mac(&id, own.ip()), instance_mac(own.ip())].contains(mac));
                 if bridge.kind == "bridge"
                     && !(is_derived || held.contains(mac))
                     && let Some(Link { name: port, .. }) = kernel.port_with(&bridge, *mac)?

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::Host;
-use crate::model::{Id, Model};
+use crate::model::{Id, Mac, Model};
 use crate::net::Namespace;
 use crate::net::kernel::Kernel;
 use crate::net::layout::Layout;
@@ -32,10 +32,11 @@ pub(super) struct Passage {
 }
 
 impl Host {
-    /// It asks nobody.
-    pub fn faults(&self, id: &Id) -> Faults {
+    /// It asks nobody. The `peers` may have its addresses.
+    pub fn faults(&self, id: &Id, peers: &[Mac]) -> Faults {
         let Some(watched) = self.namespaces.lock().get(id).cloned() else { return Faults::default() };
-        let rivals = self.sentries.rivals(watched.namespace.name());
+        let mut rivals = self.sentries.rivals(watched.namespace.name());
+        rivals.retain(|rival| !peers.contains(&rival.mac));
         let passage = watched.passage.lock();
         let is_coming_up = || passage.plugged.is_some_and(|at| at.elapsed() < COMING_UP);
         let blockages = || passage.blockages.iter().filter(|it| !(it.may_pass && is_coming_up()));

@@ -40,6 +40,7 @@ pub struct Sight {
     pub vips: BTreeSet<IpAddr>,
     /// Its index, if it is there.
     pub lifeline: Option<u32>,
+    /// With a carrier.
     pub is_lifeline_up: bool,
 }
 
@@ -96,7 +97,7 @@ impl Mooring {
                 has_link: port.is_some_and(|link| link.is_up && link.has_carrier),
                 vips: observed.addresses.iter().filter(|held| held.is_floating).map(|held| held.cidr.ip()).collect(),
                 lifeline: lifeline.map(|link| link.index),
-                is_lifeline_up: lifeline.is_some_and(|link| link.is_up),
+                is_lifeline_up: lifeline.is_some_and(|link| link.is_up && link.has_carrier),
             };
             self.is_outdated = false;
         }
@@ -106,6 +107,10 @@ impl Mooring {
     /// Makes the lifeline if there is none. A new one is down.
     pub async fn hold_lifeline(&mut self, model: &Model) -> Result<()> {
         if self.look(model).await?.lifeline.is_none_or(|index| self.hold.as_ref().is_none_or(|it| it.0 != index)) {
+            // The hold would give the carrier back, with nobody having asked who has the VIPs by now.
+            if self.sight.lifeline.is_some() && !self.sight.is_lifeline_up {
+                self.set_lifeline(false).await?;
+            }
             let queue = self.namespace.run(open_lifeline).await.context("cannot open /dev/net/tun for keepalived")?;
             self.hold = self.look(model).await?.lifeline.map(|index| (index, Arc::new(queue)));
         }

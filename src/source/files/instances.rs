@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 
 use super::format;
-use super::ports::Ports;
+use super::subnet::within;
 use crate::model::{Address, HostName, MOST_INSTANCES, Peer};
-use crate::net::{derived_mac, link_local};
-use crate::source::spec::Route;
+use crate::net::{instance_mac, link_local};
+use crate::source::spec::{Converter, Route};
 
 /// Where one instance is.
 pub struct Seat {
@@ -21,9 +21,24 @@ pub struct Seat {
     pub peers: Vec<Peer>,
 }
 
-impl Ports<'_, '_> {
+impl Seat {
+    fn as_peer(&self, vips: &[Address]) -> Option<Peer> {
+        let address = self.beside_vips.first()?.cidr.ip();
+        let is_other = |ip: &IpAddr| ip.is_ipv4() != address.is_ipv4();
+        let link_local = vips.iter().any(|vip| vip.cidr.is_ipv6()).then(|| link_local(instance_mac(address)));
+        let second_address =
+            self.beside_vips.iter().map(|own| own.cidr.ip()).chain(link_local.map(IpAddr::from)).find(is_other);
+        Some(Peer { host: self.host.clone(), address, second_address, is_former: false })
+    }
+}
+
+pub struct Seats<'a, 'b> {
+    pub converter: &'a mut Converter<'b>,
+}
+
+impl Seats<'_, '_> {
     /// Every instance is checked, so that all hosts accept or refuse a file alike.
-    pub(super) fn seat(&mut self, file: &format::LoadBalancer, vips: &[Address]) -> Option<Seat> {
+    pub fn of_host(&mut self, host: &str, file: &format::LoadBalancer, vips: &[Address]) -> Option<Seat> {
         let (at, known) = (Route::default().field("instances"), self.converter.problems.len());
         if file.instances.len() > MOST_INSTANCES {
             return self.converter.refuse(&at, format!("there may be at most {MOST_INSTANCES}"), "remove some");
@@ -40,20 +55,10 @@ impl Ports<'_, '_> {
         if self.converter.problems.len() > known {
             return None;
         }
-        let own = seats.remove(seats.iter().position(|seat| seat.host.eq_ignore_ascii_case(self.host)).unwrap_or(0));
-        let mut peers: Vec<_> = seats.iter().filter_map(|seat| self.peer(seat, vips)).collect();
+        let own = seats.remove(seats.iter().position(|seat| seat.host.eq_ignore_ascii_case(host)).unwrap_or(0));
+        let mut peers: Vec<_> = seats.iter().filter_map(|seat| seat.as_peer(vips)).collect();
         peers.sort_by_key(|peer| peer.address);
         Some(Seat { peers, ..own })
-    }
-
-    fn peer(&self, seat: &Seat, vips: &[Address]) -> Option<Peer> {
-        let address = seat.beside_vips.first()?.cidr.ip();
-        let is_other = |ip: &IpAddr| ip.is_ipv4() != address.is_ipv4();
-        let link_local =
-            vips.iter().any(|vip| vip.cidr.is_ipv6()).then(|| link_local(derived_mac(self.owner, address)));
-        let second_address =
-            seat.beside_vips.iter().map(|own| own.cidr.ip()).chain(link_local.map(IpAddr::from)).find(is_other);
-        Some(Peer { host: seat.host.clone(), address, second_address, is_former: false })
     }
 
     fn seat_of(
@@ -63,7 +68,7 @@ impl Ports<'_, '_> {
         file: &format::LoadBalancer,
         vips: &[Address],
     ) -> Option<Seat> {
-        let first = self.within(&at.field("address"), written.address, file.vip_network.cidr.0)?;
+        let first = within(self.converter, &at.field("address"), written.address, file.vip_network.cidr.0)?;
         let mut beside_vips = vec![Address { cidr: first, ..vips.first()?.clone() }];
         let mut on_member_networks = vec![None; file.member_networks.len()];
         for (index, &ip) in written.additional_addresses.iter().enumerate() {
@@ -72,10 +77,10 @@ impl Ports<'_, '_> {
                 |own: &[Address], subnet: IpNetwork| subnet.contains(ip) && own.iter().all(|it| !it.cidr.contains(ip));
             let mut networks = file.member_networks.iter().zip(&mut on_member_networks);
             if let Some((network, own)) = networks.find(|(network, own)| own.is_none() && network.cidr.0.contains(ip)) {
-                *own = Some(self.within(&at, ip, network.cidr.0)?.ip());
+                *own = Some(within(self.converter, &at, ip, network.cidr.0)?.ip());
             } else if let Some(vip) = vips.iter().find(|vip| lacks_it(&beside_vips, vip.cidr)) {
                 let subnet = IpNetwork::new(vip.cidr.network(), vip.cidr.prefix()).ok()?;
-                beside_vips.push(Address { cidr: self.within(&at, ip, subnet)?, ..vip.clone() });
+                beside_vips.push(Address { cidr: within(self.converter, &at, ip, subnet)?, ..vip.clone() });
             } else {
                 let cause =
                     format!("{ip} is in no subnet of a member network or an additional VIP that still lacks one");

@@ -17,6 +17,7 @@ mod membership;
 mod ports;
 mod reach;
 mod refused;
+mod subnet;
 #[cfg(test)]
 mod tests;
 mod watch;

@@ -6,11 +6,12 @@ use ipnetwork::IpNetwork;
 
 use super::clashes::first_clash;
 use super::format;
-use super::instances::Seat;
+use super::instances::{Seat, Seats};
+use super::subnet::within;
 use crate::digest::sha256;
 use crate::engine::Engine;
 use crate::model::{self, Address, Id, Instance, Model, Plug, Port, Vlan};
-use crate::net::derived_mac;
+use crate::net::{derived_mac, instance_mac};
 use crate::source::spec::{Converter, Route};
 
 pub struct Ports<'a, 'b> {
@@ -32,16 +33,24 @@ impl Ports<'_, '_> {
         for (index, vip) in file.additional_vips.iter().enumerate() {
             let subnet = vip.cidr.as_ref().unwrap_or(&network.cidr).0;
             let inherited = network.gateway_ip.filter(|_| subnet == network.cidr.0);
-            let cidr =
-                self.within(&top.field("additional_vips").item(index).field("ip_address"), vip.ip_address, subnet);
+            let cidr = within(
+                self.converter,
+                &top.field("additional_vips").item(index).field("ip_address"),
+                vip.ip_address,
+                subnet,
+            );
             additional.extend(cidr.map(|cidr| address(cidr, vip.gateway_ip.or(inherited), &vip.host_routes)));
         }
         additional.sort_by_key(|address| address.cidr);
-        let cidr = self.within(&top.field("vip_address"), file.vip_address, network.cidr.0);
+        let cidr = within(self.converter, &top.field("vip_address"), file.vip_address, network.cidr.0);
         let mut vip_port = self.port(&at, network, "vip", cidr);
         vip_port.iter_mut().for_each(|port| port.addresses.append(&mut additional));
         let vips = vip_port.as_ref().map(|port| port.addresses.clone());
-        let seat = if file.instances.is_empty() { None } else { Some(self.seat(file, vips.as_ref()?)?) };
+        let seat = if file.instances.is_empty() {
+            None
+        } else {
+            Some(Seats { converter: self.converter }.of_host(self.host, file, vips.as_ref()?)?)
+        };
 
         let mut ports = Vec::new();
         for (index, network) in file.member_networks.iter().enumerate() {
@@ -61,7 +70,7 @@ impl Ports<'_, '_> {
         vip_port.addresses.clear();
         let mut instance = Instance::alone(vip_port, member_ports);
         if let Some(Seat { host, beside_vips, peers, .. }) = seat {
-            instance.vip_port.mac = derived_mac(self.owner, beside_vips.first()?.cidr.ip());
+            instance.vip_port.mac = instance_mac(beside_vips.first()?.cidr.ip());
             (instance.vip_port.addresses, instance.peers, instance.host) = (beside_vips, peers, Some(host));
         }
         Some((vips?, instance))
@@ -72,7 +81,7 @@ impl Ports<'_, '_> {
             let remedy = "give the load balancer a free address on this network";
             return self.converter.refuse(at, "address is missing", remedy);
         };
-        let cidr = self.within(&at.field("address"), own, network.cidr.0);
+        let cidr = within(self.converter, &at.field("address"), own, network.cidr.0);
         self.port(at, network, &own.to_string(), cidr)
     }
 
@@ -100,19 +109,6 @@ impl Ports<'_, '_> {
             mtu: network.mtu,
             addresses: vec![address(cidr, network.gateway_ip, &network.host_routes)],
         })
-    }
-
-    pub(super) fn within(&mut self, at: &Route, address: IpAddr, subnet: IpNetwork) -> Option<IpNetwork> {
-        let is_reserved =
-            subnet.is_ipv4() && subnet.prefix() < 31 && [subnet.network(), subnet.broadcast()].contains(&address);
-        match IpNetwork::new(address, subnet.prefix()) {
-            Ok(_) if is_reserved => {
-                let cause = format!("{address} is the network or broadcast address of {subnet}");
-                self.converter.refuse(at, cause, "choose another")
-            }
-            Ok(cidr) if subnet.contains(address) => Some(cidr),
-            _ => self.converter.refuse(at, format!("{address} is not in {subnet}"), "correct it, or the cidr"),
-        }
     }
 }
 

@@ -100,7 +100,7 @@ fn a_host_finds_its_own_instance_and_its_peers() {
     assert_eq!(addresses, ["192.0.2.15/24", "198.51.100.15/24"]);
     let [peer] = &instance.peers[..] else { panic!("{instance:?}") };
     let own = format!("{} {} {:?} {}", peer.host, peer.address, peer.second_address, instance.vip_port.mac);
-    assert_eq!(own, "");
+    assert_eq!(own, "lb1 192.0.2.14 Some(fe80::f876:c0ff:fe00:20e) fa:76:c0:00:02:0f");
     let lines: Vec<_> = PAIR.lines().filter(|line| line.contains("{host:")).collect();
     let reordered = PAIR.replace(&lines.join("\n"), &[lines[1], lines[0]].join("\n"));
     assert_eq!(load(reordered).unwrap().instance, instance);

@@ -166,3 +166,35 @@ fn only_peers_take_part_and_other_vrrp_on_the_network_goes_on_beside_them() {
         assert_eq!(b.agent.status("other")["takeovers"], 0);
     });
 }
+
+#[test]
+fn an_instance_is_spared_the_announcements_of_others_unless_they_are_its_members() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        let front = |member: &str| {
+            let pools = [pool("web", "HTTP", &[member], json!({}))];
+            let own = json!([{"host": "b", "address": "192.0.2.41"}, {"host": "c", "address": "192.0.2.42"}]);
+            let listeners = [listener("HTTP", 80, "web", json!({}))];
+            balancer(
+                json!({"vip_address": "192.0.2.40", "additional_vips": [], "instances": own, "listeners": listeners, "pools": pools}),
+            )
+        };
+        serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        b.agent.apply("front", &front("192.0.2.21:8000"));
+        let dropped = || {
+            let filters = b.machine.sh("tc -json -statistics qdisc show");
+            let filters: Vec<Value> = serde_json::from_str(&filters).unwrap();
+            filters.iter().filter(|it| it["kind"] == "clsact").map(|it| it["drops"].as_u64().unwrap()).min()
+        };
+        wait_for("both of b's instances to be spared some", || dropped() > Some(0));
+
+        b.agent.apply("front", &front("192.0.2.10:80"));
+        assert_eq!(host.client.get("192.0.2.40:80", "/").member(), "m");
+        b.inside("front").sh("for n in /proc/sys/net/ipv4/neigh/ns-*; do echo 3600 >$n/base_reachable_time; done");
+        a.cut("br-lb");
+        wait_for("its member's new MAC", || {
+            b.inside("front").sh("ip neighbour show 192.0.2.10").contains("fa:76:c0:00:02:0c")
+        });
+        assert_eq!(host.client.get("192.0.2.40:80", "/").member(), "m");
+    });
+}

@@ -1,10 +1,14 @@
-//! The stick table in which each agent keeps a note on its instance, and haproxy's links to its peers. No I/O.
+//! What the agent puts in the stick tables that peers share: a note on its instance, and clients from before a reload.
+//! No I/O.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::config::names::pool_of;
 use super::config::{NOTE_LIFE, peer_name};
+use super::layout::{Layout, Target};
+use crate::model::Pool;
 
 /// What the numbers mean is the engine's business.
 pub type Note = [u32; 2];
@@ -44,9 +48,41 @@ pub fn parse(reply: &str, peers: &[IpAddr]) -> BTreeMap<IpAddr, Contact> {
     peers.iter().map(|peer| (*peer, contact(*peer))).collect()
 }
 
+/// The commands that put a pool's `map` into its table in a process that runs `config`, since peers learn only the table.
+/// A cookie that could mean something on haproxy's socket joins it with its client's next request.
+pub fn table_entries(map: &str, pool: &Pool, config: &Layout) -> Vec<String> {
+    let mut backends = config.sections.iter().filter_map(|section| section.header.strip_prefix("backend "));
+    // The pool's first backend has the table.
+    let Some(table) = backends.find(|backend| pool_of(backend) == &*pool.id) else { return Vec::new() };
+    let entry = |line: &str| {
+        let (key, member) = line.split_once(' ')?;
+        let number =
+            config.servers.get(&Target { backend: table.to_owned(), name: member.to_owned() })?.number("id")?;
+        let key = match key.parse() {
+            Ok(IpAddr::V4(client)) => client.to_ipv6_mapped().to_string(),
+            Ok(client) => client.to_string(),
+            Err(_) => String::from_utf8(hex::decode(key).ok()?).ok()?,
+        };
+        let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"%+-./:=_|~".contains(&byte));
+        is_plain.then(|| format!("set table {table} key {key} data.server_id {number}"))
+    };
+    map.lines().filter_map(entry).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_map_returns_to_the_table_by_number_and_a_cookie_only_if_it_is_plain() {
+        let (pool, config) =
+            (crate::model::example::web().pools.remove(0), "backend web\n server m1 192.0.2.1:80 id 7");
+        let commands = table_entries("192.0.2.9 m1\n613D62 m1\n613B62 m1\n6162 gone\n", &pool, &Layout::parse(config));
+        assert_eq!(
+            commands,
+            ["::ffff:192.0.2.9", "a=b"].map(|key| format!("set table web key {key} data.server_id 7"))
+        );
+    }
 
     #[test]
     fn a_peer_is_linked_only_while_it_has_a_connection() {
