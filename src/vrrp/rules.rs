@@ -40,7 +40,7 @@ impl Rules {
             let advertisement = format!("{from} meta l4proto {VRRP} {} 255", hops(ip));
             let is_last = format!("{advertisement} @th,16,8 0");
             for other in peers.iter().filter(|other| *other != peer) {
-                admit(format!("{is_last} meta mark set {} delete @{FORMER_HOLDER} {{ meta mark }}", mark(other)));
+                admit(format!("{advertisement} meta mark set {} delete @{FORMER_HOLDER} {{ meta mark }}", mark(other)));
             }
             let (named, keep) =
                 (format!("meta mark set {}", mark(peer)), format!("update @{FORMER_HOLDER} {{ meta mark }}"));

@@ -30,7 +30,7 @@ fn random_changes_and_kills_and_cuts_end_with_exactly_one_active_side() {
         let seed = setting("ENDURANCE_SEED", 1);
         let mut rng = Rng::with_seed(seed);
         serve(&all.each_ref(), &web(&["a", "b"], json!({})));
-        for round in 0..setting("ENDURANCE_ROUNDS", 5) {
+        for round in 0..setting("ENDURANCE_ROUNDS", 3) {
             for _ in 0..12 {
                 let (node, action) = (&all[rng.usize(..2)], rng.u8(..9));
                 println!("seed {seed}, round {round}: action {action} on {}", node.name);

@@ -75,6 +75,6 @@ fn of_three_instances_the_one_that_is_not_draining_gets_the_vips() {
         wait_for("one of the others to take over", || a.holds(WEB, VIP) != b.holds(WEB, VIP));
         host.client.wait_for_member(&vip(80), "m");
         // Its host is gone, so its client is told at once.
-        assert!(open.echo("gone").is_err());
+        assert_eq!(open.echo("gone").unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
     });
 }

@@ -113,7 +113,7 @@ impl Balancer {
         let Some(pair) = &mut self.pair else { return Ok(()) };
 
         pair.review_tenure(&namespace, &model, self.ledger.grand_total().total_connections).await;
-        if pair.may_stop_passing_on(&model) {
+        if pair.may_stop_passing_on() {
             pair.is_passing_on = Box::pin(self.candidate.forget_former_holder(&namespace)).await.is_err();
         }
         let lost_by_peers = pair.roster.reports().fold(0, |all, (report, _)| all | report.reach.lost_pools);

@@ -95,12 +95,10 @@ impl Pair {
         peers.map(|peer| instance_mac(peer.address)).collect()
     }
 
-    pub(super) fn may_stop_passing_on(&self, model: &Model) -> bool {
+    pub(super) fn may_stop_passing_on(&self) -> bool {
         // A handshake that began before the handover is no connection yet.
-        let is_done = |(report, at): &(Report, Instant)| !report.has_clients && *at > self.since + AFTERMATH / 2;
-        self.is_passing_on
-            && self.is_active()
-            && self.roster.reports().filter(is_done).count() == model.instance.peers.len()
+        let is_done = |(report, at): (Report, Instant)| !report.has_clients && at > self.since + AFTERMATH / 2;
+        self.is_passing_on && self.is_active() && self.roster.all_in_touch(is_done)
     }
 
     /// Whether it is waiting for a peer's word, or a peer for its own.

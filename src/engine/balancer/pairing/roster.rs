@@ -90,6 +90,11 @@ impl Roster {
         self.0.values().filter_map(Acquaintance::report)
     }
 
+    /// Whether every peer that is in touch has made such a report.
+    pub fn all_in_touch(&self, is_so: impl Fn((Report, Instant)) -> bool) -> bool {
+        self.0.values().filter(|known| known.is_in_touch()).all(|known| known.report().is_some_and(&is_so))
+    }
+
     pub fn is_any_linked(&self) -> bool {
         self.0.values().any(|known| known.unlinked_since.is_none())
     }
@@ -120,9 +125,12 @@ impl Roster {
 }
 
 impl Acquaintance {
+    fn is_in_touch(&self) -> bool {
+        self.unlinked_since.is_none_or(|since| since.elapsed() < RECONNECTION)
+    }
+
     fn report(&self) -> Option<(Report, Instant)> {
-        let is_in_touch = self.unlinked_since.is_none_or(|since| since.elapsed() < RECONNECTION);
-        self.report.filter(|(report, at)| is_in_touch && report.role.is_some() && at.elapsed() < NOTE_LIFE)
+        self.report.filter(|(report, at)| self.is_in_touch() && report.role.is_some() && at.elapsed() < NOTE_LIFE)
     }
 
     fn has_gone(&self) -> bool {
