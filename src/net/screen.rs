@@ -16,7 +16,7 @@ use super::frames::{ADVERTISEMENT, SOLICITATION};
 use super::layout::{INSTANCE_MAC_START, link_local, outer_name};
 use super::netlink::{Netlink, push_attribute, tolerate};
 use super::probe::{ARP_SENDER, ARP_TARGET, END_OF_TARGET, ETHER_TYPE, ICMP_TYPE, SOURCE, end_of};
-use crate::model::{Model, Plug};
+use crate::model::{Address, Model, Plug};
 
 /// A filter's size is limited.
 const MOST_ADDRESSES: usize = 256;
@@ -26,7 +26,15 @@ const MOST_ADDRESSES: usize = 256;
 pub struct Screen {
     device: String,
     /// `None` takes the filter away.
-    concerns: Option<BTreeSet<IpAddr>>,
+    concerns: Option<Concerns>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct Concerns {
+    /// It must hear who asks for these.
+    own: BTreeSet<IpAddr>,
+    /// It must hear who claims these: its own, and those of its routers and members.
+    followed: BTreeSet<IpAddr>,
 }
 
 impl Screen {
@@ -34,13 +42,13 @@ impl Screen {
     pub fn of(model: &Model) -> Option<Self> {
         let (port, lb) = (&model.instance.vip_port, &model.load_balancer);
         let Plug::LinuxBridge { bridge: Some(_) } = port.plug else { return None };
-        let own = || port.addresses.iter().chain(&lb.vips);
+        let addresses = || port.addresses.iter().chain(&lb.vips);
+        let own: BTreeSet<_> = addresses().map(|it| it.cidr.ip()).chain([link_local(port.mac).into()]).collect();
         let members = lb.members().flat_map(|member| [member.address, member.monitor_endpoint().ip()]);
-        let mut concerns: BTreeSet<_> = members.filter(|ip| own().any(|own| own.cidr.contains(*ip))).collect();
-        concerns.extend(own().flat_map(|own| own.routers().chain([own.cidr.ip()])));
-        concerns.insert(link_local(port.mac).into());
-        let is_worthwhile = model.has_peers() && concerns.len() <= MOST_ADDRESSES;
-        Some(Self { device: outer_name(port), concerns: is_worthwhile.then_some(concerns) })
+        let near = members.filter(|ip| addresses().any(|it| it.cidr.contains(*ip)));
+        let followed: BTreeSet<_> = near.chain(addresses().flat_map(Address::routers)).chain(own.clone()).collect();
+        let is_worthwhile = model.has_peers() && followed.len() <= MOST_ADDRESSES;
+        Some(Self { device: outer_name(port), concerns: is_worthwhile.then_some(Concerns { own, followed }) })
     }
 
     /// It blocks.
@@ -76,28 +84,33 @@ impl Screen {
     }
 }
 
-/// Classic BPF. It drops a broadcast from an instance's MAC if that is ARP or neighbour discovery about nothing in
-/// `concerns`.
-fn program(concerns: &BTreeSet<IpAddr>) -> Vec<Vec<u8>> {
+/// Classic BPF. It drops a broadcast from an instance's MAC if that is ARP or neighbour discovery about something else.
+fn program(Concerns { own, followed }: &Concerns) -> Vec<Vec<u8>> {
     let word = |code: u32, operand: u32, skip_if_so: u8, skip_if_not: u8| {
         [&(code as u16).to_ne_bytes()[..], &[skip_if_so, skip_if_not], &operand.to_ne_bytes()].concat()
     };
     let load = |size, offset| word(BPF_LD | size | BPF_ABS, offset, 0, 0);
     let equals = |value: u32, skip_if_so, skip_if_not| word(BPF_JMP | BPF_JEQ, value, skip_if_so, skip_if_not);
     let [pass, drop] = [u32::MAX, 2].map(|action| move || word(BPF_RET, action, 0, 0));
-    let pass_if_concerned = |offset, is_ipv6| {
-        let ends = concerns.iter().filter(move |ip| ip.is_ipv6() == is_ipv6).map(|ip| end_of(*ip));
-        [load(BPF_W, offset)].into_iter().chain(ends.flat_map(move |end| [equals(end, 0, 1), pass()]))
+    let pass_if_among = |addresses: &BTreeSet<IpAddr>, is_ipv6, offset| -> Vec<_> {
+        let ends = addresses.iter().filter(|ip| ip.is_ipv6() == is_ipv6).map(|ip| end_of(*ip));
+        [load(BPF_W, offset)].into_iter().chain(ends.flat_map(|end| [equals(end, 0, 1), pass()])).collect()
     };
-    let of_arp: Vec<_> = pass_if_concerned(ARP_SENDER, false).chain(pass_if_concerned(ARP_TARGET, false)).collect();
-
-    let mut program = vec![load(BPF_B, 0), word(BPF_JMP | BPF_JSET, 1, 1, 0), pass()];
-    program.extend([load(BPF_H, SOURCE), equals(u16::from_be_bytes(INSTANCE_MAC_START).into(), 1, 0), pass()]);
-    program.extend([load(BPF_H, ETHER_TYPE), equals(libc::ETH_P_ARP as u32, 1, 0)]);
-    program.push(word(BPF_JMP | BPF_JA, of_arp.len() as u32 + 1, 0, 0));
-    program.extend(of_arp.into_iter().chain([drop()]));
-    program.extend([equals(libc::ETH_P_IPV6 as u32, 1, 0), pass(), load(BPF_B, ICMP_TYPE)]);
-    program.extend([equals(SOLICITATION.into(), 2, 0), equals(ADVERTISEMENT.into(), 1, 0), pass()]);
-    program.extend(pass_if_concerned(END_OF_TARGET, true).chain([drop()]));
-    program
+    // What follows `checks` runs only if the value that was last loaded is another.
+    let case = |value: u32, checks: Vec<Vec<u8>>| {
+        let skip = word(BPF_JMP | BPF_JA, checks.len() as u32 + 1, 0, 0);
+        [vec![equals(value, 1, 0), skip], checks, vec![drop()]].concat()
+    };
+    let of_arp = [pass_if_among(followed, false, ARP_SENDER), pass_if_among(own, false, ARP_TARGET)].concat();
+    [
+        vec![load(BPF_B, 0), word(BPF_JMP | BPF_JSET, 1, 1, 0), pass()],
+        vec![load(BPF_H, SOURCE), equals(u16::from_be_bytes(INSTANCE_MAC_START).into(), 1, 0), pass()],
+        vec![load(BPF_H, ETHER_TYPE)],
+        case(libc::ETH_P_ARP as u32, of_arp),
+        vec![equals(libc::ETH_P_IPV6 as u32, 1, 0), pass(), load(BPF_B, ICMP_TYPE)],
+        case(SOLICITATION.into(), pass_if_among(own, true, END_OF_TARGET)),
+        case(ADVERTISEMENT.into(), pass_if_among(followed, true, END_OF_TARGET)),
+        vec![pass()],
+    ]
+    .concat()
 }
