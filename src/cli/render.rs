@@ -10,6 +10,7 @@ use super::offline::{HostArgs, OfflineHost};
 use super::print;
 use crate::haproxy::config::{Peering, Renderer, Site};
 use crate::model::{Model, Printable};
+use crate::source::files;
 
 const NOBODY: u32 = 65534;
 
@@ -23,7 +24,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let host = OfflineHost::new(&args.host)?;
-    let Model { load_balancer: lb, instance } = host.with_loader(|loader| loader.load(&args.file))?;
+    let model = host.with_loader(|loader| loader.load(&args.file))?;
+    if let Some(first) = model.instance.host.as_ref().filter(|_| !files::is_for(&model, &host.settings.agent.host)) {
+        eprintln!("warning: the file has no instance on this host, so this is {first}'s configuration");
+    }
+    let Model { load_balancer: lb, instance } = model;
     let haproxy = &host.settings.haproxy;
     let renderer = Renderer::new(haproxy, host.capabilities)?;
     // Which uid of a range it gets depends on what else the host serves.

@@ -55,6 +55,11 @@ impl RollCall {
         Ok(Self { began, hop })
     }
 
+    fn is_answered(&self) -> Result<bool> {
+        let Some(hop) = &self.hop else { return Ok(false) };
+        Ok(hop.entry(&open()?)?.is_some_and(|it| it.last_answer <= self.began.elapsed() + FRESH))
+    }
+
     pub fn is_unanswered(&self) -> Result<bool> {
         let Some(hop) = &self.hop else { return Ok(false) };
         // One lost answer of a router must not fail all that lies behind it, so it gets all of the kernel's tries.
@@ -75,7 +80,7 @@ pub async fn anyone_answers(namespace: &Namespace, neighbours: Vec<IpAddr>, pati
     };
     let calls = namespace.run(move || neighbours.into_iter().map(ask).collect::<Result<Vec<_>>>()).await?;
     tokio::time::sleep(patience).await;
-    namespace.run(move || Ok(calls.iter().flatten().any(|call| matches!(call.is_unanswered(), Ok(false))))).await
+    namespace.run(move || Ok(calls.iter().flatten().any(|call| call.is_answered().unwrap_or(true)))).await
 }
 
 impl Hop {

@@ -151,6 +151,7 @@ mod tests {
         opens_as::<Record>("format-1/record.json", "format-2/record.json");
         opens_as::<Record>("format-2/record.json", "format-2/record.json");
         opens_as::<Record>("format-2/record-in-change.json", "format-2/record-in-change.json");
+        opens_as::<Record>("format-2/record-with-peers.json", "format-2/record-with-peers.json");
         opens_as::<Ledger>("format-1/ledger.json", "format-1/ledger.json");
     }
 

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::Stance;
 use crate::model::Model;
 use crate::net::{LIFELINE, Sight};
 
@@ -10,7 +11,8 @@ use crate::net::{LIFELINE, Sight};
 const ROUTER_ID: u8 = 76;
 
 /// `None` while the port or the lifeline is missing.
-pub fn render(model: &Model, sight: &Sight, priority: u8, interval: Duration) -> Option<String> {
+pub fn render(model: &Model, sight: &Sight, stance: Stance, interval: Duration) -> Option<String> {
+    let (priority, between_announcements) = (stance.priority, u8::from(stance.keeps_announcing));
     let ((device, index), lifeline) = (sight.port.as_ref()?, sight.lifeline?);
     let (own, mac) = (model.instance.address_among_peers()?, model.instance.vip_port.mac);
     let peers: String = model.instance.peers.iter().map(|peer| format!("        {}\n", peer.address)).collect();
@@ -48,7 +50,7 @@ vrrp_instance vips {{
     higher_prio_send_advert true
     garp_master_repeat 1
     garp_master_delay 0
-    garp_master_refresh 1
+    garp_master_refresh {between_announcements}
     garp_lower_prio_repeat 1
     garp_lower_prio_delay 0
     virtual_ipaddress {{

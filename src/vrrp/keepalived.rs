@@ -202,7 +202,10 @@ impl Keepalived {
             }
             sleep(Duration::from_millis(3)).await;
         }
-        bail!("keepalived failed as it started; try `keepalived -t -f {}`", self.directory.join(CONFIG).display())
+        bail!(
+            "keepalived failed as it started; try `keepalived -t -f {}` in the namespace",
+            self.directory.join(CONFIG).display()
+        )
     }
 
     /// The VIPs stay where they are. After SIGTERM it would linger for a second.

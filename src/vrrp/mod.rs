@@ -38,6 +38,7 @@ const LONGEST_RESIGNATION: Duration = Duration::from_millis(500);
 pub struct Stance {
     pub can_serve: bool,
     pub priority: u8,
+    pub keeps_announcing: bool,
 }
 
 pub struct Candidate {
@@ -49,6 +50,8 @@ pub struct Candidate {
     is_clear: bool,
     /// The next keepalived takes the VIPs without asking, because this instance had them and nobody else can.
     keeps_vips: bool,
+    /// It has heard no active peer since it last stood for election.
+    is_unopposed: bool,
 }
 
 struct Post {
@@ -64,7 +67,7 @@ impl Candidate {
     /// Takes charge of whatever runs for the load balancer whose directory is `home`.
     pub fn adopt(host: Arc<Installation>, home: &Path, wake: Wake) -> Self {
         let keepalived = Keepalived::adopt(host, home, wake.clone());
-        Self { keepalived, wake, post: None, is_clear: false, keeps_vips: false }
+        Self { keepalived, wake, post: None, is_clear: false, keeps_vips: false, is_unopposed: false }
     }
 
     /// For a namespace that the state directory does not account for.
@@ -149,6 +152,10 @@ impl Candidate {
         self.keepalived.priority()
     }
 
+    pub fn is_unopposed(&self) -> bool {
+        self.is_unopposed
+    }
+
     pub fn keep_vips(&mut self) {
         self.keeps_vips = true;
     }
@@ -164,7 +171,7 @@ impl Candidate {
         self.keepalived.catch_up(Some(namespace), false).await?;
         let (interval, keeps_vips) = (self.keepalived.host.advert_interval(), std::mem::take(&mut self.keeps_vips));
         let sight = self.post(namespace).await?.mooring.look(model).await?;
-        match config::render(model, sight, stance.priority, interval) {
+        match config::render(model, sight, stance, interval) {
             Some(config) if self.keepalived.can_take(&config, namespace) => self.keepalived.reload(config)?,
             config => {
                 Box::pin(self.stand_down(namespace, model)).await?;
@@ -192,6 +199,9 @@ impl Candidate {
             mooring.set_lifeline(true).await?;
         }
         entry.take_if(|_| finding == Some(Finding::PeerIsActive) || (sight.is_lifeline_up && !sight.vips.is_empty()));
+        // One that has lost the VIPs to a peer has heard it.
+        let stands_by = entry.is_none() && sight.vips.is_empty();
+        self.is_unopposed = finding.map_or(self.is_unopposed && !stands_by, |it| it == Finding::Free);
         Ok(())
     }
 

@@ -56,6 +56,44 @@ fn a_standby_that_is_cut_off_does_not_take_the_vips_when_it_returns() {
 }
 
 #[test]
+fn a_standby_whose_uplink_comes_late_takes_nothing() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        let mut open = echo_connection(host, VIP);
+        b.agent.remove(WEB);
+        b.cut("br-lb");
+        b.agent.apply(WEB, &web(&["a", "b"], json!({})));
+        b.heal("br-lb");
+        assert_eq!(settled(WEB, &[&a, &b]), 0);
+        assert_eq!((open.echo("still").unwrap().as_str(), &a.agent.status(WEB)["takeovers"]), ("still", &json!(0)));
+    });
+}
+
+#[test]
+fn an_instance_that_is_heard_but_hears_nothing_leaves_the_vips_to_its_peer() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        // First the active one, and then the standby.
+        for _ in 0..2 {
+            a.machine
+                .sh("nft 'add table bridge deaf; add chain bridge deaf c { type filter hook prerouting priority 0; };
+                add rule bridge deaf c iifname != \"tap*\" drop'");
+            a.agent.wait_for_log("nobody answers this instance");
+            wait_for("it to stand again, and to be quiet", || {
+                a.holds(WEB, VIP) && b.holds(WEB, VIP) && {
+                    sh("grep -rl 'garp_master_refresh 0' /run/lbaas-agent || true").lines().count() == 1
+                }
+            });
+            wait_for_traffic(host, &b);
+            a.machine.sh("nft delete table bridge deaf");
+            assert_eq!(settled(WEB, &[&a, &b]), 1);
+        }
+    });
+}
+
+#[test]
 fn two_active_sides_are_reported_and_a_client_with_the_wrong_one_is_put_right() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));

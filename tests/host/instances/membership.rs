@@ -98,6 +98,23 @@ fn traffic_goes_on_while_hosts_have_different_versions() {
 }
 
 #[test]
+fn a_standby_refuses_a_vip_that_a_stranger_has_and_a_drain_spares_another_version() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        let _stranger = Machine::new("stranger", "br-lb", &["192.0.2.40/24"]);
+        let with = |extra| web(&["a", "b"], json!({"additional_vips": [{"ip_address": extra}]}));
+        b.agent.expect_error(WEB, &with("192.0.2.40"), "192.0.2.40 on br-lb is in use by the machine with MAC");
+
+        a.agent.apply(WEB, &with("192.0.2.41"));
+        assert!(a.agent.cli(&["drain", "--timeout", "7"]).ok().is_err());
+        assert_eq!(host.client.get("192.0.2.41:80", "/").member(), "m");
+        b.agent.apply(WEB, &with("192.0.2.41"));
+        wait_for("the handover", || b.holds(WEB, "192.0.2.41"));
+    });
+}
+
+#[test]
 fn an_instance_that_was_dropped_while_it_was_cut_off_yields_when_it_returns() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));

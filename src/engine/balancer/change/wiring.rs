@@ -7,7 +7,7 @@ use super::in_turn;
 use crate::engine::Shared;
 use crate::engine::balancer::{Balancer, NetworkState};
 use crate::model::{Id, Model, Plug, Port};
-use crate::net::{Holder, Reservation};
+use crate::net::{Holder, Reservation, instance_mac};
 
 impl Balancer {
     /// Fails if anyone else has an address of the model. Those of the `held` ports are not asked about, nor are any
@@ -18,13 +18,14 @@ impl Balancer {
         model: &Model,
         held: &[Port],
     ) -> Result<Reservation> {
-        // While a peer may have the VIPs, the election sees to them.
-        let has_vips = self.namespace.is_some() && self.has_vips();
-        let mut new = if has_vips { model.ports_with_vips() } else { model.ports_held() };
+        // The election sees to the VIPs with which an instance joins its peers, but not to those that it gains later.
+        let mut new = if self.namespace.is_some() { model.ports_with_vips() } else { model.ports_held() };
+        let shared_with_peers = self.record.model.iter().filter(|_| model.has_peers() && !self.has_vips());
+        let elected: Vec<_> = shared_with_peers.flat_map(|old| old.load_balancer.vip_addresses()).collect();
         for port in &mut new {
             let beside = held.iter().filter(|old| old.plug.segment() == port.plug.segment());
             let known: Vec<_> = beside.flat_map(|old| &old.addresses).map(|old| old.cidr.ip()).collect();
-            port.addresses.retain(|own| !known.contains(&own.cidr.ip()));
+            port.addresses.retain(|own| !known.contains(&own.cidr.ip()) && !elected.contains(&own.cidr.ip()));
         }
         new.retain(|port| port.plug.segment().is_some() && !port.addresses.is_empty());
         if new.is_empty() {
@@ -41,7 +42,7 @@ impl Balancer {
         let is_asked = |it: &Holder| new.iter().flat_map(|port| &port.addresses).any(|own| own.cidr.ip() == it.address);
         let inquire = async {
             let inquiry = in_turn(&shared.inquiries, is_built, Box::pin(shared.net.prepare_inquiry(id, &new))).await?;
-            let is_settled = |holder: &Holder| is_another_of_ours(shared, id, holder);
+            let is_settled = |holder: &Holder| is_another_of_ours(shared, id, holder) || is_active_peer(model, holder);
             match shared.net.reserve(inquiry, is_built, former, is_settled).await? {
                 Ok(reservation) => {
                     former.retain(|holder| !is_asked(holder));
@@ -61,6 +62,11 @@ impl Balancer {
         }
         result
     }
+}
+
+fn is_active_peer(model: &Model, holder: &Holder) -> bool {
+    model.load_balancer.vip_addresses().any(|vip| vip == holder.address)
+        && model.instance.peers.iter().any(|peer| instance_mac(peer.address) == holder.mac)
 }
 
 /// The source decides between this agent's load balancers on one bridge, and lets two of them swap addresses.

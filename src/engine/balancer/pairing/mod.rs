@@ -77,10 +77,12 @@ impl Balancer {
                 Role::Fault => info!("cannot have the VIPs"),
             }
         }
+        let stands_by = role == Role::Standby && !self.candidate.is_unsettled(&model);
+        pair.has_offered_vips &= !stands_by;
         if role == Role::Active && self.record.has_stood_by {
             let record = self.edit_record();
             (record.has_stood_by, record.takeovers) = (false, record.takeovers + 1);
-        } else if role == Role::Standby && !self.record.has_stood_by && !self.candidate.is_unsettled(&model) {
+        } else if stands_by && !self.record.has_stood_by {
             self.edit_record().has_stood_by = true;
         }
     }
@@ -139,7 +141,10 @@ impl Balancer {
         let Some(pair) = &self.pair else { return Ok(()) };
         // keepalived sees a link that is down by itself, but would come back without asking who has the VIPs by then.
         let is_blocked = self.faults.is_cut_off || !self.candidate.has_link();
-        let stance = Stance { can_serve: self.proxy.is_serving() && !is_blocked, priority: pair.priority(model) };
+        let priority = pair.priority(model, self.candidate.is_unopposed());
+        // One that is deaf would draw clients away from the peer that serves them.
+        let keeps_announcing = priority != rank::ISOLATED;
+        let stance = Stance { can_serve: self.proxy.is_serving() && !is_blocked, priority, keeps_announcing };
         let converged = self.candidate.converge(&shared.net, namespace, model, stance).await;
         self.look_at_role().await;
         if let Some(pair) = self.pair.as_mut().filter(|pair| pair.is_guarding_vips != pair.should_guard_vips()) {

@@ -16,6 +16,8 @@ use crate::net::{Namespace, instance_mac};
 const AFTERMATH: Duration = Duration::from_secs(3);
 /// For two active sides to hear each other once they can, and then some.
 const HEALING: Duration = Duration::from_secs(10);
+/// For a standby to report again.
+const NEXT_REPORT: Duration = Duration::from_secs(10);
 /// Between handovers that did not last.
 const BETWEEN_HANDOVERS: Duration = Duration::from_secs(5);
 
@@ -27,6 +29,12 @@ pub struct Pair {
     is_isolated: Option<bool>,
     /// The tenure that it had before it was isolated, and when that was last confirmed.
     isolation: Option<(Tenure, Instant)>,
+    /// In a row.
+    silent_roll_calls: u8,
+    /// It has let the VIPs go once in this isolation. An instance that is only deaf is still heard, so no standby would
+    /// take them otherwise.
+    pub(super) has_offered_vips: bool,
+    draining_since: Option<Instant>,
     /// The total at the last review.
     connections: u64,
     pub(super) is_reluctant: bool,
@@ -55,6 +63,9 @@ impl Pair {
             tenure: Tenure::of(priority),
             is_isolated: None,
             isolation: None,
+            silent_roll_calls: 0,
+            has_offered_vips: false,
+            draining_since: None,
             connections: 0,
             is_reluctant: false,
             reach: Reach::default(),
@@ -76,11 +87,19 @@ impl Pair {
 
     pub(super) fn enter(&mut self, role: Role) {
         (self.role, self.since, self.tenure) = (role, Instant::now(), Tenure::Fresh);
-        (self.is_isolated, self.is_passing_on) = (None, true);
+        (self.is_isolated, self.is_passing_on, self.silent_roll_calls) = (None, true, 0);
+        if self.has_offered_vips && self.is_active() {
+            (self.tenure, self.isolation) = (Tenure::Isolated, Some((Tenure::Fresh, Instant::now())));
+        }
     }
 
-    pub(super) fn priority(&self, model: &Model) -> u8 {
-        rank::priority(&model.instance, self.role, self.tenure, self.is_reluctant || self.reach.is_blind)
+    pub(super) fn priority(&self, model: &Model, is_unopposed: bool) -> u8 {
+        let tenure = match self.tenure {
+            _ if self.has_offered_vips => Tenure::Isolated,
+            Tenure::Fresh if is_unopposed => Tenure::Unopposed,
+            tenure => tenure,
+        };
+        rank::priority(&model.instance, self.role, tenure, self.is_reluctant || self.reach.is_blind)
     }
 
     /// Not in the moment after a takeover, when hundreds may have better things to do.
@@ -108,6 +127,8 @@ impl Pair {
         self.since.elapsed() < AFTERMATH
             || self.outdone_since.is_some()
             || self.roster.is_in_doubt()
+            || (self.silent_roll_calls > 0 && !self.has_offered_vips)
+            || (self.is_active() && self.draining_since.is_some_and(|since| since.elapsed() < NEXT_REPORT))
             || (self.role == Role::Standby && self.roster.reports().any(is_outdone))
     }
 
@@ -152,7 +173,16 @@ impl Pair {
         let better = self.standbys().filter(|(peer, _)| self.outdoes(peer.reach, self.reach, *peer));
         let newest = better.map(|(_, at)| at).max().filter(|_| self.is_active());
         self.outdone_since = newest.and(self.outdone_since.or(Some(Instant::now())));
-        let is_fit = |(peer, _): (Report, _)| !peer.is_reluctant && !self.outdoes(self.reach, peer.reach, peer);
+        self.draining_since = self.draining_since.or(Some(Instant::now())).filter(|_| is_draining);
+        if self.silent_roll_calls > 1 && !self.has_offered_vips {
+            self.has_offered_vips = true;
+            return Some("nobody answers this instance");
+        }
+        // An older report may be from before the peer broke, and another version may lack a VIP or a listener.
+        let is_fit = |(peer, at): (Report, Instant)| {
+            let is_current = Some(at) > self.draining_since && peer.version == self.version.1;
+            is_current && !peer.is_reluctant && !self.outdoes(self.reach, peer.reach, peer)
+        };
         if !self.is_active() || self.handed_over_at.is_some_and(|at| at.elapsed() < BETWEEN_HANDOVERS) {
             None
         } else if self.outdone_since.is_some_and(|since| newest > Some(since + lag())) {
@@ -175,10 +205,12 @@ impl Pair {
         let is_accepted = self.roster.reports().filter(accepts).count() == model.instance.peers.len();
         if is_accepted && self.roster.is_any_linked() {
             (self.tenure, self.is_isolated, self.connections) = (Tenure::Settled, Some(false), connections);
+            self.silent_roll_calls = 0;
         } else if self.is_isolated != Some(false) || !self.roster.is_any_linked() {
             let has_new_clients = std::mem::replace(&mut self.connections, connections) < connections;
             let is_isolated = !has_new_clients && Box::pin(reach::is_isolated(namespace, model)).await;
             self.is_isolated = Some(is_isolated);
+            self.silent_roll_calls = if is_isolated { self.silent_roll_calls.saturating_add(1) } else { 0 };
             if is_isolated {
                 self.isolation = Some((self.isolation.map_or(self.tenure, |(before, _)| before), Instant::now()));
                 self.tenure = Tenure::Isolated;
@@ -189,5 +221,6 @@ impl Pair {
         if let Some((before, _)) = self.isolation.take_if(is_over).filter(|_| self.tenure == Tenure::Isolated) {
             self.tenure = before;
         }
+        self.has_offered_vips &= self.tenure == Tenure::Isolated;
     }
 }

@@ -81,7 +81,7 @@ async fn any_accepts(namespace: &Namespace, pool: &Pool) -> bool {
     matches!(timeout(CONNECTING, first).await, Ok(Ok(_)))
 }
 
-/// Whether no router and no member on the VIPs' network answers. If it has neither, the other networks are asked.
+/// Whether no peer, and no router or member on the VIPs' network answers. If it has neither, the other networks are asked.
 pub async fn is_isolated(namespace: &Namespace, model: &Model) -> bool {
     let neighbours = |port: &Port| -> Vec<IpAddr> {
         let members = model.load_balancer.members().map(|member| member.address);
@@ -96,7 +96,8 @@ pub async fn is_isolated(namespace: &Namespace, model: &Model) -> bool {
             .take(MOST_ASKED)
             .collect()
     };
-    let Some(asked) = model.instance.ports().map(neighbours).find(|found| !found.is_empty()) else { return false };
+    let Some(mut asked) = model.instance.ports().map(neighbours).find(|found| !found.is_empty()) else { return false };
+    asked.extend(model.instance.peers.iter().map(|peer| peer.address));
     matches!(net::anyone_answers(namespace, asked, ROLL_CALL).await, Ok(false))
 }
 
