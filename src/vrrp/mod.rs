@@ -91,9 +91,12 @@ impl Candidate {
     pub async fn prepare(&mut self, namespace: &Namespace, model: &Model, peers_port: u16) -> Result<()> {
         self.is_clear = false;
         self.keepalived.leave_trace()?;
+        let interval = self.keepalived.host.advert_interval();
         let post = self.post(namespace).await?;
         let index = post.mooring.look(model).await?.port.as_ref().map(|(_, index)| *index);
-        let rules = index.and_then(|index| Rules::of(model, index, peers_port)).context("the VIPs' port is missing")?;
+        let rules = index
+            .and_then(|index| Rules::of(model, index, peers_port, interval))
+            .context("the VIPs' port is missing")?;
         let screen = Screen::of(model).map(|screen| (index, screen));
         if post.screen != screen {
             apply(screen.clone().map(|(_, screen)| screen)).await;

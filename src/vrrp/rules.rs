@@ -5,6 +5,7 @@
 
 use std::fmt::Write;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::VRRP;
 use crate::digest::sha256;
@@ -14,6 +15,8 @@ use crate::net::{LIFELINE, inner_name};
 pub const TABLE: &str = "lbaas_peers";
 /// The set that holds the mark of the peer which gave the VIPs up.
 pub const FORMER_HOLDER: &str = "former_holder";
+/// The set that has an element while this instance advertises.
+const ADVERTISING: &str = "advertising";
 /// Only the last two can copy a packet to another machine, and only the first sees both families.
 const FAMILIES: [&str; 3] = ["inet", "ip", "ip6"];
 /// haproxy's peers speak at least every three seconds.
@@ -29,22 +32,26 @@ pub struct Rules {
 
 impl Rules {
     /// `index` is that of the VIPs' port.
-    pub fn of(model: &Model, index: u32, peers_port: u16) -> Option<Self> {
+    pub fn of(model: &Model, index: u32, peers_port: u16, interval: Duration) -> Option<Self> {
         let (own, peers) = (model.instance.address_among_peers()?, &model.instance.peers);
         let (ip, device) = (protocol(own), inner_name(&model.instance.vip_port));
         let mut all = vec![("inet", "arrive", format!("iifname {LIFELINE} drop"))];
+        let note = format!("update @{ADVERTISING} {{ meta l4proto timeout {}ms }}", (interval * 2).as_millis());
+        all.push(("inet", "leave", format!("meta l4proto {VRRP} {note}")));
         let mut admit = |rule: String| all.push(("inet", "admit", rule));
         admit("iif lo accept".into());
         for peer in peers {
             let from = format!("iifname \"{device}\" {ip} saddr {}", peer.address);
             let advertisement = format!("{from} meta l4proto {VRRP} {} 255", hops(ip));
             let is_last = format!("{advertisement} @th,16,8 0");
-            for other in peers.iter().filter(|other| *other != peer) {
+            for other in peers {
                 admit(format!("{advertisement} meta mark set {} delete @{FORMER_HOLDER} {{ meta mark }}", mark(other)));
             }
             let (named, keep) =
                 (format!("meta mark set {}", mark(peer)), format!("update @{FORMER_HOLDER} {{ meta mark }}"));
             admit(format!("{is_last} {named} {keep}"));
+            // When a split heals, the side that yields has no last word but an ordinary one.
+            admit(format!("{advertisement} meta l4proto @{ADVERTISING} {named} {keep}"));
             admit(format!("{advertisement} accept"));
             for end in ["sport", "dport"] {
                 admit(format!("{from} tcp {end} {peers_port} {named} meta mark @{FORMER_HOLDER} {keep}"));
@@ -61,7 +68,7 @@ impl Rules {
         Some(Self { version: hex::encode(&sha256(format!("{all:?}").as_bytes())[..8]), all })
     }
 
-    /// One transaction. The set keeps its elements.
+    /// One transaction. The sets keep their elements.
     pub fn script(&self) -> String {
         let mut script = String::new();
         for family in FAMILIES {
@@ -69,6 +76,7 @@ impl Rules {
         }
         let set = format!("type mark; flags dynamic, timeout; timeout {HEARD_FOR}; gc-interval 1m");
         let _ = writeln!(script, "add set inet {TABLE} {FORMER_HOLDER} {{ {set}; }}");
+        let _ = writeln!(script, "add set inet {TABLE} {ADVERTISING} {{ type inet_proto; flags dynamic, timeout; }}");
         let hook = |hook, priority| format!("{{ type filter hook {hook} priority {priority}; policy accept; }}");
         for (family, chain, kind) in [
             ("inet", "admit", hook("input", -10)),

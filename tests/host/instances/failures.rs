@@ -56,6 +56,22 @@ fn a_standby_that_is_cut_off_does_not_take_the_vips_when_it_returns() {
 }
 
 #[test]
+fn connections_outlast_a_split_that_the_standby_wins() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        let mut open = [VIP, VIP6].map(|vip| echo_connection(host, vip));
+        // Nothing tells it that it is cut off, as when the cut is too short.
+        b.agent.stop();
+        b.cut("br-lb");
+        wait_for("a takeover", || b.holds(WEB, VIP));
+        b.heal("br-lb");
+        wait_for_holder(host, &b, &[&a]);
+        open.iter_mut().for_each(|connection| assert_eq!(connection.echo("still").unwrap(), "still"));
+    });
+}
+
+#[test]
 fn a_standby_whose_uplink_comes_late_takes_nothing() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));
@@ -81,10 +97,14 @@ fn an_instance_that_is_heard_but_hears_nothing_leaves_the_vips_to_its_peer() {
                 .sh("nft 'add table bridge deaf; add chain bridge deaf c { type filter hook prerouting priority 0; };
                 add rule bridge deaf c iifname != \"tap*\" drop'");
             a.agent.wait_for_log("nobody answers this instance");
-            wait_for("it to stand again, and to be quiet", || {
-                a.holds(WEB, VIP) && b.holds(WEB, VIP) && {
-                    sh("grep -rl 'garp_master_refresh 0' /run/lbaas-agent || true").lines().count() == 1
-                }
+            wait_for("the client to stay away from it for three announcements", || {
+                let (both_hold, watch) =
+                    (a.holds(WEB, VIP) && b.holds(WEB, VIP), "timeout 3 ip monitor neigh; ip neigh");
+                both_hold
+                    && !host
+                        .client
+                        .sh(&format!("set +e; {watch}"))
+                        .contains(&format!("{VIP} dev eth0 lladdr fa:76:c0:00:02:0b"))
             });
             wait_for_traffic(host, &b);
             a.machine.sh("nft delete table bridge deaf");

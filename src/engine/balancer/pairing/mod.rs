@@ -78,7 +78,8 @@ impl Balancer {
             }
         }
         let stands_by = role == Role::Standby && !self.candidate.is_unsettled(&model);
-        pair.has_offered_vips &= !stands_by;
+        // Advertisements alone may be old ones, which a host that is no longer a peer had queued during the cut.
+        pair.has_offered_vips &= !(stands_by && pair.roster.is_any_linked());
         if role == Role::Active && self.record.has_stood_by {
             let record = self.edit_record();
             (record.has_stood_by, record.takeovers) = (false, record.takeovers + 1);
@@ -116,7 +117,7 @@ impl Balancer {
 
         pair.review_tenure(&namespace, &model, self.ledger.grand_total().total_connections).await;
         if pair.may_stop_passing_on() {
-            pair.is_passing_on = Box::pin(self.candidate.forget_former_holder(&namespace)).await.is_err();
+            Box::pin(self.candidate.forget_former_holder(&namespace)).await.unwrap_or_else(|cause| debug!("{cause:#}"));
         }
         let lost_by_peers = pair.roster.reports().fold(0, |all, (report, _)| all | report.reach.lost_pools);
         pair.reach = Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), lost_by_peers)).await;

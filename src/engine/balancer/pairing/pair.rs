@@ -47,8 +47,6 @@ pub struct Pair {
     outdone_since: Option<Instant>,
     pub(super) handed_over_at: Option<Instant>,
     pub(super) has_clients: bool,
-    /// Segments may still be copied to the peer that had the VIPs.
-    pub(super) is_passing_on: bool,
     /// Clients that keep their connections open have yet to be sent to the peer.
     pub(super) has_clients_to_shed: bool,
     /// As the network's sentry knows it.
@@ -75,7 +73,6 @@ impl Pair {
             outdone_since: None,
             handed_over_at: None,
             has_clients: false,
-            is_passing_on: true,
             has_clients_to_shed: false,
             is_guarding_vips: false,
         })
@@ -87,7 +84,7 @@ impl Pair {
 
     pub(super) fn enter(&mut self, role: Role) {
         (self.role, self.since, self.tenure) = (role, Instant::now(), Tenure::Fresh);
-        (self.is_isolated, self.is_passing_on, self.silent_roll_calls) = (None, true, 0);
+        (self.is_isolated, self.silent_roll_calls) = (None, 0);
         if self.has_offered_vips && self.is_active() {
             (self.tenure, self.isolation) = (Tenure::Isolated, Some((Tenure::Fresh, Instant::now())));
         }
@@ -116,8 +113,10 @@ impl Pair {
 
     pub(super) fn may_stop_passing_on(&self) -> bool {
         // A handshake that began before the handover is no connection yet.
-        let is_done = |(report, at): (Report, Instant)| !report.has_clients && at > self.since + AFTERMATH / 2;
-        self.is_passing_on && self.is_active() && self.roster.all_in_touch(is_done)
+        let is_done = |(report, at): (Report, Instant)| {
+            !report.has_clients && report.role != Some(Role::Active) && at > self.since + AFTERMATH / 2
+        };
+        self.is_active() && self.roster.all_in_touch(is_done)
     }
 
     /// Whether it is waiting for a peer's word, or a peer for its own.
