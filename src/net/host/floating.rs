@@ -55,6 +55,15 @@ pub struct Mooring {
     _watcher: Task,
 }
 
+/// When a host takes hundreds of VIPs at once, keepalived and the clients need its cores more than the agent does.
+fn turn_to_wake() -> tokio::time::Instant {
+    const BETWEEN_TURNS: Duration = Duration::from_millis(15);
+    static LAST: parking_lot::Mutex<Option<tokio::time::Instant>> = parking_lot::Mutex::new(None);
+    let (soonest, mut last) = (tokio::time::Instant::now() + BEFORE_WAKING, LAST.lock());
+    let turn = last.map_or(soonest, |last| soonest.max(last + BETWEEN_TURNS));
+    *last.insert(turn)
+}
+
 impl Mooring {
     pub async fn open(namespace: &Namespace, wake: Wake) -> Result<Self> {
         let watch = namespace.run(|| Ok(NamespaceWatch::of_devices_and_addresses()?)).await?;
@@ -67,7 +76,7 @@ impl Mooring {
             while let Ok(mut ready) = heard.readable().await {
                 // The next look empties the socket.
                 ready.clear_ready();
-                tokio::time::sleep(BEFORE_WAKING).await;
+                tokio::time::sleep_until(turn_to_wake()).await;
                 wake();
             }
         });
