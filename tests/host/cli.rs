@@ -219,10 +219,10 @@ fn files_are_checked_and_rendered_without_root() {
                 "cd {SCRATCH}; setpriv --reuid 65534 --regid 65534 --clear-groups ./lbaas-agent {arguments}"
             ))
         };
-        assert_eq!(as_nobody("validate examples").stdout, "No faults in 2 files.\n");
+        assert_eq!(as_nobody("validate examples").stdout, "No faults in 3 files.\n");
         let refused = as_nobody("validate examples bad.yaml absent.yaml");
         assert!(refused.stderr.contains("bad.yaml:1:1: pools: found \"5\"; write a list"), "{refused:?}");
-        assert_fails(refused, "refused 2 of 4 files");
+        assert_fails(refused, "refused 2 of 5 files");
         assert_fails(as_nobody("render bad.yaml"), "bad.yaml:1:1");
         let rendered = as_nobody("render examples/minimal.yaml").ok().unwrap();
         assert!(rendered.contains("192.0.2.22:8000"), "{rendered}");
