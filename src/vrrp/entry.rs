@@ -17,7 +17,7 @@ use crate::net::{Holder, Namespace};
 use crate::task::{Task, Wake, spawn_owned};
 
 const BETWEEN_PROBES: Duration = Duration::from_secs(1);
-/// They outlast a link that blinks.
+/// They outlast a link that blinks, and a holder that changes its own address.
 const SILENCES_AFTER_HOLDER: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,12 +35,13 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `holders` asks the network who has the VIPs.
+    /// `holders` asks the network who has the VIPs. They `were_held` if it named somebody a moment ago.
     pub async fn begin(
         namespace: &Namespace,
         own: IpAddr,
         interval: Duration,
         holders: impl Fn() -> BoxFuture<'static, Result<Vec<Holder>>> + Send + Sync + 'static,
+        were_held: bool,
         wake: Wake,
     ) -> Result<Self> {
         let open = move || {
@@ -59,7 +60,7 @@ impl Entry {
             };
             let probe = async {
                 sleep(interval * 3 / 2).await;
-                let mut silences_due = 1;
+                let mut silences_due = if were_held { SILENCES_AFTER_HOLDER } else { 1 };
                 while silences_due > 0 {
                     // A port that cannot ask is down, and is asked again.
                     match holders().await.map(|all| all.into_iter().next()) {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
@@ -27,21 +28,31 @@ const APPLIED: &str = "applied.conf";
 const PARENT_PID: &str = "keepalived.pid";
 const CHILD_PID: &str = "vrrp.pid";
 const LONGEST_START: Duration = Duration::from_secs(20);
+const BEFORE_WAKING: Duration = Duration::from_millis(200);
+const BETWEEN_TURNS: Duration = Duration::from_millis(15);
 
 /// What every load balancer's keepalived shares.
 pub struct Installation {
     settings: settings::Keepalived,
     program: Arc<Program>,
+    last_turn: Mutex<Instant>,
 }
 
 impl Installation {
     pub fn new(settings: &settings::Keepalived) -> Result<Arc<Self>> {
         let program = Arc::new(Program::new("keepalived", directory_of, OnDeath::Respawn)?);
-        Ok(Arc::new(Self { settings: settings.clone(), program }))
+        Ok(Arc::new(Self { settings: settings.clone(), program, last_turn: Mutex::new(Instant::now()) }))
     }
 
     pub fn advert_interval(&self) -> Duration {
         self.settings.advert_interval
+    }
+
+    /// When a host takes hundreds of VIPs at once, keepalived and the clients need its cores more than the agent does.
+    pub(super) fn turn_to_wake(&self) -> Instant {
+        let mut last = self.last_turn.lock();
+        *last = (Instant::now() + BEFORE_WAKING).max(*last + BETWEEN_TURNS);
+        *last
     }
 
     /// It is looked for each time, so that installing it needs no restart.

@@ -48,10 +48,19 @@ pub struct Candidate {
     post: Option<Box<Post>>,
     /// Nothing of a time with peers is left.
     is_clear: bool,
-    /// The next keepalived takes the VIPs without asking, because this instance had them and nobody else can.
-    keeps_vips: bool,
+    /// It counts at the next `converge` alone.
+    owner: Option<Owner>,
     /// It has heard no active peer since it last stood for election.
     is_unopposed: bool,
+}
+
+/// Who has the VIPs as this instance's next keepalived starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owner {
+    /// It takes them without asking.
+    ThisInstance,
+    /// That may be about to change its own address too, and so fall silent for a moment.
+    Peer,
 }
 
 struct Post {
@@ -67,7 +76,7 @@ impl Candidate {
     /// Takes charge of whatever runs for the load balancer whose directory is `home`.
     pub fn adopt(host: Arc<Installation>, home: &Path, wake: Wake) -> Self {
         let keepalived = Keepalived::adopt(host, home, wake.clone());
-        Self { keepalived, wake, post: None, is_clear: false, keeps_vips: false, is_unopposed: false }
+        Self { keepalived, wake, post: None, is_clear: false, owner: None, is_unopposed: false }
     }
 
     /// For a namespace that the state directory does not account for.
@@ -80,7 +89,9 @@ impl Candidate {
         let post = match self.post.take().filter(|post| post.mooring.identity() == namespace.identity()) {
             Some(post) => post,
             None => {
-                let mooring = Box::pin(Mooring::open(namespace, self.wake.clone())).await?;
+                let host = self.keepalived.host.clone();
+                let mooring =
+                    Box::pin(Mooring::open(namespace, move || host.turn_to_wake(), self.wake.clone())).await?;
                 Box::new(Post { mooring, filter: Box::pin(Filter::open(namespace)).await?, screen: None, entry: None })
             }
         };
@@ -160,7 +171,24 @@ impl Candidate {
     }
 
     pub fn keep_vips(&mut self) {
-        self.keeps_vips = true;
+        self.owner = Some(Owner::ThisInstance);
+    }
+
+    /// Stands down for a keepalived on another address, which goes on with the VIPs unless a peer takes them now. The
+    /// network is asked, because a peer that last reported as a standby may have changed its address since.
+    pub async fn vacate(&mut self, namespace: &Namespace, model: &Model) -> Result<()> {
+        self.owner = Some(Owner::Peer);
+        if self.stand_down(namespace, model).await? {
+            // The most reluctant standby waits for less.
+            sleep(self.keepalived.host.advert_interval() * 3 / 4).await;
+            if self.post(namespace).await?.mooring.holders(model)().await?.is_empty() {
+                info!("keeps the VIPs, which no peer took");
+                self.keep_vips();
+            } else {
+                info!("a peer took the VIPs");
+            }
+        }
+        Ok(())
     }
 
     /// Comes after `prepare`.
@@ -172,7 +200,8 @@ impl Candidate {
         stance: Stance,
     ) -> Result<()> {
         self.keepalived.catch_up(Some(namespace), false).await?;
-        let (interval, keeps_vips) = (self.keepalived.host.advert_interval(), std::mem::take(&mut self.keeps_vips));
+        let (interval, owner) = (self.keepalived.host.advert_interval(), self.owner.take());
+        let keeps_vips = owner == Some(Owner::ThisInstance);
         let sight = self.post(namespace).await?.mooring.look(model).await?;
         match config::render(model, sight, stance, interval) {
             Some(config) if self.keepalived.can_take(&config, namespace) => self.keepalived.reload(config)?,
@@ -195,7 +224,8 @@ impl Candidate {
         }
         if !sight.is_lifeline_up && entry.is_none() || keeps_vips {
             let own = model.instance.address_among_peers().context("there is no peer")?;
-            *entry = Some(Box::pin(Entry::begin(namespace, own, interval, mooring.holders(model), wake)).await?);
+            let (holders, were_held) = (mooring.holders(model), owner == Some(Owner::Peer));
+            *entry = Some(Box::pin(Entry::begin(namespace, own, interval, holders, were_held, wake)).await?);
         }
         let finding = entry.as_ref().map(Entry::finding);
         if !sight.is_lifeline_up && (keeps_vips || matches!(finding, Some(Finding::Free | Finding::PeerIsActive))) {
@@ -213,17 +243,21 @@ impl Candidate {
     }
 
     /// Tells the peers to take the VIPs, and returns once they have gone from here. The next `converge` stands again.
-    pub async fn resign(&mut self, namespace: &Namespace, model: &Model) -> Result<()> {
+    /// Says whether it had them.
+    pub async fn resign(&mut self, namespace: &Namespace, model: &Model) -> Result<bool> {
         let (is_running, deadline) = (self.keepalived.is_running(), Instant::now() + LONGEST_RESIGNATION);
         let Post { mooring, entry, .. } = self.post(namespace).await?;
         *entry = None;
-        if mooring.look(model).await?.is_lifeline_up {
+        let sight = mooring.look(model).await?;
+        let mut had_vips = !sight.vips.is_empty();
+        if sight.is_lifeline_up {
             mooring.set_lifeline(false).await?;
         }
         while is_running && !mooring.look(model).await?.vips.is_empty() && Instant::now() < deadline {
+            had_vips = true;
             sleep(Duration::from_millis(2)).await;
         }
-        Ok(())
+        Ok(had_vips)
     }
 
     /// Resigns unless the task is dropped in time.
@@ -235,12 +269,13 @@ impl Candidate {
         }))
     }
 
-    /// Resigns, and ends keepalived.
-    pub async fn stand_down(&mut self, namespace: &Namespace, model: &Model) -> Result<()> {
+    /// Resigns, and ends keepalived. Says whether it had the VIPs.
+    pub async fn stand_down(&mut self, namespace: &Namespace, model: &Model) -> Result<bool> {
         self.keepalived.catch_up(Some(namespace), false).await?;
-        self.resign(namespace, model).await?;
+        let had_vips = self.resign(namespace, model).await?;
         self.keepalived.kill().await?;
-        Mooring::clear(namespace, false).await
+        Mooring::clear(namespace, false).await?;
+        Ok(had_vips)
     }
 
     /// Removes all that it had for its peers' sake. `lone` is its model from now on. It costs nothing for an
@@ -261,7 +296,7 @@ impl Candidate {
             apply(lone.and_then(Screen::of)).await;
             self.keepalived.forget()?;
         }
-        (self.is_clear, self.keeps_vips) = (namespace.is_some(), false);
+        (self.is_clear, self.owner) = (namespace.is_some(), None);
         Ok(())
     }
 }

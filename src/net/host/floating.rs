@@ -5,13 +5,13 @@ use std::fs::File;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
 use nix::errno::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::time::{Instant, sleep_until};
 
 use super::{Host, blocking};
 use crate::model::Model;
@@ -27,9 +27,6 @@ use crate::task::{Task, Wake, spawn_owned};
 /// A tun device that carries nothing, and that keepalived tracks. It has a carrier while haproxy or the agent holds it
 /// open, so a haproxy that dies with no agent to replace it costs the instance its VIPs.
 pub const LIFELINE: &str = "lifeline";
-
-/// When a host fails, hundreds of keepaliveds need the cores before the agent does.
-const BEFORE_WAKING: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sight {
@@ -55,17 +52,9 @@ pub struct Mooring {
     _watcher: Task,
 }
 
-/// When a host takes hundreds of VIPs at once, keepalived and the clients need its cores more than the agent does.
-fn turn_to_wake() -> tokio::time::Instant {
-    const BETWEEN_TURNS: Duration = Duration::from_millis(15);
-    static LAST: parking_lot::Mutex<Option<tokio::time::Instant>> = parking_lot::Mutex::new(None);
-    let (soonest, mut last) = (tokio::time::Instant::now() + BEFORE_WAKING, LAST.lock());
-    let turn = last.map_or(soonest, |last| soonest.max(last + BETWEEN_TURNS));
-    *last.insert(turn)
-}
-
 impl Mooring {
-    pub async fn open(namespace: &Namespace, wake: Wake) -> Result<Self> {
+    /// After a change it waits for its `turn` to `wake` the keeper.
+    pub async fn open(namespace: &Namespace, turn: impl Fn() -> Instant + Send + 'static, wake: Wake) -> Result<Self> {
         let watch = namespace.run(|| Ok(NamespaceWatch::of_devices_and_addresses()?)).await?;
         // SAFETY: the watch owns its socket, which stays open under one number for as long as it lives.
         let watch =
@@ -76,7 +65,7 @@ impl Mooring {
             while let Ok(mut ready) = heard.readable().await {
                 // The next look empties the socket.
                 ready.clear_ready();
-                tokio::time::sleep_until(turn_to_wake()).await;
+                sleep_until(turn()).await;
                 wake();
             }
         });

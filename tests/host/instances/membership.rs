@@ -42,7 +42,7 @@ fn a_serving_file_gains_instances_and_loses_them_again() {
 }
 
 #[test]
-fn instances_move_to_other_hosts_and_addresses_while_they_serve() {
+fn instances_move_to_other_hosts_while_they_serve() {
     isolated(|host| {
         let (_members, [a, b, c]) = (members(host), nodes(""));
         serve(&[&a, &b], &web(&["a", "b"], json!({})));
@@ -63,14 +63,40 @@ fn instances_move_to_other_hosts_and_addresses_while_they_serve() {
         let is_gone =
             |status: &Value| status["vip_address"].is_null() && status["error"].to_string().contains("this host, a,");
         a.agent.wait_for_status(WEB, "to have left", is_gone);
+    });
+}
 
-        let renumbered = json!([{"host": "b", "address": "192.0.2.32"}, {"host": "c", "address": "192.0.2.33"}]);
-        let renumbered = web(&[], json!({"instances": renumbered}));
-        b.agent.write(WEB, &renumbered);
-        wait_for_holder(host, &c, &[&b]);
-        c.agent.apply(WEB, &renumbered);
-        assert_eq!(settled(WEB, &[&b, &c]), 1);
-        wait_for_holder(host, &c, &[&b]);
+fn renumbered() -> String {
+    let instances = json!([{"host": "a", "address": "192.0.2.31"}, {"host": "b", "address": "192.0.2.32"}]);
+    web(&[], json!({"instances": instances}))
+}
+
+#[test]
+fn a_host_that_changes_its_address_right_after_it_was_handed_the_vips_keeps_them() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        a.agent.write(WEB, &renumbered());
+        a.agent.wait_for_log("a peer took the VIPs");
+        b.agent.apply(WEB, &renumbered());
+        b.agent.wait_for_log("keeps the VIPs, which no peer took");
+        assert_eq!((settled(WEB, &[&a, &b]), &b.agent.status(WEB)["takeovers"]), (1, &json!(1)));
+        wait_for_holder(host, &b, &[&a]);
+    });
+}
+
+#[test]
+fn an_active_host_keeps_the_vips_when_its_standby_has_only_just_changed_its_address_too() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        serve(&[&b, &a], &web(&["a", "b"], json!({})));
+        let mut open = echo_connection(host, VIP);
+        a.agent.expect_error(WEB, &renumbered(), "which sends this instance no VRRP");
+        b.agent.apply(WEB, &renumbered());
+        b.agent.wait_for_log("keeps the VIPs, which no peer took");
+        assert_eq!((settled(WEB, &[&a, &b]), &a.agent.status(WEB)["takeovers"]), (1, &json!(0)));
+        wait_for_holder(host, &b, &[&a]);
+        assert_eq!(open.echo("still").unwrap(), "still");
     });
 }
 

@@ -50,11 +50,15 @@ impl Balancer {
             (instance.address_among_peers(), instance.vip_port.mac, instance.vip_port.id.clone())
         };
         let Some(namespace) = self.namespace.clone().filter(|_| seat(old) != seat(new)) else { return Ok(()) };
-        if self.pair.as_ref().is_none_or(|pair| pair.is_active() && pair.standbys().next().is_none()) {
+        // A takeover since the last poll would otherwise go uncounted.
+        self.look_at_role().await;
+        match (old.has_peers(), new.has_peers()) {
+            (true, true) => self.candidate.vacate(&namespace, old).await?,
+            (true, false) => _ = self.candidate.stand_down(&namespace, old).await?,
             // The VIPs of `old` are this instance's alone, and any others were found to be free.
-            self.candidate.keep_vips();
+            (false, _) => self.candidate.keep_vips(),
         }
-        if old.has_peers() { self.candidate.stand_down(&namespace, old).await } else { Ok(()) }
+        Ok(())
     }
 
     /// Reads the role, tells the peers, and hears from them.
@@ -170,7 +174,9 @@ impl Balancer {
     /// Hands the VIPs to any peer, and says that this instance will not be back.
     pub(super) async fn take_leave(&mut self) -> Result<()> {
         if let Some((model, namespace)) = self.paired() {
-            self.candidate.stand_down(&namespace, &model).await.unwrap_or_else(|cause| warn!("{cause:#}"));
+            if let Err(cause) = self.candidate.stand_down(&namespace, &model).await {
+                warn!("{cause:#}");
+            }
             self.exchange_reports(|report| Report { role: None, ..report }).await;
             sleep(FAREWELL).await;
         }
