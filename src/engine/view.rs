@@ -45,8 +45,6 @@ pub struct PairView {
     pub peers: Vec<PeerView>,
     /// It has the VIPs, but no neighbour answers it.
     pub is_isolated: bool,
-    /// It reaches no member.
-    pub is_blind: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -55,7 +53,10 @@ pub struct PeerView {
     /// `None` unless its agent has lately said so, and likewise the next.
     pub role: Option<Role>,
     pub has_same_version: Option<bool>,
+    /// It reaches no member at all.
     pub is_blind: bool,
+    /// It reaches no member of a pool in which this instance does.
+    pub misses_a_pool: bool,
     /// Its haproxy is connected, but carries no report.
     pub lacks_agent: bool,
     /// It has been removed, or has long been out of touch.
@@ -74,24 +75,17 @@ impl PairView {
         warnings.extend((self.count(Role::Standby) == 0).then(|| "it has no standby".to_owned()));
         let isolated = "no router or member answers this instance, so its host may be cut off";
         warnings.extend(self.is_isolated.then(|| isolated.to_owned()));
-        for PeerView {
-            peer: Peer { host, address, is_former, .. },
-            role,
-            has_same_version,
-            lacks_agent,
-            is_blind,
-            ..
-        } in &self.peers
-        {
-            let state = match role {
+        for view @ PeerView { peer: Peer { host, address, is_former, .. }, .. } in &self.peers {
+            let state = match view.role {
                 Some(Role::Active) if self.role == Role::Active => Some("has the VIPs too"),
                 Some(Role::Fault) => Some("cannot serve"),
-                Some(Role::Standby) if *is_blind && !self.is_blind => Some("reaches no member"),
+                Some(Role::Standby) if view.misses_a_pool && view.is_blind => Some("reaches no member"),
+                Some(Role::Standby) if view.misses_a_pool => Some("has a pool in which it reaches no member"),
                 Some(_) => None,
-                None if *lacks_agent => Some("is there, but its agent is silent"),
+                None if view.lacks_agent => Some("is there, but its agent is silent"),
                 None => Some("does not answer"),
             };
-            let version = match has_same_version {
+            let version = match view.has_same_version {
                 _ if *is_former => Some("has another version of the file, and stays a peer while it runs"),
                 Some(false) => Some("has another version of the file or its certificates"),
                 _ => None,

@@ -13,5 +13,5 @@ mod stats;
 mod succession;
 pub mod users;
 
-pub use proxy::{Goal, Installation, Proxy, Rejected};
+pub use proxy::{Duty, Goal, Installation, Proxy, Rejected};
 pub use sharing::{Contact, Note};

@@ -102,11 +102,11 @@ impl Balancer {
         if wanted.model.has_peers() {
             shared.vrrp.binary()?;
         }
-        let held = self
-            .served()
-            .map(if self.has_vips() { Model::ports_with_vips } else { Model::ports_held })
-            .unwrap_or_default();
-        let _reservation = Box::pin(self.require_free_addresses(shared, &wanted.model, &held)).await?;
+        // While it has peers, the election sees to the VIPs that it shares with them.
+        let skips_vips = self.has_vips() || wanted.model.has_peers();
+        let held = self.served().map(if skips_vips { Model::ports_with_vips } else { Model::ports_held });
+        let _reservation =
+            Box::pin(self.require_free_addresses(shared, &wanted.model, &held.unwrap_or_default())).await?;
         in_turn(&shared.builds, is_built, Box::pin(self.change_to(shared, wanted))).await
     }
 
@@ -116,11 +116,11 @@ impl Balancer {
         let forwards_udp = lb.has_udp_listener() || old.iter().any(|old| old.load_balancer.has_udp_listener());
         let rewires = old.as_ref().is_some_and(|old| old.ports_with_vips() != model.ports_with_vips());
         let added = self.added_ports(&model);
-        let (must_reload, peering) = (self.reason_to_reload(&model, &added), Peering::of(&model.instance));
-        let (peering, served) = (peering.as_ref(), old.as_deref().filter(|_| self.namespace.is_some()));
+        let must_reload = self.reason_to_reload(&model, &added);
+        let served = old.as_deref().filter(|_| self.namespace.is_some());
         // Rolling back ends the UDP flows that began on the new network or rules, so a rejection must come first.
         if (rewires || forwards_udp)
-            && self.proxy.preview(lb, peering, must_reload)?.method == Method::Reload
+            && self.proxy.preview(lb, Peering::of(&model.instance).as_ref(), must_reload)?.method == Method::Reload
             && let Some(reason) = shared.haproxy.try_out(lb.clone(), self.directory.clone()).await?
         {
             return Err(ApplyError::Refused(reason));
@@ -149,16 +149,8 @@ impl Balancer {
             // The connections that haproxy makes from here on must not depend on an address that is about to go.
             steps.extend(shared.net.converge(&self.id, layout(&[])).await?.steps);
         }
-        let (earlier, lifeline) = (old.as_ref().map(|old| &old.load_balancer), peering.and(self.candidate.lifeline()));
-        let goal = Goal {
-            lb,
-            earlier,
-            namespace: &namespace,
-            down: &down,
-            peering,
-            has_vips: self.has_vips(),
-            lifeline: lifeline.as_ref(),
-        };
+        let (earlier, duty) = (old.as_ref().map(|old| &old.load_balancer), self.duty_to_peers(&model));
+        let goal = Goal { lb, earlier, namespace: &namespace, down: &down, duty: duty.as_ref() };
         let effect = self.proxy.converge(goal, must_reload).await.map_err(|cause| {
             if cause.is::<Rejected>() { ApplyError::Refused(format!("{cause:#}")) } else { cause.into() }
         })?;

@@ -9,7 +9,6 @@ use tracing::{debug, error, info, warn};
 use super::{Balancer, NetworkState, Phase, Unwritten};
 use crate::engine::Shared;
 use crate::haproxy::Goal;
-use crate::haproxy::config::Peering;
 use crate::model::{Id, MemberHealth};
 use crate::net::Layout;
 use crate::store::{Ledger, disk};
@@ -35,23 +34,9 @@ impl Balancer {
         let (lb, namespace) = (&model.load_balancer, self.namespace.clone().unwrap_or(namespace));
         let down = self.probe(&namespace, lb);
         let prepared = self.prepare_for_peers(&namespace, &model).await;
-        let (peering, lifeline) =
-            (Peering::of(&model.instance), self.candidate.lifeline().filter(|_| model.has_peers()));
-        let (peering, lifeline) = (peering.as_ref(), lifeline.as_ref());
-        let proxy = self
-            .tend_proxy(
-                shared,
-                Goal {
-                    lb,
-                    earlier: None,
-                    namespace: &namespace,
-                    down: &down,
-                    peering,
-                    has_vips: self.has_vips(),
-                    lifeline,
-                },
-            )
-            .await;
+        let duty = self.duty_to_peers(&model);
+        let goal = Goal { lb, earlier: None, namespace: &namespace, down: &down, duty: duty.as_ref() };
+        let proxy = self.tend_proxy(shared, goal).await;
         drop(unless_revived);
         let forwarding = self.forwarder.converge(&namespace, &model, &down).await.map(|steps| {
             steps.iter().for_each(|step| info!("{step}"));

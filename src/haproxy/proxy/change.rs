@@ -42,7 +42,7 @@ impl Proxy {
     /// Returns once new connections are served as `lb` says. After an error, what served before still does.
     /// `must_reload` is a reason to replace the process even if its configuration could stay.
     pub async fn converge(&mut self, goal: Goal<'_>, must_reload: Option<&str>) -> Result<Effect> {
-        let Goal { lb, namespace, down, peering, .. } = goal;
+        let (Goal { lb, namespace, down, .. }, peering) = (goal, goal.peering());
         self.catch_up(namespace).await?;
         if !is_needed(lb, peering) {
             return self.stop(lb).await;
@@ -114,7 +114,7 @@ impl Proxy {
     async fn reload(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
         self.await_verdicts(Some(&Layout::parse(&rendered.config))).await;
         let Some(rehearsal) = self.rehearsal(goal)? else { return self.launch(goal, rendered).await };
-        let interim = self.render(&rehearsal, goal.peering)?;
+        let interim = self.render(&rehearsal, goal.peering())?;
         self.launch(Goal { lb: &rehearsal, ..goal }, &interim).await?;
         self.await_verdicts(Some(&Layout::parse(&interim.config))).await;
         self.launch(goal, rendered).await.inspect_err(|_| self.doubt = Some(HALF_MADE))

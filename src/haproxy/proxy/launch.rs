@@ -81,7 +81,7 @@ impl Proxy {
             } else {
                 is_corrected = self.drain(replaced, handover.session, &succession).await;
             }
-            if goal.peering.is_some() && goal.has_vips {
+            if goal.duty.is_some_and(|duty| duty.has_vips) {
                 self.share_clients(&mut session, &maps, config).await.unwrap_or_else(|cause| warn!("{cause}"));
             }
         }
@@ -200,7 +200,7 @@ impl Proxy {
         if let Some(socket) = sockets_from {
             command.args(["-x", socket]);
         }
-        goal.lifeline.inspect(|&lifeline| bequeath(&mut command, lifeline.clone(), LIFELINE_DESCRIPTOR));
+        goal.lifeline().inspect(|&lifeline| bequeath(&mut command, lifeline.clone(), LIFELINE_DESCRIPTOR));
         let witness = self.files.pending();
         let launcher = goal.namespace.run(move || Launcher::spawn(command, witness)).await?;
         let (status, output) = launcher.finish().await.context("cannot start haproxy")?;

@@ -60,11 +60,25 @@ pub struct Goal<'a> {
     pub namespace: &'a Namespace,
     /// Members that the agent's own probes found dead.
     pub down: &'a BTreeSet<Id>,
-    pub peering: Option<&'a Peering>,
-    /// False for an instance that stands by.
+    pub duty: Option<&'a Duty>,
+}
+
+/// What an instance with peers asks of its haproxy.
+pub struct Duty {
+    pub peering: Peering,
     pub has_vips: bool,
     /// A file that each new process holds open, so that its death shows without the agent.
-    pub lifeline: Option<&'a Arc<OwnedFd>>,
+    pub lifeline: Option<Arc<OwnedFd>>,
+}
+
+impl<'a> Goal<'a> {
+    fn peering(self) -> Option<&'a Peering> {
+        Some(&self.duty?.peering)
+    }
+
+    fn lifeline(self) -> Option<&'a Arc<OwnedFd>> {
+        self.duty?.lifeline.as_ref()
+    }
 }
 
 /// With peers it runs even if the kernel forwards everything, since it carries the agents' notes.

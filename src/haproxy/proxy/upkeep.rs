@@ -32,10 +32,10 @@ impl Proxy {
         if !self.draining.is_empty() {
             Box::pin(self.bound_draining(lb)).await;
         }
-        if !is_needed(lb, goal.peering) {
+        if !is_needed(lb, goal.peering()) {
             return Ok(Tended::default());
         }
-        goal.lifeline.inspect(|lifeline| self.check_lifeline(lifeline));
+        goal.lifeline().inspect(|lifeline| self.check_lifeline(lifeline));
         let Some(Supervised { process, state, .. }) = self.serving() else { return Box::pin(self.respawn(goal)).await };
         let (pid, has_retired, probes_differ) = (process.pid(), !state.retired.is_empty(), state.withheld != *down);
         if !self.is_inherited() && !self.files.path(JAIL).exists() {

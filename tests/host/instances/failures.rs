@@ -266,6 +266,25 @@ fn an_instance_that_reaches_no_member_hands_over_only_to_a_peer_that_does() {
 }
 
 #[test]
+fn a_standby_that_has_lost_one_pool_of_several_is_reported_and_given_nothing() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        let _other = host.tcp_member("n", "192.0.2.22:7");
+        let checked = json!({"healthmonitor": monitor("TCP", json!({}))});
+        let pools =
+            [pool("web", "HTTP", &["192.0.2.21:8000"], json!({})), pool("echo", "TCP", &["192.0.2.22:7"], checked)];
+        serve(&[&a, &b], &web(&["a", "b"], json!({"pools": pools})));
+        b.machine.sh("nft 'add table bridge wall; add chain bridge wall c { type filter hook forward priority 0; };
+            add rule bridge wall c ip daddr 192.0.2.22 drop'");
+        a.wait_for_warning(WEB, "b at 192.0.2.12 has a pool in which it reaches no member");
+        assert!(a.agent.cli(&["drain", "--timeout", "7"]).ok().is_err() && a.holds(WEB, VIP));
+        b.machine.sh("nft delete table bridge wall");
+        wait_for_holder(host, &b, &[&a]);
+        assert_eq!(settled(WEB, &[&a, &b]), 1);
+    });
+}
+
+#[test]
 fn agents_that_restart_adopt_everything_and_move_nothing() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));

@@ -20,12 +20,10 @@ impl Balancer {
     ) -> Result<Reservation> {
         // The election sees to the VIPs with which an instance joins its peers, but not to those that it gains later.
         let mut new = if self.namespace.is_some() { model.ports_with_vips() } else { model.ports_held() };
-        let shared_with_peers = self.record.model.iter().filter(|_| model.has_peers() && !self.has_vips());
-        let elected: Vec<_> = shared_with_peers.flat_map(|old| old.load_balancer.vip_addresses()).collect();
         for port in &mut new {
             let beside = held.iter().filter(|old| old.plug.segment() == port.plug.segment());
             let known: Vec<_> = beside.flat_map(|old| &old.addresses).map(|old| old.cidr.ip()).collect();
-            port.addresses.retain(|own| !known.contains(&own.cidr.ip()) && !elected.contains(&own.cidr.ip()));
+            port.addresses.retain(|own| !known.contains(&own.cidr.ip()));
         }
         new.retain(|port| port.plug.segment().is_some() && !port.addresses.is_empty());
         if new.is_empty() {

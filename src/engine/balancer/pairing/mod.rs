@@ -4,6 +4,7 @@ mod pair;
 mod rank;
 mod reach;
 mod roster;
+mod term;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,6 +19,7 @@ use self::reach::Reach;
 use self::roster::Report;
 use super::Balancer;
 use crate::engine::Shared;
+use crate::haproxy::Duty;
 use crate::haproxy::config::{PEERS_PORT, Peering};
 use crate::model::{ListenerProtocol, Model, Role};
 use crate::net::Namespace;
@@ -37,6 +39,11 @@ impl Balancer {
     /// Whether it is lone, or the active one.
     pub(super) fn has_vips(&self) -> bool {
         self.pair.as_ref().is_none_or(|pair| pair.is_active())
+    }
+
+    pub(super) fn duty_to_peers(&self, model: &Model) -> Option<Duty> {
+        let peering = Peering::of(&model.instance)?;
+        Some(Duty { peering, has_vips: self.has_vips(), lifeline: self.candidate.lifeline() })
     }
 
     /// Comes before haproxy is brought in line with `model`.
@@ -83,7 +90,9 @@ impl Balancer {
         }
         let stands_by = role == Role::Standby && !self.candidate.is_unsettled(&model);
         // Advertisements alone may be old ones, which a host that is no longer a peer had queued during the cut.
-        pair.has_offered_vips &= !(stands_by && pair.roster.is_any_linked());
+        if stands_by && pair.roster.is_any_linked() {
+            pair.term.rejoin();
+        }
         if role == Role::Active && self.record.has_stood_by {
             let record = self.edit_record();
             (record.has_stood_by, record.takeovers) = (false, record.takeovers + 1);
@@ -124,14 +133,12 @@ impl Balancer {
             Box::pin(self.candidate.forget_former_holder(&namespace)).await.unwrap_or_else(|cause| debug!("{cause:#}"));
         }
         let lost_by_peers = pair.roster.reports().fold(0, |all, (report, _)| all | report.reach.lost_pools);
-        pair.reach = Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), lost_by_peers)).await;
-        pair.is_reluctant = is_draining || self.proxy.trouble().is_some();
-        let reach = pair.reach;
-        if let Some(reason) =
-            pair.reason_to_hand_over(is_draining, self.faults.has_rival, || reach.lag(lb, shared.pair_polls.interval()))
-        {
+        let reach = Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), lost_by_peers)).await;
+        pair.note_fitness(reach, is_draining, self.proxy.trouble().is_some());
+        let lag = || reach.lag(lb, shared.pair_polls.interval());
+        if let Some(reason) = pair.reason_to_hand_over(self.faults.has_rival, lag) {
             warn!("handing the VIPs over, because {reason}");
-            (pair.handed_over_at, pair.has_clients_to_shed) = (Some(Instant::now()), true);
+            pair.note_handover();
             Box::pin(self.candidate.resign(&namespace, &model)).await?;
             self.look_at_role().await;
         }

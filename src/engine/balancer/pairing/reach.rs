@@ -27,9 +27,12 @@ pub struct Reach {
 
 impl Reach {
     /// Pools are compared only where both instances have the same.
+    pub fn falls_short_of(self, other: Self, has_same_pools: bool) -> bool {
+        (self.is_blind && !other.is_blind) || (has_same_pools && self.lost_pools & !other.lost_pools != 0)
+    }
+
     pub fn exceeds(self, other: Self, has_same_pools: bool) -> bool {
-        let is_wider = self.lost_pools != other.lost_pools && self.lost_pools & !other.lost_pools == 0;
-        (other.is_blind && !self.is_blind) || (has_same_pools && is_wider)
+        other.falls_short_of(self, has_same_pools) && !self.falls_short_of(other, has_same_pools)
     }
 
     /// A pool without a monitor is tried if its requests are `failing`, or a peer has it among its `lost_pools`.

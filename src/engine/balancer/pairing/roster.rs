@@ -104,8 +104,8 @@ impl Roster {
         self.0.values().any(|known| known.unlinked_since.is_some_and(|since| since.elapsed() < RECONNECTION))
     }
 
-    /// `active_since` is when this instance took the VIPs, if it has them.
-    pub fn views(&self, model: &Model, version: u32, active_since: Option<Instant>) -> Vec<PeerView> {
+    /// `own` is this instance's report, and `active_since` when it took the VIPs, if it has them.
+    pub fn views(&self, model: &Model, own: Report, active_since: Option<Instant>) -> Vec<PeerView> {
         let view = |peer: &crate::model::Peer| {
             let known = self.0.get(&peer.address);
             let is_overtaken =
@@ -114,8 +114,9 @@ impl Roster {
             PeerView {
                 peer: peer.clone(),
                 role: report.and_then(|report| report.role),
-                has_same_version: report.map(|report| report.version == version),
+                has_same_version: report.map(|report| report.version == own.version),
                 is_blind: report.is_some_and(|report| report.reach.is_blind),
+                misses_a_pool: report.is_some_and(|it| it.reach.falls_short_of(own.reach, it.version == own.version)),
                 lacks_agent: known.is_some_and(|known| known.unlinked_since.is_none() && known.report().is_none()),
                 has_gone: known.is_some_and(Acquaintance::has_gone),
             }
@@ -157,7 +158,8 @@ mod tests {
         let contact = Contact { is_linked: true, note: Some((report.note(), Duration::from_secs(1))) };
         roster.update(&model, &[(model.instance.peers[0].address, contact)].into());
         roster.update(&model, &BTreeMap::new());
-        let seen = |active_since| roster.views(&model, 7, active_since).pop().map(|it| (it.role, it.has_gone)).unwrap();
+        let seen =
+            |active_since| roster.views(&model, report, active_since).pop().map(|it| (it.role, it.has_gone)).unwrap();
         assert_eq!([seen(None), seen(Some(Instant::now()))], [(Some(Role::Active), false), (None, false)]);
         tokio::time::sleep(RECONNECTION).await;
         assert_eq!(seen(None), (None, false));
