@@ -33,6 +33,7 @@ HOST_INIT = "mount -t tmpfs tmpfs /run/netns; mount -t sysfs sysfs /sys; ip link
 FAILURE_SECONDS = 3
 IDLE_SECONDS = 30
 MEMBER_PORT = 8002
+WRONG_MAC = "02:00:00:00:00:99"
 
 MEMBER = f"""
 global
@@ -108,10 +109,9 @@ class Host(Agent):
         return sum(map(pss_mib, self.processes()))
 
 
-def pair(n: int) -> str:
-    instances = [
-        {"host": host, "address": f"10.9.{first + n // 250}.{1 + n % 250}"} for host, first in (("a", 11), ("b", 21))
-    ]
+def pair(n: int, shift: int = 0) -> str:
+    starts = {"a": 11 + shift, "b": 21 + shift}
+    instances = [{"host": host, "address": f"10.9.{at + n // 250}.{1 + n % 250}"} for host, at in starts.items()]
     return json.dumps({**json.loads(balancer(n, MEMBER_PORT)), "instances": instances})
 
 
@@ -222,6 +222,53 @@ def gaps(active: Host, standby: Host, count: int, rounds: int) -> None:
     )
 
 
+def membership(a: Host, b: Host, rounds: int) -> None:
+    """Changes `instances` of the one load balancer."""
+
+    def has_settled() -> bool:
+        (one,), (other,) = a.statuses(), b.statuses()
+        roles = {one["role"], other["role"]}
+        return roles == {"active", "standby"} and not any(it["warning"] or it["error"] for it in (one, other))
+
+    def give(file: str, *hosts: Host) -> None:
+        changes = [host.changes for host in hosts]
+        for host in hosts:
+            host.write(0, file)
+        for host, before in zip(hosts, changes, strict=True):
+            host.wait_for_changes(before + 1)
+
+    def give_both(file: str) -> None:
+        give(file, a, b)
+        wait_until(has_settled)
+
+    def part() -> None:
+        b.delete([0])
+        give(balancer(0, MEMBER_PORT), a)
+        wait_until(lambda: not a.statuses()[0]["peers"])
+
+    events: dict[str, Callable[[], None]] = {
+        "Both hosts change their `address` at once": lambda: give_both(pair(0, shift=20)),
+        "`instances` is removed": part,
+        "`instances` is added": lambda: give_both(pair(0)),
+    }
+    runs = [[asyncio.run(under_traffic(1, event)) for event in events.values()] for _ in range(rounds)]
+    for title, results in zip(events, zip(*runs, strict=True), strict=True):
+        row(title, with_failures(list(results)))
+
+
+def misdirection(rounds: int) -> list[float]:
+    """How long a client that has missed an announcement goes on with a wrong MAC."""
+    waits = []
+    for turn in range(rounds):
+        # Each round meets the announcements at another moment.
+        time.sleep(turn / rounds)
+        sh(f"ip neighbour replace {vip(0)} lladdr {WRONG_MAC} dev br-lb nud reachable")
+        began = time.monotonic()
+        wait_until(lambda: WRONG_MAC not in sh(f"ip neighbour show {vip(0)}"))
+        waits.append(time.monotonic() - began)
+    return waits
+
+
 def idle_share(hosts: tuple[Host, Host]) -> list[float]:
     def used(pids: list[int]) -> float:
         # The agent has threads that come and go. For the rest, whole ticks would be too coarse.
@@ -261,6 +308,8 @@ def main() -> None:
     print("| Figure | Median (worst) |\n|---|---|")
     with pairs(binary, 1) as (a, b):
         gaps(a, b, 1, arguments.rounds)
+        row("A client that missed an announcement is put right", spread(misdirection(arguments.rounds)))
+        membership(a, b, arguments.rounds)
     # On both hosts, so that as many processes share the programs' pages.
     with Host(binary, "a") as a, Host(binary, "b") as b:
         a.serve(count, balancer)

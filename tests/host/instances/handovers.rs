@@ -32,6 +32,28 @@ fn drain_hands_over_with_no_failed_request_and_open_connections_go_on() {
 }
 
 #[test]
+fn a_pair_on_open_vswitch_hands_over_and_takes_over() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        [&a, &b].iter().for_each(|node| node.start_switch());
+        let network = json!({"ovs_bridge": "br-int", "vlan": 7, "cidr": "192.0.2.0/24"});
+        serve(&[&a, &b], &web(&["a", "b"], json!({"vip_network": network})));
+        let mut open = [VIP, VIP6].map(|vip| echo_connection(host, vip));
+        a.agent.cli(&["drain", "--timeout", "3"]).ok().unwrap();
+        wait_for_holder(host, &b, &[&a]);
+        open.iter_mut().for_each(|connection| assert_eq!(connection.echo("still").unwrap(), "still"));
+        a.agent.cli(&["drain", "--cancel"]).ok().unwrap();
+        assert_eq!(settled(WEB, &[&a, &b]), 1);
+
+        b.cut("br-lb");
+        wait_for_traffic(host, &a);
+        b.wait_for_warning(WEB, "its host may be cut off");
+        b.heal("br-lb");
+        assert_eq!(settled(WEB, &[&a, &b]), 0);
+    });
+}
+
+#[test]
 fn a_draining_host_serves_while_no_peer_can_and_says_what_it_cannot_hand_over() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));

@@ -45,6 +45,18 @@ impl Node {
         });
     }
 
+    /// Gives it an Open vSwitch of its own, on whose `br-int` VLAN 7 is joined to `br-lb`.
+    pub fn start_switch(&self) {
+        let script = "mkdir -p /run/openvswitch; mount -t tmpfs tmpfs /run/openvswitch; cd /run/openvswitch
+            ovsdb-tool create conf.db /usr/share/openvswitch/vswitch.ovsschema
+            ovsdb-server $PWD/conf.db --remote=punix:$PWD/db.sock --detach -vsyslog:off
+            ovs-vsctl --no-wait init; ovs-vswitchd --disable-system --detach -vsyslog:off
+            ovs-vsctl --timeout=60 add-br br-int -- set bridge br-int datapath_type=netdev
+            ovs-vsctl --timeout=60 add-port br-int uplink tag=7 -- set interface uplink type=internal
+            ip link set uplink master br-lb up";
+        sh(&format!("nsenter --target {} --net --mount sh -ec '{script}'", self.agent.beside.unwrap()));
+    }
+
     fn cable(&self, bridge: &str) -> String {
         format!("{}-{bridge}", self.name)
     }
