@@ -225,10 +225,11 @@ def gaps(active: Host, standby: Host, count: int, rounds: int) -> None:
 def membership(a: Host, b: Host, rounds: int) -> None:
     """Changes `instances` of the one load balancer."""
 
-    def has_settled() -> bool:
+    def has_settled(file: str) -> bool:
         (one,), (other,) = a.statuses(), b.statuses()
-        roles = {one["role"], other["role"]}
-        return roles == {"active", "standby"} and not any(it["warning"] or it["error"] for it in (one, other))
+        known = {peer["address"] for it in (one, other) for peer in it["peers"]}
+        listed = {instance["address"] for instance in json.loads(file)["instances"]}
+        return {one["role"], other["role"]} == {"active", "standby"} and known == listed
 
     def give(file: str, *hosts: Host) -> None:
         changes = [host.changes for host in hosts]
@@ -239,7 +240,7 @@ def membership(a: Host, b: Host, rounds: int) -> None:
 
     def give_both(file: str) -> None:
         give(file, a, b)
-        wait_until(has_settled)
+        wait_until(lambda: has_settled(file))
 
     def part() -> None:
         b.delete([0])
