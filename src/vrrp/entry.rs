@@ -67,6 +67,8 @@ impl Entry {
                         Ok(None) => silences_due -= 1,
                         Ok(Some(holder)) => {
                             silences_due = SILENCES_AFTER_HOLDER;
+                            // A peer that keeps the VIPs through a change advertises only after three intervals.
+                            sleep(interval * 4).await;
                             note(Finding::Held(holder));
                         }
                         Err(_) => {}

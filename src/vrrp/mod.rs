@@ -70,6 +70,8 @@ struct Post {
     screen: Option<(Option<u32>, Screen)>,
     /// From the wish to raise the lifeline until the election has had a result.
     entry: Option<Entry>,
+    /// This entry is only a formality, during which keepalived neither answers for the VIPs nor announces them.
+    is_caretaker: bool,
 }
 
 impl Candidate {
@@ -92,7 +94,13 @@ impl Candidate {
                 let host = self.keepalived.host.clone();
                 let mooring =
                     Box::pin(Mooring::open(namespace, move || host.turn_to_wake(), self.wake.clone())).await?;
-                Box::new(Post { mooring, filter: Box::pin(Filter::open(namespace)).await?, screen: None, entry: None })
+                Box::new(Post {
+                    mooring,
+                    filter: Box::pin(Filter::open(namespace)).await?,
+                    screen: None,
+                    entry: None,
+                    is_caretaker: false,
+                })
             }
         };
         Ok(self.post.insert(post))
@@ -202,6 +210,7 @@ impl Candidate {
         self.keepalived.catch_up(Some(namespace), false).await?;
         let (interval, owner) = (self.keepalived.host.advert_interval(), self.owner.take());
         let keeps_vips = owner == Some(Owner::ThisInstance);
+        let announce = async || net.announce_vips_once(model).await.unwrap_or_else(|cause| debug!("{cause:#}"));
         let sight = self.post(namespace).await?.mooring.look(model).await?;
         match config::render(model, sight, stance, interval) {
             Some(config) if self.keepalived.can_take(&config, namespace) => self.keepalived.reload(config)?,
@@ -209,14 +218,14 @@ impl Candidate {
                 Box::pin(self.stand_down(namespace, model)).await?;
                 let Some(config) = config.filter(|_| !self.keepalived.is_pausing()) else { return Ok(()) };
                 if keeps_vips {
-                    net.announce_vips_once(model).await.unwrap_or_else(|cause| debug!("{cause:#}"));
+                    announce().await;
                 }
                 Box::pin(self.keepalived.start(namespace, config)).await?;
                 info!("started keepalived");
             }
         }
         let wake = self.wake.clone();
-        let Post { mooring, entry, .. } = self.post(namespace).await?;
+        let Post { mooring, entry, is_caretaker, .. } = self.post(namespace).await?;
         let sight = mooring.look(model).await?.clone();
         if !stance.can_serve {
             *entry = None;
@@ -226,12 +235,17 @@ impl Candidate {
             let own = model.instance.address_among_peers().context("there is no peer")?;
             let (holders, were_held) = (mooring.holders(model), owner == Some(Owner::Peer));
             *entry = Some(Box::pin(Entry::begin(namespace, own, interval, holders, were_held, wake)).await?);
+            *is_caretaker = keeps_vips;
         }
         let finding = entry.as_ref().map(Entry::finding);
         if !sight.is_lifeline_up && (keeps_vips || matches!(finding, Some(Finding::Free | Finding::PeerIsActive))) {
             mooring.set_lifeline(true).await?;
         }
         entry.take_if(|_| finding == Some(Finding::PeerIsActive) || (sight.is_lifeline_up && !sight.vips.is_empty()));
+        if *is_caretaker && entry.is_some() && matches!(finding, Some(Finding::Pending | Finding::Free)) {
+            // For clients that have asked in vain.
+            announce().await;
+        }
         // One that has lost the VIPs to a peer has heard it.
         let stands_by = entry.is_none() && sight.vips.is_empty();
         self.is_unopposed = finding.map_or(self.is_unopposed && !stands_by, |it| it == Finding::Free);

@@ -246,6 +246,11 @@ impl Proxy {
         self.supervisor.is_running() && self.silences() == 0 && !self.lacks_descriptors()
     }
 
+    /// The next `tend` has yet to learn of it.
+    pub fn has_just_died(&self) -> bool {
+        self.serving().is_some_and(|serving| serving.process.has_exited())
+    }
+
     fn lacks_descriptors(&self) -> bool {
         self.serving().is_some_and(|serving| serving.state.lacks_descriptors)
     }

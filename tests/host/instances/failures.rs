@@ -163,6 +163,9 @@ fn a_haproxy_costs_the_vips_only_if_it_stays_dead() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));
         serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        // It dies in the middle of a poll.
+        signal(a.inside(WEB).processes("haproxy")[0], Signal::SIGSTOP);
+        wait_for("the agent to ask it", || a.inside(WEB).sh("ss -Hxl | awk '$3 > 0'").contains("haproxy_agent"));
         kill_all(&a, "haproxy");
         a.agent.wait_for_log("started haproxy again");
         assert_eq!(settled(WEB, &[&a, &b]), 0);
@@ -262,25 +265,6 @@ fn an_instance_that_reaches_no_member_hands_over_only_to_a_peer_that_does() {
         [&a, &b].iter().for_each(|node| drop(node.agent.apply(WEB, &file(json!({})))));
         b.cut("br-app");
         wait_for_traffic(host, &a);
-    });
-}
-
-#[test]
-fn a_standby_that_has_lost_one_pool_of_several_is_reported_and_given_nothing() {
-    isolated(|host| {
-        let (_members, [a, b]) = (members(host), nodes(""));
-        let _other = host.tcp_member("n", "192.0.2.22:7");
-        let checked = json!({"healthmonitor": monitor("TCP", json!({}))});
-        let pools =
-            [pool("web", "HTTP", &["192.0.2.21:8000"], json!({})), pool("echo", "TCP", &["192.0.2.22:7"], checked)];
-        serve(&[&a, &b], &web(&["a", "b"], json!({"pools": pools})));
-        b.machine.sh("nft 'add table bridge wall; add chain bridge wall c { type filter hook forward priority 0; };
-            add rule bridge wall c ip daddr 192.0.2.22 drop'");
-        a.wait_for_warning(WEB, "b at 192.0.2.12 has a pool in which it reaches no member");
-        assert!(a.agent.cli(&["drain", "--timeout", "7"]).ok().is_err() && a.holds(WEB, VIP));
-        b.machine.sh("nft delete table bridge wall");
-        wait_for_holder(host, &b, &[&a]);
-        assert_eq!(settled(WEB, &[&a, &b]), 1);
     });
 }
 

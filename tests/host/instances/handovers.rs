@@ -31,6 +31,47 @@ fn drain_hands_over_with_no_failed_request_and_open_connections_go_on() {
     });
 }
 
+const LOST_POOL: &str = "b at 192.0.2.12 has a pool in which it reaches no member";
+
+/// Serves a second pool, with these fields, whose member the second node then cannot reach.
+fn serve_with_a_pool_walled_off(host: &Host, nodes: &[&Node], more: Value) -> Member {
+    let member = host.tcp_member("m", "192.0.2.22:7");
+    let pools = [pool("web", "HTTP", &["192.0.2.21:8000"], json!({})), pool("echo", "TCP", &["192.0.2.22:7"], more)];
+    serve(nodes, &web(&Vec::from_iter(nodes.iter().map(|node| node.name)), json!({"pools": pools})));
+    nodes[1].machine.sh("nft 'add table bridge wall; add chain bridge wall c { type filter hook forward priority 0; };
+        add rule bridge wall c ip daddr 192.0.2.22 drop'");
+    member
+}
+
+#[test]
+fn a_drain_waits_for_a_standby_that_cannot_reach_a_pool_with_no_monitor() {
+    isolated(|host| {
+        let (_members, [a, b]) = (members(host), nodes(""));
+        let _member = serve_with_a_pool_walled_off(host, &[&a, &b], json!({}));
+        assert!(a.agent.cli(&["drain", "--timeout", "1"]).ok().is_err());
+        a.wait_for_warning(WEB, LOST_POOL);
+        assert!(a.agent.cli(&["drain", "--timeout", "7"]).ok().is_err());
+        assert_eq!(b.agent.status(WEB)["takeovers"], 0);
+        b.machine.sh("nft delete table bridge wall");
+        wait_for_holder(host, &b, &[&a]);
+        echo_connection(host, VIP);
+    });
+}
+
+#[test]
+fn of_three_instances_the_one_that_reaches_every_pool_gets_the_vips() {
+    isolated(|host| {
+        let (_members, [a, b, c]) = (members(host), nodes(""));
+        let checked = json!({"healthmonitor": monitor("TCP", json!({}))});
+        let _member = serve_with_a_pool_walled_off(host, &[&a, &b, &c], checked);
+        a.wait_for_warning(WEB, LOST_POOL);
+        a.agent.cli(&["drain"]).ok().unwrap();
+        assert!(c.holds(WEB, VIP));
+        assert_eq!(b.agent.status(WEB)["takeovers"], 0);
+        echo_connection(host, VIP);
+    });
+}
+
 #[test]
 fn a_pair_on_open_vswitch_hands_over_and_takes_over() {
     isolated(|host| {

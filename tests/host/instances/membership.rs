@@ -92,7 +92,14 @@ fn an_active_host_keeps_the_vips_when_its_standby_has_only_just_changed_its_addr
         serve(&[&b, &a], &web(&["a", "b"], json!({})));
         let mut open = echo_connection(host, VIP);
         a.agent.expect_error(WEB, &renumbered(), "which sends this instance no VRRP");
+        // The announcements from its new MAC, until its keepalived is heard.
+        sh("nft 'add table bridge w; add chain bridge w c { type filter hook prerouting priority 0; };
+            add set bridge w heard { type ether_addr; flags dynamic; };
+            add rule bridge w c ip protocol 112 add @heard { ether saddr };
+            add rule bridge w c ether saddr fa:76:c0:00:02:20 ether saddr != @heard arp saddr ip 192.0.2.10 counter'");
         b.agent.apply(WEB, &renumbered());
+        let announcements = sh("nft list chain bridge w c | grep -o 'packets [0-9]*' | cut -d' ' -f2");
+        assert!(announcements.trim().parse::<u32>().unwrap() > 2, "{announcements}");
         b.agent.wait_for_log("keeps the VIPs, which no peer took");
         assert_eq!((settled(WEB, &[&a, &b]), &a.agent.status(WEB)["takeovers"]), (1, &json!(0)));
         wait_for_holder(host, &b, &[&a]);

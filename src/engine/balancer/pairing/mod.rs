@@ -132,8 +132,8 @@ impl Balancer {
         if pair.may_stop_passing_on() {
             Box::pin(self.candidate.forget_former_holder(&namespace)).await.unwrap_or_else(|cause| debug!("{cause:#}"));
         }
-        let lost_by_peers = pair.roster.reports().fold(0, |all, (report, _)| all | report.reach.lost_pools);
-        let reach = Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), lost_by_peers)).await;
+        let reach =
+            Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), pair.suspect_pools())).await;
         pair.note_fitness(reach, is_draining, self.proxy.trouble().is_some());
         let lag = || reach.lag(lb, shared.pair_polls.interval());
         if let Some(reason) = pair.reason_to_hand_over(self.faults.has_rival, lag) {
@@ -156,7 +156,9 @@ impl Balancer {
         let priority = pair.priority(model, self.candidate.is_unopposed());
         // One that is deaf would draw clients away from the peer that serves them.
         let keeps_announcing = priority != rank::ISOLATED;
-        let stance = Stance { can_serve: self.proxy.is_serving() && !is_blocked, priority, keeps_announcing };
+        // A haproxy that died during this pass gets its chance to be replaced.
+        let can_serve = (self.proxy.is_serving() || self.proxy.has_just_died()) && !is_blocked;
+        let stance = Stance { can_serve, priority, keeps_announcing };
         let converged = self.candidate.converge(&shared.net, namespace, model, stance).await;
         self.look_at_role().await;
         if let Some(pair) = self.pair.as_mut().filter(|pair| pair.is_guarding_vips != pair.should_guard_vips()) {

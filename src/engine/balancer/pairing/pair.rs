@@ -75,7 +75,9 @@ impl Pair {
 
     pub(super) fn priority(&self, model: &Model, is_unopposed: bool) -> u8 {
         let tenure = self.term.claim(is_unopposed);
-        rank::priority(&model.instance, self.role, tenure, self.is_reluctant || self.reach.is_blind)
+        let is_better = |(peer, _): (Report, _)| self.reach.falls_short_of(peer.reach, peer.version == self.version.1);
+        let is_second_best = self.reach.is_blind || self.roster.reports().any(is_better);
+        rank::priority(&model.instance, self.role, tenure, self.is_reluctant || is_second_best)
     }
 
     /// Not in the moment after a takeover, when hundreds may have better things to do.
@@ -146,6 +148,13 @@ impl Pair {
         better.map(|(_, at)| at).max().filter(|_| self.is_active())
     }
 
+    /// A standby has no requests that could fail, so it tries every pool when it is about to be handed the VIPs.
+    pub(super) fn suspect_pools(&self) -> u32 {
+        let is_leaving = |peer: Report| peer.role == Some(Role::Active) && peer.is_reluctant;
+        let suspects = |(peer, _)| if is_leaving(peer) { reach::ALL_POOLS } else { peer.reach.lost_pools };
+        self.roster.reports().map(suspects).fold(self.reach.lost_pools, |all, some| all | some)
+    }
+
     pub(super) fn note_fitness(&mut self, reach: Reach, is_draining: bool, is_troubled: bool) {
         (self.reach, self.is_reluctant) = (reach, is_draining || is_troubled);
         self.outdone_since = self.last_outdone().and(self.outdone_since.or(Some(Instant::now())));
@@ -161,8 +170,8 @@ impl Pair {
     pub(super) fn reason_to_hand_over(&self, has_rival: bool, lag: impl Fn() -> Duration) -> Option<&'static str> {
         // An older report may be from before the peer broke, and another version may lack a VIP or a listener.
         let is_fit = |(peer, at): (Report, Instant)| {
-            let is_current = Some(at) > self.draining_since && peer.version == self.version.1;
-            is_current && !peer.is_reluctant && !self.outdoes(self.reach, peer.reach, peer)
+            let is_current = Some(at) > self.draining_since && peer.version == self.version.1 && peer.reach.is_thorough;
+            is_current && !peer.is_reluctant && !peer.reach.falls_short_of(self.reach, true)
         };
         if self.term.should_offer_vips() {
             Some("nobody answers this instance")

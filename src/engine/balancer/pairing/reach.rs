@@ -16,6 +16,7 @@ use crate::net::{self, Namespace};
 pub const CONNECTING: Duration = Duration::from_millis(1500);
 const ROLL_CALL: Duration = Duration::from_millis(200);
 const MOST_ASKED: usize = 8;
+pub const ALL_POOLS: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
@@ -23,6 +24,8 @@ pub struct Reach {
     pub is_blind: bool,
     /// Each pool in which it reaches none sets one of 24 bits.
     pub lost_pools: u32,
+    /// It has tried every pool that has no monitor.
+    pub is_thorough: bool,
 }
 
 impl Reach {
@@ -35,16 +38,16 @@ impl Reach {
         other.falls_short_of(self, has_same_pools) && !self.falls_short_of(other, has_same_pools)
     }
 
-    /// A pool without a monitor is tried if its requests are `failing`, or a peer has it among its `lost_pools`.
+    /// A pool without a monitor is tried if its requests are `failing`, or its bit is among the `suspects`.
     pub async fn find(
         namespace: &Namespace,
         lb: &LoadBalancer,
         health: &BTreeMap<Id, MemberHealth>,
-        (failing, lost_pools): (&BTreeSet<Id>, u32),
+        (failing, suspects): (&BTreeSet<Id>, u32),
     ) -> Self {
         let (mut reach, mut reaches_any) = (Self::default(), false);
         for pool in lb.serving_pools().filter(|pool| in_use(pool).next().is_some()) {
-            let is_suspect = || failing.contains(&pool.id) || (lost_pools != 0 && lost_pools & bit(pool) != 0);
+            let is_suspect = || failing.contains(&pool.id) || (suspects != 0 && suspects & bit(pool) != 0);
             let is_reached = if pool.enabled_monitor().is_some() {
                 in_use(pool).any(|member| health.get(&member.id).is_none_or(|it| !it.down || it.is_untried))
             } else {
@@ -53,7 +56,7 @@ impl Reach {
             reaches_any |= is_reached;
             reach.lost_pools |= if is_reached { 0 } else { bit(pool) };
         }
-        Self { is_blind: reach.lost_pools != 0 && !reaches_any, ..reach }
+        Self { is_blind: reach.lost_pools != 0 && !reaches_any, is_thorough: suspects == ALL_POOLS, ..reach }
     }
 
     /// How long a peer may lag behind in its verdict on the lost pools. It looks once in each `poll`.
@@ -110,7 +113,7 @@ mod tests {
 
     #[test]
     fn a_peer_is_better_only_if_it_reaches_all_that_this_instance_does_and_more() {
-        let lost = |lost_pools, is_blind| Reach { lost_pools, is_blind };
+        let lost = |lost_pools, is_blind| Reach { lost_pools, is_blind, is_thorough: false };
         assert!(lost(0b01, false).exceeds(lost(0b11, false), true));
         assert!(!lost(0b01, false).exceeds(lost(0b11, false), false));
         assert!(!lost(0b01, false).exceeds(lost(0b10, false), true));

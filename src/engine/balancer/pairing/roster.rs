@@ -11,7 +11,7 @@ use crate::digest::sha256;
 use crate::engine::view::PeerView;
 use crate::haproxy::config::NOTE_LIFE;
 use crate::haproxy::{Contact, Note};
-use crate::model::{Model, Role};
+use crate::model::{Model, Peer, Role};
 
 /// Two haproxies that start or reload together can take two seconds to agree on one connection.
 const RECONNECTION: Duration = Duration::from_secs(4);
@@ -37,11 +37,12 @@ impl Report {
     pub fn note(self) -> Note {
         let role = ROLES.iter().position(|role| *role == self.role).unwrap_or(0) as u32;
         let flags = role | u32::from(self.is_reluctant) << 2 | u32::from(self.reach.is_blind) << 3;
-        [self.version, flags | u32::from(self.has_clients) << 4 | self.reach.lost_pools << 8]
+        let flags = flags | u32::from(self.has_clients) << 4 | u32::from(self.reach.is_thorough) << 5;
+        [self.version, flags | self.reach.lost_pools << 8]
     }
 
     fn of([version, flags]: Note) -> Self {
-        let reach = Reach { is_blind: flags & 1 << 3 != 0, lost_pools: flags >> 8 };
+        let reach = Reach { is_blind: flags & 1 << 3 != 0, is_thorough: flags & 1 << 5 != 0, lost_pools: flags >> 8 };
         Self {
             version,
             role: ROLES[flags as usize & 3],
@@ -106,7 +107,12 @@ impl Roster {
 
     /// `own` is this instance's report, and `active_since` when it took the VIPs, if it has them.
     pub fn views(&self, model: &Model, own: Report, active_since: Option<Instant>) -> Vec<PeerView> {
-        let view = |peer: &crate::model::Peer| {
+        // A host has one instance, so the address that it had before is no more.
+        let has_moved = |peer: &Peer| {
+            let mut listed = model.instance.peers.iter().filter(|it| !it.is_former && it.host == peer.host);
+            peer.is_former && listed.any(|it| self.0.get(&it.address).and_then(Acquaintance::report).is_some())
+        };
+        let view = |peer: &Peer| {
             let known = self.0.get(&peer.address);
             let is_overtaken =
                 |(report, at): &(Report, Instant)| report.role == Some(Role::Active) && active_since > Some(*at);
@@ -118,7 +124,7 @@ impl Roster {
                 is_blind: report.is_some_and(|report| report.reach.is_blind),
                 misses_a_pool: report.is_some_and(|it| it.reach.falls_short_of(own.reach, it.version == own.version)),
                 lacks_agent: known.is_some_and(|known| known.unlinked_since.is_none() && known.report().is_none()),
-                has_gone: known.is_some_and(Acquaintance::has_gone),
+                has_gone: known.is_some_and(Acquaintance::has_gone) || has_moved(peer),
             }
         };
         model.instance.peers.iter().map(view).collect()
@@ -145,13 +151,28 @@ mod tests {
     use super::*;
     use crate::model::example;
 
+    #[tokio::test]
+    async fn a_former_address_has_gone_once_its_host_reports_from_the_new_one() {
+        let mut model = example::model(example::web());
+        let former = Peer { is_former: true, ..example::peer("b", "192.0.2.12") };
+        model.instance.peers = vec![former, example::peer("b", "192.0.2.32"), example::peer("c", "192.0.2.33")];
+        let standby = Report::of([7, 2]);
+        let has_gone_after_word_from = |place: usize| {
+            let mut roster = Roster::default();
+            let contact = Contact { is_linked: true, note: Some((standby.note(), Duration::ZERO)) };
+            roster.update(&model, &[(model.instance.peers[place].address, contact)].into());
+            roster.views(&model, standby, None)[0].has_gone
+        };
+        assert_eq!([0, 1, 2].map(has_gone_after_word_from), [false, true, false]);
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_report_is_believed_through_a_reload_but_not_after_a_takeover_or_a_silence() {
         let mut model = example::model(example::web());
         model.instance.peers = vec![example::peer("b", "192.0.2.12")];
-        let reach = Reach { is_blind: true, lost_pools: 1 << 23 };
+        let reach = Reach { is_blind: true, is_thorough: true, lost_pools: 1 << 23 };
         let report = Report { version: 7, role: Some(Role::Active), is_reluctant: false, has_clients: true, reach };
-        assert_eq!(report.note(), [7, 0x8000_0019], "the format of a note is fixed");
+        assert_eq!(report.note(), [7, 0x8000_0039], "the format of a note is fixed");
         assert_eq!(Report::of(report.note()), report);
 
         let mut roster = Roster::default();
