@@ -55,9 +55,13 @@ impl RollCall {
         Ok(Self { began, hop })
     }
 
+    fn is_answered_in(&self, entry: &Entry) -> bool {
+        entry.last_answer <= self.began.elapsed() + FRESH
+    }
+
     fn is_answered(&self) -> Result<bool> {
         let Some(hop) = &self.hop else { return Ok(false) };
-        Ok(hop.entry(&open()?)?.is_some_and(|it| it.last_answer <= self.began.elapsed() + FRESH))
+        Ok(hop.entry(&open()?)?.is_some_and(|it| self.is_answered_in(&it)))
     }
 
     pub fn is_unanswered(&self) -> Result<bool> {
@@ -65,7 +69,7 @@ impl RollCall {
         // One lost answer of a router must not fail all that lies behind it, so it gets all of the kernel's tries.
         let missing = NUD_INCOMPLETE | NUD_FAILED | if hop.is_router { 0 } else { NUD_PROBE };
         // The state alone may be that of a later question, for another member on the same host.
-        let is_missing = |it: Entry| it.state & missing != 0 && it.last_answer > self.began.elapsed() + FRESH;
+        let is_missing = |it: Entry| it.state & missing != 0 && !self.is_answered_in(&it);
         Ok(hop.entry(&open()?)?.is_some_and(is_missing))
     }
 }

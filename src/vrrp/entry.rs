@@ -35,7 +35,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `holders` asks the network who has the VIPs. They `were_held` if it named somebody a moment ago.
+    /// `holders` asks the network who has the VIPs. They `were_held` if a peer is taken to have had them a moment ago.
     pub async fn begin(
         namespace: &Namespace,
         own: IpAddr,

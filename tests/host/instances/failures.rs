@@ -93,9 +93,7 @@ fn an_instance_that_is_heard_but_hears_nothing_leaves_the_vips_to_its_peer() {
         serve(&[&a, &b], &web(&["a", "b"], json!({})));
         // First the active one, and then the standby.
         for _ in 0..2 {
-            a.machine
-                .sh("nft 'add table bridge deaf; add chain bridge deaf c { type filter hook prerouting priority 0; };
-                add rule bridge deaf c iifname != \"tap*\" drop'");
+            a.machine.sh(&dropping("deaf", "prerouting", "iifname != \"tap*\""));
             a.agent.wait_for_log("nobody answers this instance");
             wait_for("the client to stay away from it for three announcements", || {
                 let (both_hold, watch) =
@@ -118,8 +116,7 @@ fn two_active_sides_are_reported_and_a_client_with_the_wrong_one_is_put_right() 
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));
         serve(&[&a, &b], &web(&["a", "b"], json!({})));
-        sh("nft 'add table bridge split; add chain bridge split c { type filter hook forward priority 0; };
-            add rule bridge split c ip protocol 112 drop'");
+        sh(&dropping("split", "forward", "ip protocol 112"));
         a.wait_for_warning(WEB, "b at 192.0.2.12 has the VIPs too");
         b.wait_for_warning(WEB, "a at 192.0.2.11 has the VIPs too");
         sh("nft delete table bridge split");

@@ -38,8 +38,7 @@ fn serve_with_a_pool_walled_off(host: &Host, nodes: &[&Node], more: Value) -> Me
     let member = host.tcp_member("m", "192.0.2.22:7");
     let pools = [pool("web", "HTTP", &["192.0.2.21:8000"], json!({})), pool("echo", "TCP", &["192.0.2.22:7"], more)];
     serve(nodes, &web(&Vec::from_iter(nodes.iter().map(|node| node.name)), json!({"pools": pools})));
-    nodes[1].machine.sh("nft 'add table bridge wall; add chain bridge wall c { type filter hook forward priority 0; };
-        add rule bridge wall c ip daddr 192.0.2.22 drop'");
+    nodes[1].machine.sh(&dropping("wall", "forward", "ip daddr 192.0.2.22"));
     member
 }
 

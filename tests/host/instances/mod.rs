@@ -69,6 +69,14 @@ fn echo_connection(host: &Host, vip: &str) -> Connection {
     connection
 }
 
+/// A script that makes the bridges drop these frames, until the table is deleted.
+fn dropping(table: &str, hook: &str, frames: &str) -> String {
+    format!(
+        "nft 'add table bridge {table}; add chain bridge {table} c {{ type filter hook {hook} priority 0; }};
+        add rule bridge {table} c {frames} drop'"
+    )
+}
+
 fn kill_all(node: &Node, program: &str) {
     // Each is stopped first, so that none sees another die.
     let pids = node.inside(WEB).processes(program);

@@ -75,7 +75,7 @@ impl Pair {
 
     pub(super) fn priority(&self, model: &Model, is_unopposed: bool) -> u8 {
         let tenure = self.term.claim(is_unopposed);
-        let is_better = |(peer, _): (Report, _)| self.reach.falls_short_of(peer.reach, peer.version == self.version.1);
+        let is_better = |(peer, _): (Report, _)| self.report().falls_short_of(peer);
         let is_second_best = self.reach.is_blind || self.roster.reports().any(is_better);
         rank::priority(&model.instance, self.role, tenure, self.is_reluctant || is_second_best)
     }
@@ -102,8 +102,7 @@ impl Pair {
 
     /// Whether it is waiting for a peer's word, or a peer for its own.
     pub fn is_hurried(&self) -> bool {
-        let is_outdone =
-            |(peer, _): (Report, _)| peer.role == Some(Role::Active) && self.outdoes(self.reach, peer.reach, peer);
+        let is_outdone = |(peer, _): (Report, _)| peer.role == Some(Role::Active) && self.report().exceeds(peer);
         self.since.elapsed() < AFTERMATH
             || self.outdone_since.is_some()
             || self.roster.is_in_doubt()
@@ -134,17 +133,13 @@ impl Pair {
         }
     }
 
-    fn outdoes(&self, one: Reach, other: Reach, peer: Report) -> bool {
-        one.exceeds(other, peer.version == self.version.1)
-    }
-
     fn standbys(&self) -> impl Iterator<Item = (Report, Instant)> {
         self.roster.reports().filter(|(report, _)| report.role == Some(Role::Standby))
     }
 
     /// When a standby last said that it reaches more than this instance, which has the VIPs.
     fn last_outdone(&self) -> Option<Instant> {
-        let better = self.standbys().filter(|(peer, _)| self.outdoes(peer.reach, self.reach, *peer));
+        let better = self.standbys().filter(|(peer, _)| peer.exceeds(self.report()));
         better.map(|(_, at)| at).max().filter(|_| self.is_active())
     }
 
@@ -171,7 +166,7 @@ impl Pair {
         // An older report may be from before the peer broke, and another version may lack a VIP or a listener.
         let is_fit = |(peer, at): (Report, Instant)| {
             let is_current = Some(at) > self.draining_since && peer.version == self.version.1 && peer.reach.is_thorough;
-            is_current && !peer.is_reluctant && !peer.reach.falls_short_of(self.reach, true)
+            is_current && !peer.is_reluctant && !peer.falls_short_of(self.report())
         };
         if self.term.should_offer_vips() {
             Some("nobody answers this instance")

@@ -34,6 +34,14 @@ pub struct Report {
 const ROLES: [Option<Role>; 4] = [None, Some(Role::Active), Some(Role::Standby), Some(Role::Fault)];
 
 impl Report {
+    pub fn falls_short_of(self, other: Self) -> bool {
+        self.reach.falls_short_of(other.reach, self.version == other.version)
+    }
+
+    pub fn exceeds(self, other: Self) -> bool {
+        self.reach.exceeds(other.reach, self.version == other.version)
+    }
+
     pub fn note(self) -> Note {
         let role = ROLES.iter().position(|role| *role == self.role).unwrap_or(0) as u32;
         let flags = role | u32::from(self.is_reluctant) << 2 | u32::from(self.reach.is_blind) << 3;
@@ -122,7 +130,7 @@ impl Roster {
                 role: report.and_then(|report| report.role),
                 has_same_version: report.map(|report| report.version == own.version),
                 is_blind: report.is_some_and(|report| report.reach.is_blind),
-                misses_a_pool: report.is_some_and(|it| it.reach.falls_short_of(own.reach, it.version == own.version)),
+                misses_a_pool: report.is_some_and(|it| it.falls_short_of(own)),
                 lacks_agent: known.is_some_and(|known| known.unlinked_since.is_none() && known.report().is_none()),
                 has_gone: known.is_some_and(Acquaintance::has_gone) || has_moved(peer),
             }
