@@ -52,6 +52,7 @@ fuzz:
 lab-environments: test-packages
 	$(AS_ROOT) tests/neutron/lab/neutron-lab install-python
 	$(AS_ROOT) tests/octavia/lab/octavia-lab install-python
+	$(AS_ROOT) tests/octavia/lab/octavia-lab install-switch
 
 interop: interop-neutron interop-octavia
 

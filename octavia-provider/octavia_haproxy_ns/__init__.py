@@ -2,7 +2,7 @@
 
 `driver` runs in octavia-api and only judges requests. `agent` runs in octavia-driver-agent and does the work: whatever
 Octavia's database shows as PENDING, and whatever a host reports, becomes a step of `reconciler`. The provider has no
-store: the database says what is wanted, and the VIP port's binding in Neutron says where it runs and whose it is.
+store: the database says what is wanted, and the bindings of the instances' ports in Neutron say where it runs.
 """
 
 from typing import Any

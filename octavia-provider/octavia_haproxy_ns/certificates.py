@@ -26,14 +26,14 @@ class Reference(NamedTuple):
     ref: str
 
 
-def references(node: Node) -> Iterator[Reference]:
-    identities = [*map(node.fields.get, IDENTITY_FIELDS), *node.fields.get("sni_container_refs", [])]
+def references(fields: Json) -> Iterator[Reference]:
+    identities = [*map(fields.get, IDENTITY_FIELDS), *fields.get("sni_container_refs", [])]
     yield from (Reference("identities", ref) for ref in identities if ref)
-    yield from (Reference("trust", ref) for ref in map(node.fields.get, TRUST_FIELDS) if ref)
+    yield from (Reference("trust", ref) for ref in map(fields.get, TRUST_FIELDS) if ref)
 
 
-def needed_by(tree: Node) -> set[Reference]:
-    return {reference for node in tree.kept("listeners") + tree.kept("pools") for reference in references(node)}
+def needed_by(description: Json) -> set[Reference]:
+    return {reference for each in description["listeners"] + description["pools"] for reference in references(each)}
 
 
 class Secrets:
@@ -41,26 +41,34 @@ class Secrets:
 
     def __init__(self) -> None:
         self._known: dict[Reference, str] = {}
-        self.are_complete = True
+        # Those that have been asked for since they last could have changed.
+        self._tried: set[Reference] = set()
+        self.missing: set[Reference] = set()
 
-    def forget(self, node: Node) -> None:
-        for reference in references(node):
-            self._known.pop(reference, None)
+    def outdate(self, fields: Json) -> None:
+        self._tried -= set(references(fields))
 
-    def collect(self, tree: Node) -> Json:
-        """What cannot be fetched is left out; the host then keeps what it serves and refuses the object."""
-        wanted = needed_by(tree)
-        self._known = {reference: pem for reference, pem in self._known.items() if reference in wanted}
-        for reference in wanted - self._known.keys():
+    def try_again(self) -> None:
+        self._tried -= self.missing
+
+    def keep_only(self, used: set[Reference]) -> None:
+        self._known = {reference: pem for reference, pem in self._known.items() if reference in used}
+        self._tried &= used
+        self.missing &= used
+
+    def collect(self, wanted: set[Reference], tree: Node) -> Json:
+        """What has never been fetched is left out; the host then keeps what it serves and refuses the object."""
+        for reference in wanted - self._tried:
             try:
                 self._known[reference] = _fetch(reference, tree.fields["project_id"])
             except Exception as error:
                 # Only the type, because a parser's message can quote what it read.
                 LOG.warning("Load balancer %s: cannot fetch %r: %s", tree.id, reference.ref, type(error).__name__)
-        self.are_complete = wanted == self._known.keys()
+            self._tried.add(reference)
+        self.missing = self._tried - self._known.keys()
         sections: Json = {}
-        for (section, ref), pem in self._known.items():
-            sections.setdefault(section, {})[ref] = pem
+        for reference in wanted & self._known.keys():
+            sections.setdefault(reference.section, {})[reference.ref] = self._known[reference]
         return sections
 
 

@@ -1,4 +1,4 @@
-"""Reads Octavia's database, and never writes to it.
+"""Reads Octavia's database. Its one write is the id of a VIP port that had to be made again.
 
 The driver interface can neither list load balancers nor tell their statuses, so through it alone a change whose
 message was lost would stay PENDING for ever.
@@ -14,9 +14,8 @@ from octavia.db import api, models
 
 from . import PROVIDER, Json
 from .limits import FIELDS, PERSISTENCE
+from .totals import COUNTERS
 from .tree import DELETED, PENDING, Node
-
-COUNTERS = ("active_connections", "total_connections", "bytes_in", "bytes_out", "request_errors")
 
 BALANCER = models.LoadBalancer.__table__
 LISTENER = models.Listener.__table__
@@ -77,6 +76,10 @@ def _node(kind: str, row: Any) -> Node:
     return Node(kind, row["id"], row["provisioning_status"], row["operating_status"], fields)
 
 
+def url() -> Any:
+    return api.get_engine().url
+
+
 def deployment() -> str:
     """Tells this Octavia from others on the same Neutron, by where its database is and when that was set up.
 
@@ -103,12 +106,19 @@ def pending() -> set[str]:
         return set(connection.scalars(query))
 
 
-def vip_ports(among: set[str] | None = None) -> dict[str, str]:
-    """The VIP port of each load balancer that exists, or of those whose port is among these."""
+def vip_ports() -> dict[str, str]:
+    """The VIP port of each load balancer that exists."""
     query = sa.select(BALANCER.c.id, VIP.c.port_id).join(VIP)
     query = query.where(BALANCER.c.provider == PROVIDER, BALANCER.c.provisioning_status != DELETED)
     with api.get_engine().connect() as connection:
-        return dict(connection.execute(query if among is None else query.where(VIP.c.port_id.in_(among))).all())
+        return dict(connection.execute(query).all())
+
+
+def replace_vip_port(id: str, port_id: str) -> None:
+    """The driver interface has no call for it."""
+    with api.get_engine().begin() as connection:
+        for table in (VIP, models.AdditionalVip.__table__):
+            connection.execute(table.update().where(table.c.load_balancer_id == id).values(port_id=port_id))
 
 
 def read(id: str) -> Node | None:
@@ -127,6 +137,9 @@ def read(id: str) -> Node | None:
         tree = _node("loadbalancers", root)
         vips = rows(QUERIES["vip"]) + rows(QUERIES["additional_vips"])
         tree.fields |= {
+            "description": root["description"],
+            "topology": root["topology"],
+            "vip_network_id": vips[0]["network_id"],
             "vip_port_id": vips[0]["port_id"],
             "vip_qos_policy_id": vips[0]["qos_policy_id"],
             "vip_sg_ids": [row["sg_id"] for row in rows(QUERIES["groups"])],

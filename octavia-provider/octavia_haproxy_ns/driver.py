@@ -10,10 +10,11 @@ from typing import Any
 
 from octavia_lib.api.drivers import exceptions, provider_base
 
-from . import Json, database, limits, neutron, sizes
+from . import Json, database, groups, limits, neutron, sizes
 from .circles import Paths, canonical
-from .network import Network
+from .ports import Ports
 from .tree import Node
+from .vip_port import VipPorts
 
 
 @contextlib.contextmanager
@@ -29,8 +30,13 @@ def _as_api_errors() -> Iterator[None]:
         raise kind(user_fault_string=str(error), operator_fault_string=str(error)) from error
 
 
-def _network() -> Network:
-    return Network(neutron.connect(), database.deployment)
+def _vip_ports() -> VipPorts:
+    return VipPorts(neutron.connect(), database.deployment)
+
+
+def _check_groups(fields: Json) -> None:
+    if fault := groups.restriction(neutron.connect(), frozenset(fields.get("vip_sg_ids") or ()), frozenset()).fault:
+        raise limits.Unsupported(fault)
 
 
 def _fields(*versions: Any) -> Json:
@@ -91,16 +97,14 @@ class Driver(provider_base.ProviderDriver):
     ) -> tuple[Json, list[Json]]:
         primary = {"subnet_id": vip_dictionary["vip_subnet_id"], "ip_address": vip_dictionary.get("vip_address")}
         wanted = [primary, *additional_vip_dicts]
-        network = _network()
         if vip_dictionary.get("vip_port_id"):
-            port = network.port(vip_dictionary["vip_port_id"])
+            port = neutron.connect().show("port", vip_dictionary["vip_port_id"])
         else:
-            port = network.create_vip_port(loadbalancer_id, project_id, vip_dictionary["vip_network_id"], wanted)
+            port = _vip_ports().create(loadbalancer_id, project_id, vip_dictionary["vip_network_id"], wanted)
 
         def fixed_ip(vip: Json) -> Json:
-            for fixed in port["fixed_ips"]:
-                if fixed["subnet_id"] == vip["subnet_id"] and neutron.is_address(fixed, vip.get("ip_address")):
-                    return {**fixed, "port_id": port["id"], "network_id": port["network_id"]}
+            if fixed := neutron.fixed_ip(port, vip["subnet_id"], vip.get("ip_address")):
+                return {**fixed, "port_id": port["id"], "network_id": port["network_id"]}
             raise limits.Unsupported(f"port {port['id']} lacks the VIP's address on subnet {vip['subnet_id']}")
 
         first, *additional = map(fixed_ip, wanted)
@@ -112,15 +116,19 @@ class Driver(provider_base.ProviderDriver):
             fields = _fields(loadbalancer)
             sizes.check_new(fields)
             limits.load_balancer(fields)
+            _check_groups(fields)
         except limits.Unsupported:
-            # Octavia rolls back and forgets the port. The audit would find it, but the user may want its address now.
-            _network().release(loadbalancer.loadbalancer_id)
+            # Octavia rolls back and forgets the port. The survey would find it, but the user may want its address now.
+            _vip_ports().release(loadbalancer.loadbalancer_id)
             raise
 
     @_as_api_errors()
     def loadbalancer_failover(self, loadbalancer_id: str) -> None:
-        if tree := database.read(loadbalancer_id):
-            _network().ask_to_move(loadbalancer_id, tree.fields["vip_port_id"])
+        Ports(neutron.connect(), database.deployment).ask_to_move(loadbalancer_id)
+
+    @_as_api_errors()
+    def loadbalancer_update(self, old_loadbalancer: Any, new_loadbalancer: Any) -> None:
+        _check_groups(_fields(new_loadbalancer))
 
     @_as_api_errors()
     def listener_create(self, listener: Any) -> None:
@@ -180,7 +188,7 @@ class Driver(provider_base.ProviderDriver):
     def _accept(self, *objects: Any, **options: Any) -> None:
         """For requests that hosts can always serve."""
 
-    loadbalancer_update = loadbalancer_delete = _accept
+    loadbalancer_delete = _accept
     listener_delete = pool_delete = member_delete = health_monitor_delete = l7policy_delete = l7rule_delete = _accept
 
     def get_supported_flavor_metadata(self) -> dict[str, str]:

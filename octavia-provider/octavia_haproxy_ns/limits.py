@@ -41,7 +41,7 @@ LONGEST_TEXT = 2048
 NO_SCTP = "SCTP is not supported, because haproxy cannot proxy it and the hosts do not forward it"
 
 FLAVOR = {
-    "loadbalancer_topology": "Only SINGLE. A load balancer moves to another host when its own fails.",
+    "loadbalancer_topology": "SINGLE or ACTIVE_STANDBY (a pair on two hosts).",
     "threads": "The number of haproxy threads, from 1 to 64.",
     "max_connections": "The most connections that all listeners together accept.",
     "memory_mib": "The most memory that haproxy may use, in MiB; at least 16.",
@@ -95,7 +95,7 @@ def _tls(fields: Json) -> None:
 def flavor(metadata: Json) -> None:
     _known(metadata, FLAVOR, "flavor")
     topology = metadata.get("loadbalancer_topology", "SINGLE")
-    _require(topology == "SINGLE", "loadbalancer_topology must be SINGLE: failover needs no standby")
+    _require(topology in ("SINGLE", "ACTIVE_STANDBY"), "loadbalancer_topology must be SINGLE or ACTIVE_STANDBY")
     for key, (least, most) in FLAVOR_RANGES.items():
         value = metadata.get(key, least)
         _require(type(value) is int and least <= value <= most, f"{key} must be a number from {least} to {most}")

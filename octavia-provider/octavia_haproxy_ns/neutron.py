@@ -2,9 +2,10 @@
 
 import functools
 import ipaddress
+from collections.abc import Callable
 from typing import Any
 
-from keystoneauth1 import loading
+from keystoneauth1 import exceptions, loading
 from octavia.common import keystone
 from oslo_config import cfg
 
@@ -18,22 +19,27 @@ class Error(Exception):
         super().__init__(f"Neutron answered {status}: {message}")
         self.status = status
         self.kind = kind
+        self.is_shortage = kind in ("OverQuota", "IpAddressGenerationFailure")
         # Whether asking again is pointless until someone acts.
-        self.is_final = status in (400, 403, 404) or kind in ("OverQuota", "IpAddressGenerationFailure")
+        self.is_final = status in (400, 403, 404) or self.is_shortage
 
 
 class Client:
-    def __init__(self, adapter: Any) -> None:
-        self._adapter = adapter
+    def __init__(self, adapter: Any, before_writing: Callable[[], None]) -> None:
+        self._adapter, self._before_writing = adapter, before_writing
         self._root = adapter.get_endpoint().rstrip("/").removesuffix("/v2.0") + "/v2.0/"
         self.project_id: str = adapter.get_project_id()
 
     def request(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
-        response = self._adapter.request(
-            self._root + path, method, json=body, params=query, raise_exc=False, timeout=TIMEOUT
-        )
+        if method != "GET":
+            self._before_writing()
+        try:
+            options = {"json": body, "params": query, "raise_exc": False, "timeout": TIMEOUT}
+            response = self._adapter.request(self._root + path, method, **options)
+        except exceptions.ClientException as error:
+            raise Error(503, "", str(error)) from error
         if response.ok:
-            return dict(response.json()) if response.content else {}
+            return dict(response.json() or {}) if response.content else {}
         try:
             fault = response.json()["NeutronError"]
             kind, message = fault["type"], fault["message"]
@@ -71,12 +77,20 @@ def _path(kind: str) -> str:
     return kind.replace("_", "-") + "s"
 
 
-def is_address(fixed_ip: Json, address: str | None) -> bool:
-    """Whether a port's fixed IP is this address, however it is spelt. None stands for any."""
-    return not address or ipaddress.ip_address(fixed_ip["ip_address"]) == ipaddress.ip_address(address)
+def fixed_ip(port: Json, subnet_id: str, address: str | None = None) -> Json | None:
+    """The port's address on the subnet. If it must be this `address`, that may be spelt in any way."""
+    for fixed in port["fixed_ips"]:
+        is_address = not address or ipaddress.ip_address(fixed["ip_address"]) == ipaddress.ip_address(address)
+        if fixed["subnet_id"] == subnet_id and is_address:
+            return dict(fixed)
+    return None
 
 
 @functools.cache
-def connect() -> Client:
+def _adapter() -> Any:
     session = keystone.KeystoneSession("neutron").get_session()
-    return Client(loading.load_adapter_from_conf_options(cfg.CONF, "neutron", session=session, service_type="network"))
+    return loading.load_adapter_from_conf_options(cfg.CONF, "neutron", session=session, service_type="network")
+
+
+def connect(before_writing: Callable[[], None] = lambda: None) -> Client:
+    return Client(_adapter(), before_writing)

@@ -1,49 +1,57 @@
-"""The complete description of a load balancer that its host is sent. tests/fixtures/octavia has an example."""
+"""The complete description of a load balancer that a host is sent. tests/fixtures/octavia has an example."""
 
 import hashlib
 import json
+import re
+from collections.abc import Container
 
 from . import Json
-from .needs import Wiring
 from .tree import Node
 
 # Raised for a change that an earlier host would misread. Hosts ignore keys that they do not know.
-# A snapshot states the lowest format that holds it, so that hosts which await an upgrade can read most.
-PLAIN_FORMAT = 1
-SEALED_FORMAT = 2
+FORMAT = 3
 
 
-def _plain(node: Node, **children: object) -> Json:
-    return {"id": node.id, **node.fields, **children}
+def own_fields(tree: Node, node: Node, stand_in: str | None = None) -> Json:
+    fields = json.loads(stand_in) if stand_in else {key: value for key, value in node.fields.items() if key != "totals"}
+    if node.kind == "listeners" and all(pool.id != fields["default_pool_id"] for pool in tree.kept("pools")):
+        fields["default_pool_id"] = None
+    return fields
 
 
-def describe(tree: Node, wiring: Wiring) -> Json:
+def describe(
+    tree: Node, vips: list[Json], unreachable: dict[str, str], closed: Container[str], stand_ins: dict[str, str]
+) -> Json:
     """What should be served: objects that await deletion are left out. It holds no secret."""
-    pools = tree.kept("pools")
+
+    def plain(node: Node, **more: object) -> Json:
+        return {"id": node.id, **own_fields(tree, node, stand_ins.get(node.id)), **more}
 
     def listener(node: Node) -> Json:
-        policies = [_plain(each, rules=[*map(_plain, each.kept("l7rules"))]) for each in node.kept("l7policies")]
-        fields = _plain(node, l7policies=policies)
-        del fields["totals"]
-        if all(pool.id != fields["default_pool_id"] for pool in pools):
-            fields["default_pool_id"] = None
-        return fields
-
-    def member(node: Node) -> Json:
-        return _plain(node, unreachable=wiring.unreachable.get(node.fields["subnet_id"]))
+        policies = [plain(each, rules=[*map(plain, each.kept("l7rules"))]) for each in node.kept("l7policies")]
+        return plain(node, l7policies=policies) | ({"admin_state_up": False} if node.id in closed else {})
 
     def pool(node: Node) -> Json:
-        monitor = next(map(_plain, node.kept("healthmonitors")), None)
-        return _plain(node, members=[*map(member, node.kept("members"))], healthmonitor=monitor)
+        members = [plain(each, unreachable=unreachable.get(each.fields["subnet_id"])) for each in node.kept("members")]
+        return plain(node, members=members, healthmonitor=next(map(plain, node.kept("healthmonitors")), None))
 
     return {
         "name": tree.fields["name"],
         "admin_state_up": tree.fields["admin_state_up"],
         "flavor": tree.fields["flavor"],
-        "vip_port": wiring.ports[0].details,
-        "member_ports": [port.details for port in wiring.ports[1:]],
+        "vips": vips,
         "listeners": [*map(listener, tree.kept("listeners"))],
-        "pools": [*map(pool, pools)],
+        "pools": [*map(pool, tree.kept("pools"))],
+    }
+
+
+def peer(host: str, address: str, mac: str, is_former: bool) -> Json:
+    # Hosts only show the name, and Neutron allows more in it than they do.
+    return {
+        "host": re.sub(r"^\W|[^\w.-]", "_", host, flags=re.ASCII),
+        "address": address,
+        "mac": mac,
+        "is_former": is_former,
     }
 
 
@@ -51,14 +59,11 @@ def digest(description: Json) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def build(tree: Node, description: Json, version: int, sealed: Json | None) -> Json:
+def build(id: str, description: Json, version: int, sealed: Json | None) -> Json:
     return {
-        "format": SEALED_FORMAT if sealed else PLAIN_FORMAT,
-        "id": tree.id,
+        "format": FORMAT,
+        "id": id,
         "version": version,
         "digest": digest(description),
-        "load_balancer": description,
         "sealed": sealed,
-        # A new host counts on from these.
-        "totals": {listener.id: listener.fields["totals"] for listener in tree.kept("listeners")},
-    }
+    } | description

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from . import Json
 from .tree import ACTIVE, DELETED, ERROR, PENDING_DELETE, Node, changed
@@ -29,11 +30,24 @@ class Report:
     is_removed: bool = False
     # Why the snapshot as a whole cannot be served.
     failure: str | None = None
-    # Both by object id.
+    # "active", "standby" or "fault".
+    role: str = "fault"
+    # "joining", "willing" or "leaving".
+    standing: str = "willing"
+    trouble: str | None = None
+    # These three are by object id. A stand-in is the JSON of the fields with which a refused object is served.
     operating: dict[str, str] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
+    stand_ins: dict[str, str] = field(default_factory=dict)
     # The ids of ports of earlier snapshots that old connections still use.
     leftover_ports: list[str] = field(default_factory=list)
+
+
+class Verdict(NamedTuple):
+    """What all the instances' reports come to, by object id."""
+
+    operating: dict[str, str]
+    refusals: dict[str, str]
 
 
 def _update(wanted: Iterable[tuple[Node, str, str]]) -> Update:
@@ -52,17 +66,17 @@ def _deleted(root: Node) -> Iterator[tuple[Node, str, str]]:
     return ((node, DELETED, node.operating) for node in root.walk())
 
 
-def served(tree: Node, report: Report) -> Update:
-    """For a tree whose snapshot the host has applied."""
+def served(tree: Node, seen: Verdict) -> Update:
+    """For a tree whose snapshot the hosts have applied."""
 
     def visit(node: Node) -> Iterator[tuple[Node, str, str]]:
         if node.provisioning == PENDING_DELETE:
             yield from _deleted(node)
             return
-        is_refused = node.id in report.refusals
+        is_refused = node.id in seen.refusals
         # ERROR would lock the load balancer, whose last good version still serves.
         provisioning = ERROR if is_refused and node is not tree else ACTIVE
-        yield node, provisioning, report.operating.get(node.id, ERROR if is_refused else "OFFLINE")
+        yield node, provisioning, seen.operating.get(node.id, ERROR if is_refused else "OFFLINE")
         for child in node.children:
             yield from visit(child)
 
@@ -83,9 +97,10 @@ def failed(tree: Node) -> Update:
     )
 
 
-def stranded(tree: Node) -> Update:
-    """For a load balancer whose host is dead, when no other can take it."""
-    return _update([(tree, tree.provisioning, ERROR)])
+def observed(tree: Node, seen: Verdict) -> Update:
+    """For a tree whose last change is still under way."""
+    known = (node for node in tree.walk() if node.id in seen.operating and node.provisioning != "PENDING_CREATE")
+    return _update((node, node.provisioning, seen.operating[node.id]) for node in known)
 
 
 def in_batches(update: Update) -> Iterator[Update]:

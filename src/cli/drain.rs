@@ -40,9 +40,12 @@ pub fn run(args: &Args) -> Result<()> {
     } else if is_standalone {
         hand_over(&countdown)
     } else {
-        let left = countdown.wait("load balancer", "to move", <[_]>::len)?.len();
-        let hint = "draining needs the Octavia provider, and another live host in the same zone";
-        ensure!(left == 0, "{} did not move: {hint}", counted(left, "load balancer"));
+        let left = countdown.wait("load balancer", "to move", <[_]>::len)?;
+        for status in left.iter().take(MOST_NAMED) {
+            let reason = status.warning.as_deref().unwrap_or("the Octavia provider has given no reason");
+            print(format!("{}: {reason}\n", status.id))?;
+        }
+        ensure!(left.is_empty(), "{} did not move", counted(left.len(), "load balancer"));
         print("This host is empty. It takes no load balancer until `lbaas-agent drain --cancel`.\n")
     }
 }

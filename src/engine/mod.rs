@@ -204,6 +204,20 @@ impl Engine {
         }
     }
 
+    /// Announces a lone instance's VIPs once. keepalived does that for one with peers.
+    pub async fn announce_once(&self, id: &Id) -> Result<()> {
+        let model = self.view(id).filter(|view| view.is_built()).and_then(|view| view.model.clone());
+        match model.filter(|model| !model.has_peers()) {
+            Some(model) => self.0.net.announce_vips_once(&model).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The devices by which the switch reaches other hosts, in groups of which one suffices.
+    pub async fn uplinks(&self, integration_bridge: &str) -> Result<Vec<Vec<String>>> {
+        self.0.net.uplinks(integration_bridge).await
+    }
+
     /// While it is set, instances with peers hand their VIPs to any that can take them.
     pub fn set_draining(&self, is_draining: bool) {
         self.0.is_draining.store(is_draining, Relaxed);

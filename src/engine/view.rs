@@ -57,6 +57,8 @@ pub struct PeerView {
     pub is_blind: bool,
     /// It reaches no member of a pool in which this instance does.
     pub misses_a_pool: bool,
+    /// Its source has dropped one of its peers, which may be this instance.
+    pub has_former_peer: bool,
     /// Its haproxy is connected, but carries no report.
     pub lacks_agent: bool,
     /// It has been removed, or has long been out of touch.

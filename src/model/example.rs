@@ -49,5 +49,11 @@ pub fn model(load_balancer: LoadBalancer) -> Model {
 }
 
 pub fn peer(host: &str, address: &str) -> Peer {
-    Peer { host: host.parse().unwrap(), address: address.parse().unwrap(), second_address: None, is_former: false }
+    Peer {
+        host: host.parse().unwrap(),
+        address: address.parse().unwrap(),
+        second_address: None,
+        mac: None,
+        is_former: false,
+    }
 }

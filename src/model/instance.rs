@@ -15,6 +15,24 @@ keywords!(
     Role { Active = "active", Standby = "standby", Fault = "fault" }
 );
 
+/// How an instance with peers stands towards the VIPs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// It waits to hear an active peer, since its port may not be wired yet, and is then the last to take over.
+    Joining,
+    #[default]
+    Willing,
+    /// It hands them over, as on a host that drains.
+    Leaving,
+}
+
+impl Standing {
+    fn is_willing(&self) -> bool {
+        *self == Self::Willing
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instance {
     /// On the VIPs' network. It needs no address of its own unless the instance has peers.
@@ -26,6 +44,8 @@ pub struct Instance {
     /// Its own host, if the source names each instance's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<HostName>,
+    #[serde(default, skip_serializing_if = "Standing::is_willing")]
+    pub standing: Standing,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +55,9 @@ pub struct Peer {
     pub address: IpAddr,
     /// Of the other family, where the peer takes the rest of its connections after a handover.
     pub second_address: Option<IpAddr>,
+    /// Only where it does not follow from the address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mac: Option<Mac>,
     /// The source has dropped it, but it still runs, and would take the VIPs if it heard nothing.
     pub is_former: bool,
 }
@@ -72,7 +95,7 @@ pub enum Vlan {
 
 impl Instance {
     pub fn alone(vip_port: Port, member_ports: Vec<Port>) -> Self {
-        Self { vip_port, member_ports, peers: Vec::new(), host: None }
+        Self { vip_port, member_ports, peers: Vec::new(), host: None, standing: Standing::Willing }
     }
 
     /// The address by which its peers know it. `None` if it has no peer.
@@ -91,6 +114,10 @@ impl Instance {
         let has_ipv4 = self.vip_port.addresses.iter().any(|own| own.cidr.is_ipv4());
         let reason = "an IPv4 VIP needs an IPv4 address for each instance; add one to additional_addresses";
         judge.require(has_ipv4 || lb.vip_addresses().all(|vip| vip.is_ipv6()), "instances", reason);
+        // Neutron gives an instance an address beside each VIP, so it reaches no less with peers than without.
+        if self.vip_port.plug.is_wired_by_l2_agent() {
+            return;
+        }
 
         let subnets = || self.ports().flat_map(|port| &port.addresses).map(|own| own.cidr);
         let lacks_source = |ip: &IpAddr| match lb.vips.iter().any(|vip| vip.cidr.contains(*ip)) {

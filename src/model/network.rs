@@ -21,33 +21,54 @@ pub struct Address {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub destination: IpNetwork,
+    /// The unspecified address puts the destination on the link, as in DHCP.
     pub nexthop: IpAddr,
 }
 
+impl Route {
+    pub fn router(&self) -> Option<IpAddr> {
+        Some(self.nexthop).filter(|hop| !hop.is_unspecified())
+    }
+}
+
 impl Address {
+    /// A Neutron subnet's routes are for all its hosts. One that makes no sense here must not cost the load balancer.
+    pub fn without_unusable_routes(mut self) -> Self {
+        let own = self.cidr.ip();
+        self.gateway.take_if(|hop| !can_route_for(own, *hop));
+        self.host_routes.retain(|route| {
+            let is_of_family = [route.destination.ip(), route.nexthop].map(|it| it.is_ipv4()) == [own.is_ipv4(); 2];
+            is_of_family && route.router().is_none_or(|hop| can_route_for(own, hop))
+        });
+        self
+    }
+
     /// The subnet's gateway, or else the next hop of its default host route.
     pub fn default_nexthop(&self) -> Option<IpAddr> {
         let default = |route: &&Route| route.destination.prefix() == 0;
-        self.gateway.or_else(|| self.host_routes.iter().find(default).map(|route| route.nexthop))
+        self.gateway.or_else(|| self.host_routes.iter().find(default).and_then(Route::router))
     }
 
     /// The gateway and the next hops of the host routes.
     pub fn routers(&self) -> impl Iterator<Item = IpAddr> {
-        self.gateway.into_iter().chain(self.host_routes.iter().map(|route| route.nexthop))
+        self.gateway.into_iter().chain(self.host_routes.iter().filter_map(Route::router))
     }
 
     pub(super) fn check(&self, judge: &mut Judge, field: &'static str) {
         let ip = self.cidr.ip();
         judge.require(is_unicast(ip) && !ip.is_loopback(), field, format_args!("{ip} cannot be a host's address"));
         for hop in self.routers() {
-            let usable = hop.is_ipv4() == ip.is_ipv4() && is_unicast(hop) && hop != ip;
-            judge.require(usable, field, format_args!("{hop} cannot be a gateway for {ip}"));
+            judge.require(can_route_for(ip, hop), field, format_args!("{hop} cannot be a gateway for {ip}"));
         }
         for Route { destination, nexthop } in &self.host_routes {
             let same_family = destination.is_ipv4() == nexthop.is_ipv4();
             judge.require(same_family, field, format_args!("{nexthop} cannot lead to {destination}"));
         }
     }
+}
+
+fn can_route_for(own: IpAddr, hop: IpAddr) -> bool {
+    hop.is_ipv4() == own.is_ipv4() && is_unicast(hop) && !hop.is_loopback() && hop != own
 }
 
 pub(super) fn is_unicast(address: IpAddr) -> bool {

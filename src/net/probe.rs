@@ -183,7 +183,7 @@ fn decoy(cidr: &IpNetwork) -> Option<IpAddr> {
 
 /// Hears only ARP and neighbour discovery `about` these addresses on this device, including what other sockets send
 /// from it. At a cold start there is a socket for each load balancer, and none must be woken by the others' probes.
-fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac, about: &BTreeSet<IpAddr>) -> Result<UdpSocket> {
+pub fn listen(device: u32, Mac([a, b, c, d, e, f]): Mac, about: &BTreeSet<IpAddr>) -> Result<UdpSocket> {
     const NEXT_HEADER: u32 = 20;
     const VLAN_ID: u32 = 0xfff;
     let on_our_vlan = [

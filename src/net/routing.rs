@@ -43,7 +43,7 @@ pub enum Selector {
 }
 
 impl Route {
-    /// The route to a subnet of ours, which the kernel adds and removes with the address.
+    /// A route on the link. That to a subnet of ours is one which the kernel adds and removes with the address.
     pub fn is_connected(&self) -> bool {
         self.table == MAIN_TABLE && self.gateway.is_none()
     }
@@ -79,7 +79,7 @@ impl Table {
                 self.add(everywhere(gateway.is_ipv6()), Some(gateway), device);
             }
             for route in &address.host_routes {
-                self.add(route.destination, Some(route.nexthop), device);
+                self.add(route.destination, route.router(), device);
             }
         }
     }

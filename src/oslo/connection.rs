@@ -30,10 +30,14 @@ const MAX_NAME: usize = 215;
 
 type Served = (Service, mpsc::Sender<Request>);
 
-pub fn start(settings: &Messaging, served: Option<Served>) -> Result<watch::Receiver<Link>> {
+/// It uses `only` the broker at that place in the URL, or else any.
+pub fn start(settings: &Messaging, served: Option<Served>, only: Option<usize>) -> Result<watch::Receiver<Link>> {
     let mut settings = settings.clone();
     let mut url = TransportUrl::parse(settings.transport_url.expose()).context("transport_url")?;
     url.override_settings(&mut settings).context("transport_url")?;
+    if let Some(place) = only {
+        url.brokers = url.brokers.into_iter().skip(place).take(1).collect();
+    }
     tls::connector(&settings)?;
     ensure!(
         !(settings.rabbit_quorum_queue && settings.amqp_auto_delete),

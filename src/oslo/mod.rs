@@ -89,13 +89,20 @@ pub struct Transport {
 impl Transport {
     /// Starts connecting, to make calls only. Fails only on bad settings.
     pub fn connect(settings: &Messaging) -> anyhow::Result<Self> {
-        connection::start(settings, None).map(|link| Self { link })
+        connection::start(settings, None, None).map(|link| Self { link })
+    }
+
+    /// The same for each broker of a cluster. There is none if the URL names one broker.
+    pub fn connect_to_each(settings: &Messaging) -> anyhow::Result<Vec<Self>> {
+        let count = url::TransportUrl::parse(settings.transport_url.expose())?.brokers.len();
+        let connect = |place| connection::start(settings, None, Some(place)).map(|link| Self { link });
+        (0..count).filter(|_| count > 1).map(connect).collect()
     }
 
     /// Starts connecting, and delivers the requests addressed to `service`. Fails only on bad settings.
     pub fn serve(settings: &Messaging, service: Service) -> anyhow::Result<(Self, mpsc::Receiver<Request>)> {
         let (sender, requests) = mpsc::channel(REQUEST_BACKLOG);
-        connection::start(settings, Some((service, sender))).map(|link| (Self { link }, requests))
+        connection::start(settings, Some((service, sender)), None).map(|link| (Self { link }, requests))
     }
 
     pub fn link(&self) -> watch::Receiver<Link> {

@@ -27,6 +27,7 @@ pub(super) fn defaults(mode: Mode) -> Vec<Spec> {
         (Mode::Standalone, "loadbalancer_state_path") => "$state_path",
         (Mode::Standalone, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
         (Mode::Octavia, "control_exchange") => "octavia",
+        (Mode::Octavia, "heartbeat_timeout_threshold") => "10",
         _ => spec.default,
     };
     OPTIONS.iter().map(|spec| Spec { default: default(spec), ..*spec }).collect()
@@ -199,7 +200,8 @@ options! {
         [oslo_messaging_rabbit] ssl_key_file: Option<PathBuf> = "", optional(path);
         /// Require the broker's certificate to name the host of `transport_url`.
         [oslo_messaging_rabbit] ssl_enforce_hostname_verification: bool = "true", boolean;
-        /// Seconds of silence after which a connection counts as dead. 0 or less leaves it to the broker.
+        /// Seconds of silence after which a connection counts as dead. In Octavia mode the default is 10. 0 or
+        /// less leaves it to the broker.
         [oslo_messaging_rabbit] heartbeat_timeout_threshold: Duration = "60", seconds_or(0.0);
         /// Seconds before the first attempt to reconnect. 0 or less means 0.05.
         [oslo_messaging_rabbit] rabbit_retry_interval: Duration = "1", seconds_or(0.05);

@@ -73,12 +73,11 @@ impl Services {
         }
         let is_watched = |pool: &&Pool| pool.enabled_monitor().is_some_and(|it| it.check == Check::UdpConnect);
         let members = lb.serving_pools().filter(is_watched).flat_map(|pool| &pool.members);
-        let routes = lb.vips.iter().flat_map(|vip| &vip.host_routes).map(|route| route.nexthop);
         Self {
             vips: vip_marks(lb).collect(),
             by_port,
             watched: members.flat_map(|member| [member.endpoint(), member.monitor_endpoint()]).collect(),
-            routers: lb.vips.iter().filter_map(|vip| vip.gateway).chain(routes).collect(),
+            routers: lb.vips.iter().flat_map(|vip| vip.routers()).collect(),
         }
     }
 

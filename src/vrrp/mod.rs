@@ -23,7 +23,7 @@ use self::filter::Filter;
 pub use self::keepalived::Installation;
 use self::keepalived::Keepalived;
 use self::rules::Rules;
-use crate::model::{Model, Role};
+use crate::model::{Model, Role, Standing};
 use crate::net::{self, Mooring, Namespace, Screen};
 use crate::supervise::Limits;
 use crate::task::{Task, Wake, spawn_owned};
@@ -238,7 +238,8 @@ impl Candidate {
             *is_caretaker = keeps_vips;
         }
         let finding = entry.as_ref().map(Entry::finding);
-        if !sight.is_lifeline_up && (keeps_vips || matches!(finding, Some(Finding::Free | Finding::PeerIsActive))) {
+        let is_free = finding == Some(Finding::Free) && model.instance.standing != Standing::Joining;
+        if !sight.is_lifeline_up && (keeps_vips || is_free || finding == Some(Finding::PeerIsActive)) {
             mooring.set_lifeline(true).await?;
         }
         entry.take_if(|_| finding == Some(Finding::PeerIsActive) || (sight.is_lifeline_up && !sight.vips.is_empty()));

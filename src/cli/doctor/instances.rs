@@ -11,6 +11,13 @@ use crate::settings::Settings;
 use crate::source::files;
 use crate::supervise::find_program;
 
+const REMEDY: &str = "install keepalived or set [keepalived] binary, and in a container grant /dev/net/tun";
+
+/// Every planned move needs it.
+pub fn check_for_octavia(report: &mut Report, settings: &Settings) {
+    report.add("keepalived", version(settings).map_or_else(|cause| Diagnosis::failure(cause, REMEDY), Diagnosis::ok));
+}
+
 /// Without the files' `models`, what is missing may never be needed.
 pub fn check(report: &mut Report, settings: &Settings, models: Option<&[&Model]>) {
     let host = &settings.agent.host;
@@ -19,12 +26,11 @@ pub fn check(report: &mut Report, settings: &Settings, models: Option<&[&Model]>
         report.add("files", Diagnosis::failure(cause, "add one, correct the `host` setting, or delete the file here"));
     }
     let is_needed = models.map(|models| models.iter().any(|model| model.has_peers()));
-    let remedy = "install keepalived or set [keepalived] binary, and in a container grant /dev/net/tun";
     let diagnosis = match (version(settings), is_needed) {
         (Ok(version), _) => Diagnosis::ok(version),
-        (Err(cause), Some(true)) => Diagnosis::failure(cause, remedy),
+        (Err(cause), Some(true)) => Diagnosis::failure(cause, REMEDY),
         (Err(cause), Some(false)) => Diagnosis::ok(format!("no file needs it; {cause:#}")),
-        (Err(cause), None) => Diagnosis::warning(cause.context("files with instances will fail"), remedy),
+        (Err(cause), None) => Diagnosis::warning(cause.context("files with instances will fail"), REMEDY),
     };
     report.add("keepalived", diagnosis);
 }

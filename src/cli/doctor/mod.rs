@@ -122,6 +122,9 @@ async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directo
     machine::orphans(state).into_iter().for_each(|orphans| report.add("state", orphans));
     report.add("descriptors", machine::descriptors(settings.haproxy.max_connections, held));
     report.add("neighbours", network::neighbours(held));
+    if mode == Mode::Octavia {
+        instances::check_for_octavia(report, &settings);
+    }
     if mode != Mode::Standalone {
         report.add("network", network::interface_driver(&settings.network).await);
         control_plane::check(report, &settings, mode, held).await;

@@ -164,7 +164,7 @@ impl Host {
         }
     }
 
-    /// Draws the VIPs' traffic to this instance before keepalived has claimed them.
+    /// Draws the VIPs' traffic to this instance, whether or not keepalived has claimed them.
     pub async fn announce_vips_once(&self, model: &Model) -> Result<()> {
         send_round(Arc::new(Layout::of_ports(&model.load_balancer.id, &model.ports_with_vips()[..1]))).await.map(drop)
     }

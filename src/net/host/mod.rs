@@ -97,6 +97,11 @@ impl Host {
         self.switch.seal_dead_ports();
     }
 
+    /// See [`Switch::uplinks`].
+    pub async fn uplinks(&self, integration_bridge: &str) -> Result<Vec<Vec<String>>> {
+        self.switch.uplinks(integration_bridge).await
+    }
+
     /// Builds what is missing and repairs what differs. It asks the kernel nothing unless the layout or the host has
     /// changed.
     pub async fn converge(&self, id: &Id, layout: Layout) -> Result<Converged> {

@@ -2,6 +2,7 @@
 
 mod client;
 mod framing;
+mod uplinks;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -28,7 +28,7 @@ impl Seat {
         let link_local = vips.iter().any(|vip| vip.cidr.is_ipv6()).then(|| link_local(instance_mac(address)));
         let second_address =
             self.beside_vips.iter().map(|own| own.cidr.ip()).chain(link_local.map(IpAddr::from)).find(is_other);
-        Some(Peer { host: self.host.clone(), address, second_address, is_former: false })
+        Some(Peer { host: self.host.clone(), address, second_address, mac: None, is_former: false })
     }
 }
 

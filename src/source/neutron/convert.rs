@@ -74,20 +74,15 @@ fn network(lb: &wire::LoadBalancer, plug: &Plug) -> Result<(Vec<Address>, Instan
 fn address(fixed: &wire::FixedIp) -> Result<Address> {
     let own: IpAddr = parse_address(&fixed.ip_address)?;
     let subnet: IpNetwork = parse_address(&fixed.subnet.cidr)?;
-    // A subnet's routes are for all its hosts. One that makes no sense here must not cost the whole load balancer.
-    let hop = |text: &str| {
-        let is_usable = |hop: &IpAddr| hop.is_ipv4() == own.is_ipv4() && !hop.is_unspecified() && *hop != own;
-        text.parse().ok().filter(is_usable)
-    };
     let route = |route: &wire::HostRoute| {
-        let destination = route.destination.parse().ok().filter(|net: &IpNetwork| net.is_ipv4() == own.is_ipv4())?;
-        Some(Route { destination, nexthop: hop(&route.nexthop)? })
+        Some(Route { destination: route.destination.parse().ok()?, nexthop: route.nexthop.parse().ok()? })
     };
-    Ok(Address {
+    let address = Address {
         cidr: IpNetwork::new(own, subnet.prefix())?,
-        gateway: fixed.subnet.gateway_ip.as_deref().and_then(hop),
+        gateway: fixed.subnet.gateway_ip.as_deref().and_then(|text| text.parse().ok()),
         host_routes: fixed.subnet.host_routes.iter().flatten().filter_map(route).collect(),
-    })
+    };
+    Ok(address.without_unusable_routes())
 }
 
 /// L7 policies are left out: the server refuses them for this driver, yet keeps them in the model.
@@ -274,7 +269,7 @@ mod tests {
         let mut source = fixtures::model("rich");
         let good = draft(&source).model;
         let routes = source.vip_port.as_mut().unwrap().fixed_ips[0].subnet.host_routes.as_mut().unwrap();
-        routes.push(wire::HostRoute { destination: "203.0.113.0/24".into(), nexthop: "0.0.0.0".into() });
+        routes.push(wire::HostRoute { destination: "203.0.113.0/24".into(), nexthop: "224.0.0.1".into() });
         assert_eq!(draft(&source).model, good);
 
         source.vip_port = None;

@@ -7,17 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::applied::Applied;
 use super::sealing::Secrets;
-use super::wire::{Report, Snapshot, Totals};
-use crate::digest::sha256;
-use crate::engine::View;
-use crate::model::{Counters, Id, OperatingStatus};
-use crate::store::{Durability, Versioned};
+use super::wire::{Share, Snapshot};
+use crate::model::Id;
 
 const LEASE: Duration = Duration::from_secs(4);
+/// A roll call answers a heartbeat within two seconds, if all is well.
+const LATE_ANSWER: Duration = Duration::from_millis(2500);
 
 /// Milliseconds from a random start, so that a reading from an earlier run of the agent is never current.
 pub struct Clock {
@@ -36,8 +35,8 @@ impl Clock {
         self.origin + self.started.elapsed().as_millis() as u64
     }
 
-    pub fn is_current(&self, reading: u64) -> bool {
-        self.now().checked_sub(reading).is_some_and(|age| Duration::from_millis(age) < LEASE)
+    fn is_younger(&self, reading: u64, than: Duration) -> bool {
+        self.now().checked_sub(reading).is_some_and(|age| Duration::from_millis(age) < than)
     }
 }
 
@@ -45,7 +44,7 @@ pub enum Order {
     Apply(Snapshot, Secrets),
     /// Build the last good model again, as after a reboot.
     Restore,
-    /// Take it off the network, because another host has announced its address. This one is the host's own.
+    /// Take it off the network, because another instance has taken its place. This one is the host's own.
     Yield,
     Remove {
         version: u64,
@@ -58,63 +57,6 @@ impl Order {
     }
 }
 
-/// The last snapshot that was acted on.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Applied {
-    pub version: u64,
-    pub digest: String,
-    /// Why it was refused as a whole.
-    pub failure: Option<String>,
-    /// Traffic that other hosts counted.
-    pub inherited: Totals,
-}
-
-impl Versioned for Applied {
-    // Without it the inventory differs, and the provider sends the snapshot again.
-    const DURABILITY: Durability = Durability::Crash;
-}
-
-impl Applied {
-    /// Makes sure that the totals from here never fall below those that Octavia already has.
-    pub fn inherit(&mut self, recorded: &Totals, own: &Totals) {
-        let inherit = |(listener, recorded): (&Id, &Counters)| {
-            let [before, own] = [&self.inherited, own].map(|totals| totals.get(listener).copied().unwrap_or_default());
-            let missing = recorded.zip_totals(own, u64::saturating_sub).zip_totals(before, u64::max);
-            (listener.clone(), Counters { active_connections: 0, ..missing })
-        };
-        self.inherited = recorded.iter().map(inherit).collect();
-    }
-
-    pub fn totals(&self, own: &Totals) -> Totals {
-        let mut totals = own.clone();
-        for (listener, counters) in &mut totals {
-            *counters += self.inherited.get(listener).copied().unwrap_or_default();
-        }
-        totals
-    }
-
-    /// Without a view, the report of a removal.
-    pub fn report(&self, host: &str, id: &Id, view: Option<&View>) -> Report {
-        let refusals = view.iter().flat_map(|view| &view.refusals);
-        // Octavia's clients build a load balancer object by object, and wait for each to be ONLINE.
-        let statuses = view.iter().flat_map(|view| view.statuses_with(OperatingStatus::Online));
-        let mut report = Report {
-            host: host.to_owned(),
-            id: id.to_string(),
-            version: self.version,
-            digest: self.digest.clone(),
-            mark: String::new(),
-            is_removed: view.is_none() && self.failure.is_none(),
-            failure: self.failure.clone(),
-            operating: statuses.map(|(object, status)| (object.id, status)).collect(),
-            refusals: refusals.map(|refusal| (refusal.object.id.clone(), refusal.reason.clone())).collect(),
-            leftover_ports: view.iter().flat_map(|view| &view.leftover_ports).map(|port| port.id.clone()).collect(),
-        };
-        report.mark = hex::encode(&sha256(&serde_json::to_vec(&report).unwrap_or_default())[..8]);
-        report
-    }
-}
-
 #[derive(Default)]
 pub struct Holding {
     pub order: Option<Arc<Order>>,
@@ -123,8 +65,14 @@ pub struct Holding {
     newest: u64,
     /// What the provider has been sent, as far as is known.
     pub sent_mark: Option<String>,
-    pub sent_totals: Totals,
+    pub sent_share: Option<Share>,
     pub removed_at: Option<Instant>,
+}
+
+impl Holding {
+    pub fn removed() -> Self {
+        Self { removed_at: Some(Instant::now()), ..Self::default() }
+    }
 }
 
 impl From<Applied> for Holding {
@@ -143,11 +91,28 @@ pub struct Holdings {
     heard: Option<u64>,
     /// Counts unbroken leases. Messages may have been lost between two.
     pub leases: u64,
+    /// Of the latest leader.
+    pub term: u64,
 }
 
 impl Holdings {
     pub fn is_in_contact(&self) -> bool {
-        self.heard.is_some_and(|heard| self.clock.is_current(heard))
+        self.heard.is_some_and(|heard| self.clock.is_younger(heard, LEASE))
+    }
+
+    /// Whether its heartbeats may not be getting through.
+    pub fn is_unanswered(&self) -> bool {
+        !self.heard.is_some_and(|heard| self.clock.is_younger(heard, LATE_ANSWER))
+    }
+
+    /// Says whether a message is from the latest leader, as far as this host knows.
+    pub fn follow(&mut self, term: u64) -> bool {
+        self.term = self.term.max(term);
+        self.term == term
+    }
+
+    pub fn clock_and_term(&self) -> (u64, u64) {
+        (self.clock.now(), self.term)
     }
 
     pub fn is_confirmed(&self, id: &Id) -> bool {
@@ -156,7 +121,7 @@ impl Holdings {
 
     /// Takes note that the provider has heard this reading, unless it is too old to mean anything.
     pub fn renew(&mut self, reading: u64) -> bool {
-        let is_current = self.clock.is_current(reading);
+        let is_current = self.clock.is_younger(reading, LEASE);
         if is_current {
             if !self.is_in_contact() {
                 self.confirmed.clear();

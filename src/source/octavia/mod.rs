@@ -3,6 +3,8 @@
 //! The provider sends complete snapshots and repeats them until a report answers. `holdings` decides which orders
 //! count, a pass carries them out, and `uplink` sends heartbeats, reports, inventories and statistics.
 
+mod applied;
+mod carriers;
 mod holdings;
 mod sealing;
 mod successors;
@@ -14,7 +16,7 @@ mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::FutureExt;
@@ -23,7 +25,8 @@ use parking_lot::Mutex;
 use serde_json::Map;
 use tracing::{debug, warn};
 
-use self::holdings::{Applied, Holding, Holdings, Order};
+use self::applied::Applied;
+use self::holdings::{Holding, Holdings, Order};
 use self::sealing::{HostKey, Secrets};
 use self::uplink::Uplink;
 use self::wire::{Message, Snapshot};
@@ -36,6 +39,8 @@ use crate::{oslo, store};
 const APPLIED: &str = "octavia.json";
 /// After an outage the provider waits 30 s for each host to reconnect.
 const LONGEST_RECONNECT_DELAY: Duration = Duration::from_secs(3);
+/// For an instance's last counts to be read and sent.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 const PROVIDER_PATIENCE: Duration = Duration::from_secs(60);
 
 struct Octavia {
@@ -60,13 +65,19 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     engine.seal_dead_ports();
     let (transport, mut requests) = oslo::Transport::serve(&messaging, service)?;
     let (holdings, key) = (Arc::new(Mutex::new(holdings)), HostKey::generate());
-    let uplink = Uplink::new(engine, transport, holdings.clone(), &settings.agent, key.public());
+    let uplink = Uplink::new(
+        engine,
+        (transport, oslo::Transport::connect_to_each(&messaging)?),
+        holdings.clone(),
+        &settings.agent,
+        key.public(),
+    );
     let source = Arc::new(Octavia { engine: engine.clone(), plug, key, holdings, uplink });
     engine.start(source.clone());
 
     let receive = async {
         while let Some(request) = requests.recv().await {
-            if let Err(cause) = source.receive(&request) {
+            if let Err(cause) = source.receive(&request).await {
                 warn!("dropped the order \"{}\": {cause:#}", Printable(&request.method));
             }
         }
@@ -75,23 +86,26 @@ pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
     tokio::select! {
         () = receive => bail!("the task that talks to the broker has ended"),
         never = source.uplink.send_heartbeats() => match never {},
+        never = source.uplink.send_heartbeats_by_detours() => match never {},
         never = source.uplink.log_contact() => match never {},
         never = source.uplink.send_reports() => match never {},
         never = source.uplink.send_inventories() => match never {},
         never = source.uplink.send_statistics() => match never {},
         never = successors::watch(engine, &source.holdings) => match never {},
+        never = successors::keep_announcing(engine, &source.holdings) => match never {},
+        never = carriers::watch(engine, &source.plug, &source.uplink.fault) => match never {},
     }
 }
 
 impl Octavia {
-    fn receive(&self, request: &oslo::Request) -> Result<()> {
+    async fn receive(&self, request: &oslo::Request) -> Result<()> {
         const LATE: &str = "it was delayed, and the load balancer may have moved since";
-        let call = Map::from_iter([(request.method.clone(), request.arguments()?)]);
-        match serde_json::from_value(call.into())? {
-            Message::RollCall { leader, clocks } => {
-                if clocks.get(&self.uplink.settings.host).is_some_and(|clock| self.holdings.lock().renew(*clock)) {
-                    *self.uplink.leader.lock() = leader;
-                }
+        let arguments: serde_json::Value = request.arguments()?;
+        let term = arguments["term"].as_u64().context("it is from an earlier release: upgrade the provider")?;
+        ensure!(self.holdings.lock().follow(term), "it is from a controller that no longer leads");
+        match serde_json::from_value(Map::from_iter([(request.method.clone(), arguments)]).into())? {
+            Message::RollCall { clocks } => {
+                clocks.get(&self.uplink.settings.host).map(|clock| self.holdings.lock().renew(*clock));
             }
             Message::Apply { clock, snapshot } => {
                 ensure!(self.holdings.lock().renew(clock), LATE);
@@ -111,10 +125,13 @@ impl Octavia {
                     }
                 }
             }
-            Message::Announce { id } => {
-                if self.may_repair_network(&id) {
-                    self.engine.announce(&id);
-                }
+            Message::Announce { id } => successors::announce(&self.engine, &self.holdings, &id).await,
+            Message::Ask { id } => {
+                let mut holdings = self.holdings.lock();
+                // One that is not here is forgotten again, as after a removal.
+                let unknown = || self.engine.view(&id).map_or_else(Holding::removed, |_| Holding::default());
+                holdings.all.entry(id.clone()).or_insert_with(unknown).sent_mark = None;
+                self.uplink.note_news(&id);
             }
         }
         Ok(())
@@ -141,6 +158,10 @@ impl Octavia {
                 pass.report(Report::of(Want::Suspend).with_warning(warning)).await.map(|()| before)?
             }
             Order::Remove { version } => {
+                if let Some(view) = self.engine.fresh_view(id, Instant::now() + LAST_WORDS).await {
+                    let shares = [(id.clone(), before.share(&view))];
+                    drop(tokio::time::timeout(LAST_WORDS, self.uplink.send_shares(&shares)).await);
+                }
                 pass.report(Report::of(Want::Remove)).await?;
                 Applied { version: *version, ..Applied::default() }
             }
@@ -152,6 +173,7 @@ impl Octavia {
 
     async fn apply(&self, pass: Pass, snapshot: &Snapshot, secrets: &Secrets, before: Applied) -> Result<Applied> {
         let id = &snapshot.id;
+        let mut offered = None;
         let (report, unreadable) = match translate::draft(snapshot, secrets, &self.plug) {
             Err(cause) => {
                 let reason = format!("{cause:#}");
@@ -159,7 +181,11 @@ impl Octavia {
                 // The snapshot still says that the load balancer belongs here, where it may not run yet.
                 (Report::of(Want::LastGood).with_error(format!("refused the snapshot: {reason}")), Some(reason))
             }
-            Ok(draft) => (Report::of(Want::Serve(draft)), None),
+            Ok((draft, fields)) => {
+                offered = Some(fields);
+                let remark = snapshot.remark.as_deref().map(|text| Printable(text).to_string());
+                (Report::of(Want::Serve(draft)).with_warning(remark), None)
+            }
         };
         let failure = match pass.report(report).await {
             Ok(()) => unreadable,
@@ -167,7 +193,10 @@ impl Octavia {
             Err(ApplyError::Failed(cause)) => return Err(cause),
         };
         let mut applied = Applied { version: snapshot.version, digest: snapshot.digest.clone(), failure, ..before };
-        applied.inherit(&snapshot.totals, &self.engine.view(id).map(|view| view.listeners.clone()).unwrap_or_default());
+        if let (Some(offered), Some(view), None) = (offered, self.engine.view(id), &applied.failure) {
+            applied.inherit(&snapshot.inherited);
+            applied.accept(offered, &view.refusals);
+        }
         let (directory, saved) = (self.engine.directory_of(id), applied.clone());
         let save = move || if directory.exists() { store::save(&directory.join(APPLIED), &saved) } else { Ok(()) };
         disk::within(disk::PATIENCE, save).await??;

@@ -14,9 +14,6 @@ use serde::Deserialize;
 
 use crate::model::Id;
 
-/// The oldest snapshot format whose secrets this release can open.
-pub const OLDEST_FORMAT: u32 = 2;
-
 /// Every format has these two fields, so that any host gets as far as saying which side needs an upgrade.
 #[derive(Deserialize)]
 pub struct Sealed {

@@ -1,6 +1,6 @@
 //! From a snapshot to a draft of the model. A bad field refuses its own object and nothing else.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::num::NonZeroU16;
 
 use anyhow::{Result, anyhow};
@@ -13,10 +13,18 @@ use super::wire::{self, Object, Snapshot};
 use crate::model::*;
 use crate::source::spec::{Content, Converter, Origin, Problem, Route, decode, document};
 
-pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draft> {
+/// Each object's own fields as JSON, by its id.
+pub type Fields = BTreeMap<Id, String>;
+
+fn parse<T: DeserializeOwned>(part: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(part)
+        .map_err(|cause| anyhow!("it is malformed: {}", Printable(&cause.to_string())))
+}
+
+pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<(Draft, Fields)> {
     snapshot.check_format()?;
-    let wire: wire::LoadBalancer = serde_path_to_error::deserialize(&snapshot.load_balancer)
-        .map_err(|cause| anyhow!("it is malformed: {}", Printable(&cause.to_string())))?;
+    let wire: wire::LoadBalancer = parse(&snapshot.load_balancer)?;
+    let wire::Instance { vip_port, member_ports, peers, standing } = parse(&snapshot.instance)?;
     // A secret is sent once, and each object that names it gets a copy.
     let mut bytes_left = Limit::CertificateBytes.most();
     let mut read = |reference: &str, content| {
@@ -30,22 +38,33 @@ pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<Draf
         bytes_left = bytes_left.checked_sub(pem.len()).ok_or_else(too_much)?;
         Ok(pem.clone().into_bytes())
     };
-    let mut walk =
-        Walk { converter: Converter::new(Origin::Api, &mut read), schemas: HashMap::new(), refusals: Vec::new() };
+    let mut walk = Walk {
+        converter: Converter::new(Origin::Api, &mut read),
+        schemas: HashMap::new(),
+        refusals: Vec::new(),
+        fields: Fields::new(),
+    };
     walk.converter.pools = wire.pools.iter().map(|pool| (pool.id.to_string(), pool.id.clone())).collect();
 
-    let port = |wire::Port { id, mac, mtu, addresses }| Port { id, plug: plug.clone(), mac, mtu, addresses };
-    let mut vip_port = port(wire.vip_port);
+    let usable = |addresses: Vec<Address>| addresses.into_iter().map(Address::without_unusable_routes).collect();
+    let port = |wire::Port { id, mac, mtu, addresses }| Port {
+        id,
+        plug: plug.clone(),
+        mac,
+        mtu,
+        addresses: usable(addresses),
+    };
     let load_balancer = LoadBalancer {
         name: wire.name.unwrap_or_default(),
         admin_state_up: wire.admin_state_up,
         listeners: wire.listeners.iter().map(|listener| walk.listener(listener)).collect(),
         pools: wire.pools.iter().map(|pool| walk.pool(pool)).collect(),
         tuning: wire.flavor,
-        ..LoadBalancer::new(snapshot.id.clone(), std::mem::take(&mut vip_port.addresses))
+        ..LoadBalancer::new(snapshot.id.clone(), usable(wire.vips))
     };
-    let instance = Instance::alone(vip_port, wire.member_ports.into_iter().map(port).collect());
-    Ok(Draft { model: Model { load_balancer, instance }, refusals: walk.refusals })
+    let alone = Instance::alone(port(vip_port), member_ports.into_iter().map(port).collect());
+    let model = Model { load_balancer, instance: Instance { peers, standing, ..alone } };
+    Ok((Draft { model, refusals: walk.refusals }, walk.fields))
 }
 
 /// A refused parent gets a placeholder, so that changes to its children still apply.
@@ -53,6 +72,7 @@ struct Walk<'a> {
     converter: Converter<'a>,
     schemas: HashMap<Kind, Schema>,
     refusals: Vec<Refusal>,
+    fields: Fields,
 }
 
 impl<'a> Walk<'a> {
@@ -102,6 +122,7 @@ impl<'a> Walk<'a> {
         wire: &Object,
         convert: impl FnOnce(&mut Converter<'a>, &Route, &Id, &S) -> Option<T>,
     ) -> Option<T> {
+        self.fields.insert(wire.id.clone(), serde_json::to_string(&wire.fields).unwrap_or_default());
         let schema = self.schemas.entry(kind).or_insert_with(|| schemars::schema_for!(S));
         let spec = decode(&document::from_json(&as_in_the_spec(wire.fields.clone())), schema, Origin::Api);
         let spec = spec.map_err(|problems| self.converter.problems = problems).ok();

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::holdings::Holdings;
-use super::wire::{CONTROLLERS, FORMAT, Heartbeat, Inventory, Statistics};
+use super::wire::{CONTROLLERS, FORMAT, Heartbeat, Inventory, Share, Statistics};
 use crate::engine::Engine;
 use crate::model::Id;
 use crate::oslo::Transport;
@@ -33,10 +34,13 @@ const STATISTICS_PER_MESSAGE: usize = 200;
 pub struct Uplink {
     engine: Engine,
     transport: Transport,
+    /// One to each node of a cluster, for when that of `transport` has frozen.
+    detours: Vec<Transport>,
     holdings: Arc<Mutex<Holdings>>,
     pub settings: settings::Agent,
     public_key: String,
-    pub leader: Mutex<String>,
+    /// Why traffic may not reach this host.
+    pub fault: Mutex<Option<String>>,
     /// Whether the last inventory is still unanswered.
     pub awaits_keep: AtomicBool,
     /// The load balancers whose report may have changed.
@@ -49,7 +53,7 @@ pub struct Uplink {
 impl Uplink {
     pub fn new(
         engine: &Engine,
-        transport: Transport,
+        (transport, detours): (Transport, Vec<Transport>),
         holdings: Arc<Mutex<Holdings>>,
         settings: &settings::Agent,
         public_key: String,
@@ -57,10 +61,11 @@ impl Uplink {
         Self {
             engine: engine.clone(),
             transport,
+            detours,
             holdings,
             settings: settings.clone(),
             public_key,
-            leader: Mutex::default(),
+            fault: Mutex::default(),
             awaits_keep: AtomicBool::new(false),
             news: Mutex::default(),
             has_news: Notify::new(),
@@ -83,16 +88,39 @@ impl Uplink {
         if let Ok(exists) = disk::within(TICK, move || marker.exists()).await {
             self.is_draining.store(exists, Relaxed);
         }
+        self.beat_on(&self.transport, is_stopping).await
+    }
+
+    async fn beat_on(&self, transport: &Transport, is_stopping: bool) -> bool {
+        let (fault, (clock, term)) = (self.fault.lock().clone(), self.holdings.lock().clock_and_term());
         let heartbeat = Heartbeat {
             host: &self.settings.host,
-            clock: self.holdings.lock().clock.now(),
+            clock,
             key: &self.public_key,
             format: FORMAT,
             zone: &self.settings.availability_zone,
             is_draining: self.is_draining.load(Relaxed),
             is_stopping,
+            term,
+            fault: fault.as_deref(),
         };
-        self.send("heartbeat", &heartbeat, HEARTBEAT_LIFE).await
+        let sent = transport.broadcast(CONTROLLERS, "heartbeat", &heartbeat, HEARTBEAT_LIFE).await;
+        sent.inspect_err(|cause| debug!("cannot send a heartbeat: {cause}")).is_ok()
+    }
+
+    /// Finding another node takes longer than the provider waits, above all while the cluster itself is stalled.
+    pub async fn send_heartbeats_by_detours(&self) -> Infallible {
+        loop {
+            let round = Instant::now()
+                + if self.holdings.lock().is_unanswered() {
+                    // A cluster may deliver a message that it cannot confirm.
+                    drop(timeout(BEAT, join_all(self.detours.iter().map(|it| self.beat_on(it, false)))).await);
+                    BEAT
+                } else {
+                    TICK
+                };
+            tokio::time::sleep_until(round).await;
+        }
     }
 
     pub async fn send_heartbeats(&self) -> Infallible {
@@ -109,10 +137,13 @@ impl Uplink {
             while let Some(id) = { self.news.lock().pop_first() } {
                 let report = {
                     let mut holdings = self.holdings.lock();
-                    let Some(holding) = holdings.all.get_mut(&id).filter(|holding| holding.order.is_none()) else {
+                    let view = self.engine.view(&id);
+                    // An order that keeps failing is never answered otherwise.
+                    let is_stuck = view.as_ref().is_some_and(|view| view.error().is_some());
+                    let Some(holding) = holdings.all.get_mut(&id).filter(|it| it.order.is_none() || is_stuck) else {
                         continue;
                     };
-                    let report = holding.applied.report(&self.settings.host, &id, self.engine.view(&id).as_deref());
+                    let report = holding.applied.report(&self.settings.host, &id, view.as_deref());
                     if holding.sent_mark.replace(report.mark.clone()).as_ref() == Some(&report.mark) {
                         continue;
                     }
@@ -132,7 +163,7 @@ impl Uplink {
         for view in self.engine.views() {
             let mut holdings = self.holdings.lock();
             let holding = holdings.all.entry(view.id.clone()).or_default();
-            holding.sent_totals.clear();
+            holding.sent_share = None;
             let mark = holding.applied.report(&self.settings.host, &view.id, Some(&view)).mark;
             marks.insert(view.id.clone(), if in_doubt { String::new() } else { mark });
         }
@@ -157,12 +188,12 @@ impl Uplink {
         let mut last = None;
         loop {
             sleep(TICK).await;
-            let (is_in_contact, leases) = {
+            let (is_in_contact, leases, term) = {
                 let mut holdings = self.holdings.lock();
                 holdings.forget_old_removals();
-                (holdings.is_in_contact(), holdings.leases)
+                (holdings.is_in_contact(), holdings.leases, holdings.term)
             };
-            let era = (leases, self.leader.lock().clone(), self.transport.link().borrow().generation);
+            let era = (leases, term, self.transport.link().borrow().generation);
             let is_answered = !self.awaits_keep.load(Relaxed);
             let interval = if is_answered { INVENTORY_INTERVAL } else { UNANSWERED_INVENTORY_INTERVAL };
             let is_due = last.as_ref().is_none_or(|(of, at): &(_, Instant)| *of != era || at.elapsed() >= interval);
@@ -179,21 +210,22 @@ impl Uplink {
             for view in self.engine.views() {
                 let mut holdings = self.holdings.lock();
                 let is_confirmed = holdings.is_confirmed(&view.id);
-                // Until a snapshot has been applied in full, what other hosts counted is not known.
-                let settled = holdings.all.get_mut(&view.id).filter(|holding| is_confirmed && holding.order.is_none());
-                if let Some(holding) = settled.filter(|holding| holding.applied.version > 0) {
-                    let totals = holding.applied.totals(&view.listeners);
-                    if totals != holding.sent_totals {
-                        holding.sent_totals = totals.clone();
-                        changed.push((view.id.clone(), totals));
+                if let Some(holding) = holdings.all.get_mut(&view.id).filter(|it| is_confirmed && it.order.is_none()) {
+                    let share = holding.applied.share(&view);
+                    if holding.sent_share.replace(share.clone()).as_ref() != Some(&share) {
+                        changed.push((view.id.clone(), share));
                     }
                 }
             }
             // What is lost here is sent again after the next inventory.
             for part in changed.chunks(STATISTICS_PER_MESSAGE) {
-                let load_balancers = part.iter().map(|(id, totals)| (id, totals)).collect();
-                self.send("statistics", &Statistics { host: &self.settings.host, load_balancers }, MESSAGE_LIFE).await;
+                self.send_shares(part).await;
             }
         }
+    }
+
+    pub async fn send_shares(&self, shares: &[(Id, Share)]) {
+        let shares = shares.iter().map(|(id, share)| (id, share)).collect();
+        self.send("statistics", &Statistics { host: &self.settings.host, shares }, MESSAGE_LIFE).await;
     }
 }

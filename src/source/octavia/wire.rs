@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
-use super::sealing::{self, Sealed};
-use crate::model::{Address, Counters, Id, Label, Mac, OperatingStatus, Tuning};
+use super::sealing::Sealed;
+use crate::model::{Address, Counters, Id, Label, Mac, OperatingStatus, Peer, Role, Standing, Tuning};
 use crate::oslo::Target;
 
 pub const CONTROLLERS: Target = Target { topic: "haproxy_ns_controllers", version: "1.0" };
 pub const HOSTS: &str = "haproxy_ns_hosts";
-/// The newest snapshot format that this release reads.
-pub const FORMAT: u32 = 2;
+/// The snapshot format that this release reads.
+pub const FORMAT: u32 = 3;
 
 /// Traffic by listener.
 pub type Totals = BTreeMap<Id, Counters>;
@@ -27,9 +27,13 @@ pub struct Heartbeat<'a> {
     pub zone: &'a str,
     pub is_draining: bool,
     pub is_stopping: bool,
+    /// The highest that it has seen, which a new leader must pass.
+    pub term: u64,
+    /// Why traffic may not reach this host.
+    pub fault: Option<&'a str>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct Report {
     pub host: String,
     pub id: String,
@@ -39,8 +43,14 @@ pub struct Report {
     pub mark: String,
     pub is_removed: bool,
     pub failure: Option<String>,
+    pub role: Role,
+    pub standing: Standing,
+    /// What is wrong with this instance or its peers, for the provider's log.
+    pub trouble: Option<String>,
     pub operating: BTreeMap<Id, OperatingStatus>,
     pub refusals: BTreeMap<Id, String>,
+    /// The fields, as JSON, with which refused objects are served.
+    pub stand_ins: BTreeMap<Id, String>,
     /// Ports of earlier snapshots that old connections still use. The provider deletes them once they are not listed.
     pub leftover_ports: Vec<Id>,
 }
@@ -54,16 +64,23 @@ pub struct Inventory<'a> {
 #[derive(Serialize)]
 pub struct Statistics<'a> {
     pub host: &'a str,
-    pub load_balancers: BTreeMap<&'a Id, &'a Totals>,
+    pub shares: BTreeMap<&'a Id, &'a Share>,
+}
+
+/// A load balancer's totals are what each of its instances has counted, and once what is inherited.
+#[derive(Clone, PartialEq, Serialize)]
+pub struct Share {
+    pub own: Totals,
+    pub inherited: Totals,
 }
 
 /// From the provider, by its method's name. `clock` is that of the last heartbeat that it heard from this host.
+/// Each also has the `term` of the leader that sent it.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
     /// The leading controller's list of the hosts that it hears, each with its clock.
     RollCall {
-        leader: String,
         clocks: BTreeMap<String, u64>,
     },
     Apply {
@@ -82,6 +99,10 @@ pub enum Message {
     Announce {
         id: Id,
     },
+    /// For a report.
+    Ask {
+        id: Id,
+    },
 }
 
 #[derive(Deserialize)]
@@ -90,22 +111,23 @@ pub struct Snapshot {
     pub id: Id,
     pub version: u64,
     pub digest: String,
-    /// A [`LoadBalancer`]. It is read later, so that a fault in it can be reported.
+    /// A [`LoadBalancer`] and an [`Instance`]. They are read later, so that a fault in them can be reported.
     pub load_balancer: serde_json::Value,
+    #[serde(default)]
+    pub instance: serde_json::Value,
     pub sealed: Option<Sealed>,
-    /// What Octavia has on record, some of it counted by other hosts.
-    pub totals: Totals,
+    /// What instances that have gone counted.
+    #[serde(default)]
+    pub inherited: Totals,
+    /// Why the instance stays although it should move.
+    pub remark: Option<String>,
 }
 
 impl Snapshot {
     /// Fails if the provider is of a release that this one cannot follow.
     pub fn check_format(&self) -> anyhow::Result<()> {
-        let format = self.format;
-        ensure!(format <= FORMAT, "it has format {format}, and this release reads up to {FORMAT}: upgrade the host");
-        ensure!(
-            self.sealed.is_none() || format >= sealing::OLDEST_FORMAT,
-            "its keys are sealed in format {format}, which this release cannot open: upgrade the provider"
-        );
+        let (format, older) = (self.format, if self.format > FORMAT { "host" } else { "provider" });
+        ensure!(format == FORMAT, "it has format {format}, and this release reads {FORMAT}: upgrade the {older}");
         Ok(())
     }
 }
@@ -115,10 +137,17 @@ pub struct LoadBalancer {
     pub name: Option<Label>,
     pub admin_state_up: bool,
     pub flavor: Tuning,
-    pub vip_port: Port,
-    pub member_ports: Vec<Port>,
+    pub vips: Vec<Address>,
     pub listeners: Vec<Object>,
     pub pools: Vec<Object>,
+}
+
+#[derive(Deserialize)]
+pub struct Instance {
+    pub vip_port: Port,
+    pub member_ports: Vec<Port>,
+    pub peers: Vec<Peer>,
+    pub standing: Standing,
 }
 
 #[derive(Deserialize)]

@@ -1,7 +1,7 @@
 """octavia-driver-agent, made quicker.
 
 It forks for every status update, and each child would otherwise spend a third of a second setting up SQLAlchemy.
-LAB_AUDIT_INTERVAL shortens the five minutes between the provider's searches for leaks.
+LAB_LEAK_AGE shortens the five minutes after which the provider removes what nothing accounts for.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from octavia.api.drivers.driver_agent import driver_updater
 from octavia.cmd import driver_agent
 from octavia.common import service
 from octavia.db import api
-from octavia_haproxy_ns import agent
+from octavia_haproxy_ns import survey
 
 prepare_service = service.prepare_service
 
@@ -30,6 +30,6 @@ def prepare_and_warm(argv):
     gc.freeze()
 
 
-agent.AUDIT_INTERVAL = float(os.environ.get("LAB_AUDIT_INTERVAL", agent.AUDIT_INTERVAL))
+survey.LEAK_AGE = float(os.environ.get("LAB_LEAK_AGE", survey.LEAK_AGE))
 service.prepare_service = prepare_and_warm
 sys.exit(driver_agent.main())

@@ -21,7 +21,7 @@ use super::Balancer;
 use crate::engine::Shared;
 use crate::haproxy::Duty;
 use crate::haproxy::config::{PEERS_PORT, Peering};
-use crate::model::{ListenerProtocol, Model, Role};
+use crate::model::{ListenerProtocol, Model, Role, Standing};
 use crate::net::Namespace;
 use crate::vrrp::Stance;
 
@@ -121,7 +121,7 @@ impl Balancer {
             return self.candidate.dismiss(self.namespace.as_ref(), self.record.model.as_deref()).await;
         };
         let Some(pair) = &mut self.pair else { return Ok(()) };
-        let (lb, is_draining) = (&model.load_balancer, shared.is_draining.load(Relaxed));
+        let lb = &model.load_balancer;
         // Whatever is slow comes second, since a keepalived that has died leaves the VIPs behind.
         if pair.role == Role::Fault {
             Box::pin(self.take_stance(shared, &namespace, &model)).await?;
@@ -134,7 +134,7 @@ impl Balancer {
         }
         let reach =
             Reach::find(&namespace, lb, &self.members, (&self.proxy.failing_pools(), pair.suspect_pools())).await;
-        pair.note_fitness(reach, is_draining, self.proxy.trouble().is_some());
+        pair.note_fitness(reach, &model.instance, shared.is_draining.load(Relaxed), self.proxy.trouble().is_some());
         let lag = || reach.lag(lb, shared.pair_polls.interval());
         if let Some(reason) = pair.reason_to_hand_over(self.faults.has_rival, lag) {
             warn!("handing the VIPs over, because {reason}");
@@ -171,6 +171,9 @@ impl Balancer {
     /// The last part of a change, which has taken effect only once some instance has the VIPs.
     pub(super) async fn await_election(&mut self, shared: &Shared) -> Result<()> {
         let Some((model, namespace)) = self.paired() else { return Ok(()) };
+        if model.instance.standing == Standing::Joining {
+            return Ok(());
+        }
         let deadline = Instant::now() + LONGEST_ELECTION + shared.vrrp.advert_interval() * 6;
         while self.candidate.is_unsettled(&model) && Instant::now() < deadline {
             sleep(Duration::from_millis(25)).await;

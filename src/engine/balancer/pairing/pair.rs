@@ -10,7 +10,7 @@ use super::reach::{self, Reach};
 use super::roster::{Report, Roster};
 use super::term::Term;
 use crate::engine::view::PairView;
-use crate::model::{Mac, Model, Role};
+use crate::model::{Instance, Mac, Model, Role, Standing};
 use crate::net::{Namespace, instance_mac};
 
 /// For how long after a change of role the peers' answers are looked for more often.
@@ -28,6 +28,8 @@ pub struct Pair {
     /// The total at the last review.
     connections: u64,
     is_reluctant: bool,
+    standing: Standing,
+    has_former_peer: bool,
     reach: Reach,
     pub(super) roster: Roster,
     /// Of this model.
@@ -52,6 +54,8 @@ impl Pair {
             draining_since: None,
             connections: 0,
             is_reluctant: false,
+            standing: Standing::Willing,
+            has_former_peer: false,
             reach: Reach::default(),
             roster: Roster::default(),
             version: (Weak::new(), 0),
@@ -129,6 +133,7 @@ impl Pair {
             role: Some(self.role),
             is_reluctant: self.is_reluctant,
             has_clients: self.has_clients && !self.is_active(),
+            has_former_peer: self.has_former_peer,
             reach: self.reach,
         }
     }
@@ -150,8 +155,10 @@ impl Pair {
         self.roster.reports().map(suspects).fold(self.reach.lost_pools, |all, some| all | some)
     }
 
-    pub(super) fn note_fitness(&mut self, reach: Reach, is_draining: bool, is_troubled: bool) {
-        (self.reach, self.is_reluctant) = (reach, is_draining || is_troubled);
+    pub(super) fn note_fitness(&mut self, reach: Reach, instance: &Instance, is_draining: bool, is_troubled: bool) {
+        (self.standing, self.has_former_peer) = (instance.standing, instance.peers.iter().any(|peer| peer.is_former));
+        let is_draining = is_draining || self.standing == Standing::Leaving;
+        (self.reach, self.is_reluctant) = (reach, is_draining || is_troubled || self.standing == Standing::Joining);
         self.outdone_since = self.last_outdone().and(self.outdone_since.or(Some(Instant::now())));
         self.draining_since = self.draining_since.or(Some(Instant::now())).filter(|_| is_draining);
     }
@@ -165,7 +172,9 @@ impl Pair {
     pub(super) fn reason_to_hand_over(&self, has_rival: bool, lag: impl Fn() -> Duration) -> Option<&'static str> {
         // An older report may be from before the peer broke, and another version may lack a VIP or a listener.
         let is_fit = |(peer, at): (Report, Instant)| {
-            let is_current = Some(at) > self.draining_since && peer.version == self.version.1 && peer.reach.is_thorough;
+            // A source that tells an instance to leave has compared them itself.
+            let is_alike = peer.version == self.version.1 || self.standing == Standing::Leaving;
+            let is_current = Some(at) > self.draining_since && is_alike && peer.reach.is_thorough;
             is_current && !peer.is_reluctant && !peer.falls_short_of(self.report())
         };
         if self.term.should_offer_vips() {
@@ -178,7 +187,7 @@ impl Pair {
             // If that is no longer a peer, no election would settle it.
             Some("another machine has taken them while this one was cut off")
         } else {
-            (self.draining_since.is_some() && self.standbys().any(is_fit)).then_some("this host is draining")
+            (self.draining_since.is_some() && self.standbys().any(is_fit)).then_some("this instance is to move")
         }
     }
 

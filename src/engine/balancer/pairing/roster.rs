@@ -28,6 +28,8 @@ pub struct Report {
     pub is_reluctant: bool,
     /// It has connections although it lacks the VIPs.
     pub has_clients: bool,
+    /// Its source has dropped one of its peers.
+    pub has_former_peer: bool,
     pub reach: Reach,
 }
 
@@ -46,7 +48,7 @@ impl Report {
         let role = ROLES.iter().position(|role| *role == self.role).unwrap_or(0) as u32;
         let flags = role | u32::from(self.is_reluctant) << 2 | u32::from(self.reach.is_blind) << 3;
         let flags = flags | u32::from(self.has_clients) << 4 | u32::from(self.reach.is_thorough) << 5;
-        [self.version, flags | self.reach.lost_pools << 8]
+        [self.version, flags | u32::from(self.has_former_peer) << 6 | self.reach.lost_pools << 8]
     }
 
     fn of([version, flags]: Note) -> Self {
@@ -56,6 +58,7 @@ impl Report {
             role: ROLES[flags as usize & 3],
             is_reluctant: flags & 1 << 2 != 0,
             has_clients: flags & 1 << 4 != 0,
+            has_former_peer: flags & 1 << 6 != 0,
             reach,
         }
     }
@@ -131,6 +134,7 @@ impl Roster {
                 has_same_version: report.map(|report| report.version == own.version),
                 is_blind: report.is_some_and(|report| report.reach.is_blind),
                 misses_a_pool: report.is_some_and(|it| it.falls_short_of(own)),
+                has_former_peer: report.is_some_and(|it| it.has_former_peer),
                 lacks_agent: known.is_some_and(|known| known.unlinked_since.is_none() && known.report().is_none()),
                 has_gone: known.is_some_and(Acquaintance::has_gone) || has_moved(peer),
             }
@@ -179,8 +183,15 @@ mod tests {
         let mut model = example::model(example::web());
         model.instance.peers = vec![example::peer("b", "192.0.2.12")];
         let reach = Reach { is_blind: true, is_thorough: true, lost_pools: 1 << 23 };
-        let report = Report { version: 7, role: Some(Role::Active), is_reluctant: false, has_clients: true, reach };
-        assert_eq!(report.note(), [7, 0x8000_0039], "the format of a note is fixed");
+        let report = Report {
+            version: 7,
+            role: Some(Role::Active),
+            is_reluctant: false,
+            has_clients: true,
+            has_former_peer: true,
+            reach,
+        };
+        assert_eq!(report.note(), [7, 0x8000_0079], "the format of a note is fixed");
         assert_eq!(Report::of(report.note()), report);
 
         let mut roster = Roster::default();

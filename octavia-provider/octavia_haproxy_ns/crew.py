@@ -1,0 +1,142 @@
+"""What a leader knows of one load balancer's instances. A new leader learns it again from Neutron and the hosts."""
+
+import time
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from .certificates import Secrets
+from .needs import Needs
+from .ports import Subnets, Wiring
+from .statuses import Report
+from .totals import Totals
+from .vip_port import Reservation
+
+NEVER = float("inf")
+
+
+class Phase(Enum):
+    # It is in Neutron, and its host has yet to say how far it got.
+    FOUND = auto()
+    # It has yet to show that it can serve.
+    JOINING = auto()
+    ADMITTED = auto()
+    # It is to hand the VIPs over.
+    LEAVING = auto()
+    # It is to be removed, and its ports deleted.
+    RETIRING = auto()
+
+
+@dataclass
+class Sent:
+    digest: str
+    first_version: int
+    last_at: float = -NEVER
+
+
+@dataclass(eq=False)
+class Instance:
+    wiring: Wiring
+    phase: Phase
+    # When it last made progress.
+    since: float = field(default_factory=lambda: time.monotonic())
+    report: Report | None = None
+    heard_at: float = -NEVER
+    sent: Sent | None = None
+    # The hosts that it has been told of.
+    peers: set[str] = field(default_factory=set)
+    # It has applied a snapshot, and its ports have been connected.
+    is_built: bool = False
+    # It has been given the last good versions of refused objects.
+    is_primed: bool = False
+    # It is replaced without its help.
+    is_lost: bool = False
+    # When the others were found to know that.
+    disowned_at: float = NEVER
+    # When a port went down or it could no longer serve.
+    failing_since: float = NEVER
+
+    @property
+    def host(self) -> str:
+        return self.wiring.host
+
+    @property
+    def role(self) -> str | None:
+        return self.report.role if self.report else None
+
+    @property
+    def is_admitted(self) -> bool:
+        return self.phase in (Phase.FOUND, Phase.ADMITTED, Phase.LEAVING)
+
+    @property
+    def answer(self) -> Report | None:
+        """Its report on the very snapshot that it was last sent."""
+        report, sent = self.report, self.sent
+        return (
+            report
+            if report and sent and report.digest == sent.digest and report.version >= sent.first_version
+            else None
+        )
+
+    @property
+    def is_current(self) -> bool:
+        return self.answer is not None and not self.answer.failure
+
+    def enter(self, phase: Phase) -> None:
+        self.phase, self.since = phase, time.monotonic()
+
+
+@dataclass
+class Crew:
+    subnets: Subnets
+    secrets: Secrets
+    totals: Totals = field(default_factory=Totals)
+    instances: dict[str, Instance] = field(default_factory=dict)
+    # Hosts that have a copy which they should not.
+    strays: set[str] = field(default_factory=set)
+    # None if Neutron must be read again.
+    needs: Needs | None = None
+    reservation: Reservation | None = None
+    # Why the addresses are not this load balancer's.
+    dispossession: str | None = None
+    # Whether Neutron, or a host's copy, may not be as last seen.
+    is_stale: bool = False
+    is_in_doubt: bool = False
+    # The instance that is being replaced by a planned move, and why it has stayed so far.
+    mover: Instance | None = None
+    remark: str | None = None
+    # The hosts that have been tried in vain, with the reasons, and when they get another chance.
+    shunned: dict[str, str] = field(default_factory=dict)
+    pardon_at: float = NEVER
+    failed_trials: int = 0
+    pardons: int = 0
+    # It waits for a host to become available.
+    is_wanting: bool = False
+    announce_until: float = -NEVER
+    unserved_since: float = NEVER
+    pending_since: float | None = None
+    # The notification that the pending change ends in.
+    event: str | None = None
+    unsettled_since: float | None = None
+    retry_at: float = NEVER
+
+    @property
+    def live(self) -> list[Instance]:
+        return [each for each in self.instances.values() if not each.is_lost and each.phase != Phase.RETIRING]
+
+    @property
+    def admitted(self) -> list[Instance]:
+        return [each for each in self.live if each.is_admitted]
+
+    @property
+    def founder(self) -> Instance | None:
+        """The new instance that takes the VIPs without waiting for a peer, because there is none to wait for."""
+        return None if self.admitted else max(self.live, key=lambda each: each.is_built, default=None)
+
+    @property
+    def model(self) -> Instance | None:
+        """The one whose last report says what a new instance should serve."""
+        heard = (each for each in self.instances.values() if each.is_admitted and each.report)
+        return max(heard, key=lambda each: (not each.is_lost, each.role == "active", each.heard_at), default=None)
+
+    def pardon(self) -> None:
+        self.shunned, self.pardon_at, self.failed_trials = {}, NEVER, 0

@@ -1,0 +1,83 @@
+"""Everything that a leader reads from Octavia and tells it."""
+
+import logging
+from typing import Any
+
+from octavia_lib.api.drivers import driver_lib
+from oslo_config import cfg
+from oslo_context import context
+
+from . import database, options
+from .leadership import Tenure
+from .statuses import Update, in_batches
+from .totals import Counts
+from .tree import Node
+
+LOG = logging.getLogger(__name__)
+
+STATISTICS_BATCH = 500
+
+
+class Ledger:
+    def __init__(self, tenure: Tenure, notifier: Any) -> None:
+        self._tenure, self._notifier = tenure, notifier
+        paths = cfg.CONF.driver_agent
+        self._library = driver_lib.DriverLibrary(
+            paths.status_socket_path, paths.stats_socket_path, paths.get_socket_path
+        )
+        self._connection_limit = options.default_connection_limit()
+        self._deployment = database.deployment()
+        # The latest of each listener, until they are written.
+        self._statistics: Counts = {}
+
+    def deployment(self) -> str:
+        return self._deployment
+
+    def read(self, id: str) -> Node | None:
+        tree = database.read(id)
+        for listener in tree.kept("listeners") if tree and self._connection_limit else []:
+            if listener.fields["protocol"] != "UDP" and (listener.fields["connection_limit"] or 0) <= 0:
+                listener.fields["connection_limit"] = self._connection_limit
+        return tree
+
+    def write(self, update: Update) -> None:
+        for batch in in_batches(update):
+            self._tenure.require()
+            self._library.update_loadbalancer_status(batch)
+
+    def count(self, totals: Counts) -> None:
+        self._statistics.update(totals)
+
+    def write_statistics(self) -> None:
+        """Those that have waited longest go first, so that under overload all grow stale alike."""
+        waiting = list(self._statistics)
+        for start in range(0, len(waiting), STATISTICS_BATCH):
+            batch = {id: self._statistics.pop(id) for id in waiting[start : start + STATISTICS_BATCH]}
+            try:
+                self._tenure.require()
+                self._library.update_listener_statistics({"listeners": [{**batch[id], "id": id} for id in batch]})
+            except Exception:
+                for id, counters in batch.items():
+                    self._statistics.setdefault(id, counters)
+                raise
+
+    def replace_vip_port(self, id: str, port_id: str) -> None:
+        self._tenure.require()
+        database.replace_vip_port(id, port_id)
+
+    def notify(self, event: str, tree: Node) -> None:
+        """With the amphora's event types and keys."""
+        if not cfg.CONF.controller_worker.event_notifications:
+            return
+        fields, (vip, *additional) = tree.fields, tree.fields["vips"]
+        same = "admin_state_up description name project_id vip_network_id vip_port_id vip_qos_policy_id vip_sg_ids"
+        payload = {name: fields[name] for name in same.split()} | {
+            "loadbalancer_id": tree.id,
+            "vip_address": vip["ip_address"],
+            "vip_subnet_id": vip["subnet_id"],
+            "additional_vips": additional,
+            "flavor": fields["flavor"],
+            "availability_zone": fields["availability_zone"],
+        }
+        request = context.RequestContext(project_id=fields["project_id"])
+        self._notifier.info(request, f"octavia.loadbalancer.{event}.end", payload)

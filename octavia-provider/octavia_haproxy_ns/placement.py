@@ -1,0 +1,334 @@
+"""Gives a load balancer its instances: replaces those that are lost, and moves by making before it breaks."""
+
+import logging
+
+from . import neutron
+from .crew import NEVER, Instance, Phase
+from .hosts import Hosts
+from .ports import BindingFailed, Ports, Wiring
+from .turn import DEADLINE, PATIENCE, POLL, Turn
+
+LOG = logging.getLogger(__name__)
+
+HYBRID = "uses the iptables_hybrid firewall, which cannot apply security groups to a load balancer"
+NO_WAY = "does not reach a member's network"
+# A fault of the load balancer's own would otherwise be tried on every host.
+MOST_TRIALS = 3
+FIRST_PARDON = 30.0
+LAST_PARDON = 600.0
+# For a lost instance that still runs to hear of it: from a peer, which it asks every 5 s, or by an announcement.
+FAREWELL_TO_PEER = 7.0
+FAREWELL_TO_STRANGER = 2.0
+
+
+class Placement:
+    """Lasts for one step."""
+
+    def __init__(self, turn: Turn, ports: Ports, hosts: Hosts) -> None:
+        self._turn, self._crew, self._ports, self._hosts = turn, turn.crew, ports, hosts
+
+    def note_losses(self) -> None:
+        for each in self._crew.instances.values():
+            condition = self._hosts.of(each.host)
+            if condition.is_lost or (condition.down and each.wiring.is_asked_to_move):
+                each.is_lost = True
+            elif each.is_lost and not self._crew.live and each.phase != Phase.RETIRING:
+                each.is_lost, each.disowned_at, each.sent = False, NEVER, None
+
+    def arrange(self) -> None:
+        turn, crew = self._turn, self._crew
+        if turn.now >= crew.pardon_at:
+            crew.pardon()
+            crew.pardons += 1
+        if not turn.wanted:
+            for each in crew.instances.values():
+                self._retire(each)
+            return
+        self._choose_mover()
+        for each in crew.live:
+            self._fit(each)
+            if each.phase == Phase.JOINING:
+                self._judge(each)
+        self._choose_mover()
+        while len(crew.live) < turn.wanted + bool(crew.mover) and self._add():
+            pass
+        crew.is_wanting = len(crew.live) < turn.wanted + bool(crew.mover)
+        if crew.mover:
+            self._move(crew.mover)
+        elif len(crew.live) > turn.wanted:
+            self._retire(min(crew.live, key=lambda each: (each.role == "active", each.is_admitted, -each.since)))
+        if not crew.live:
+            turn.wait(self._why_no_host(), 5 * POLL)
+        elif not crew.mover:
+            self._remark(f"it has no standby: {self._why_no_host()}" if crew.is_wanting else None)
+        if len(crew.admitted) == len(crew.live) == turn.wanted and not crew.mover:
+            crew.pardon()
+            crew.pardons = 0
+        turn.again(crew.pardon_at - turn.now)
+
+    def _reason_to_move(self, instance: Instance) -> str | None:
+        wiring, crew = instance.wiring, self._crew
+        if unfit := self._hosts.of(instance.host).unfit:
+            return unfit
+        if wiring.is_asked_to_move:
+            return "a failover was asked for"
+        if self._turn.now - instance.failing_since >= PATIENCE:
+            return f"it does not work on {instance.host}"
+        if wiring.is_hybrid and crew.reservation and crew.reservation.restriction:
+            return f"{instance.host} {HYBRID}"
+        # Only between other moves, since its replacement may be no better.
+        if wiring.unbindable and (crew.mover is instance or len(crew.instances) <= self._turn.wanted):
+            return f"{instance.host} {NO_WAY}"
+        return None
+
+    def _choose_mover(self) -> None:
+        crew = self._crew
+        asked = [each for each in crew.live if each.wiring.is_asked_to_move]
+        # The API cannot know which is active, and that is the one to move.
+        if len(asked) > 1 and any(each.role == "active" for each in asked):
+            for each in asked:
+                if each.role != "active":
+                    self._ports.forget_move(each.wiring)
+        movers = [each for each in crew.admitted if self._reason_to_move(each)]
+        crew.mover = max(
+            movers,
+            key=lambda each: (each.wiring.is_asked_to_move, each is crew.mover, each.role == "active"),
+            default=None,
+        )
+        for each in crew.live:
+            if each.phase == Phase.LEAVING and each is not crew.mover:
+                each.enter(Phase.ADMITTED)
+
+    def _fit(self, instance: Instance) -> None:
+        turn, wiring = self._turn, instance.wiring
+        assert self._crew.reservation
+        restriction = self._crew.reservation.restriction
+        # Without a base port it is of format 1, perhaps on a host that awaits its upgrade.
+        if wiring.fitted_for == (turn.needs, restriction) or not (wiring.base or self._hosts.heartbeat(wiring.host)):
+            return
+        try:
+            self._ports.fit(wiring, turn.needs, restriction, self._crew.subnets)
+        except BindingFailed as error:
+            instance.is_lost = True
+            self._shun(instance.host, str(error))
+
+    def _add(self) -> bool:
+        """Says whether it tried a host."""
+        turn, crew = self._turn, self._crew
+        if crew.failed_trials >= MOST_TRIALS and crew.admitted:
+            return False
+        host = self._hosts.claim(turn.tree.id, turn.zone, self._ruled_out())
+        if host is None:
+            return False
+        assert crew.reservation
+        instance = crew.instances[host] = Instance(Wiring(host), Phase.JOINING)
+        crew.totals.begin(host)
+        try:
+            self._ports.fit(instance.wiring, turn.needs, crew.reservation.restriction, crew.subnets)
+            objection = self._objection_to(instance.wiring)
+        except BindingFailed as error:
+            objection = str(error)
+        except neutron.Error as error:
+            if not error.is_final:
+                raise
+            self._fence(instance)
+            # Their addresses or their share of the quota may be what is missing.
+            if error.is_shortage and (lost := [each for each in crew.instances.values() if each.is_lost]):
+                for each in lost:
+                    self._fence(each)
+                return True
+            if not crew.live:
+                raise
+            self._shun(host, str(error))
+            crew.failed_trials = MOST_TRIALS
+            return False
+        if objection:
+            self._fence(instance)
+            self._shun(host, objection)
+        else:
+            reason = f", because {self._reason_to_move(crew.mover)}" if crew.mover else ""
+            LOG.info("Load balancer %s is placed on %s%s", turn.tree.id, host, reason)
+            turn.again(POLL)
+        return True
+
+    def _ruled_out(self) -> set[str]:
+        return {*self._crew.instances, *self._crew.strays, *self._crew.shunned}
+
+    def _has_candidate(self) -> bool:
+        return bool(self._hosts.candidates(self._turn.zone, self._ruled_out()))
+
+    def _objection_to(self, wiring: Wiring) -> str | None:
+        crew, mover = self._crew, self._crew.mover
+        if wiring.is_hybrid and crew.reservation and crew.reservation.restriction:
+            return f"{wiring.host} {HYBRID}"
+        if not mover:
+            return None
+        lacks, lacked = wiring.unreachable.keys(), mover.wiring.unreachable.keys()
+        must_gain = self._reason_to_move(mover) == f"{mover.host} {NO_WAY}"
+        is_good_enough = lacks < lacked if must_gain else lacks <= lacked
+        return None if is_good_enough else wiring.unreachable[min(lacks - lacked or lacks)]
+
+    def _judge(self, new: Instance) -> None:
+        """Admits a new instance, gives it up, or lets it go on."""
+        turn, crew = self._turn, self._crew
+        is_founder, condition = new is crew.founder, self._hosts.of(new.host)
+        patience, trouble = PATIENCE, f": {new.report.trouble}" if new.report and new.report.trouble else ""
+        if new.answer and new.answer.failure:
+            lack, patience = f"{new.host} cannot serve it: {new.answer.failure}", 0
+        elif not new.is_built:
+            # A host that is given hundreds takes long over the last, but is seen to get on.
+            patience += min(max(0, self._hosts.last_wired_at(new.host) - new.since), DEADLINE)
+            lack = f"the L2 agent on {new.host} has not connected the ports"
+            lack = lack if new.is_current else f"{new.host} has not built it{trouble}"
+        elif not (new.is_current and new.is_primed):
+            lack = f"{new.host} has not applied the change{trouble}"
+        elif is_founder:
+            return new.enter(Phase.ADMITTED)
+        elif shortfall := self._shortfall(new):
+            # As a standby of last resort it is better than none.
+            lack, patience = shortfall, 0 if crew.mover else NEVER
+        elif new.role == "fault":
+            lack = f"the instance on {new.host} does not hear its peer{trouble}"
+            if crew.mover and turn.now - new.since >= patience and self._is_beyond_help(crew.mover):
+                crew.mover.is_lost = True
+                return new.enter(Phase.JOINING)
+        elif pool := self._unserved_pool(new):
+            lack, patience = (
+                f"{new.host} reaches no member of pool {pool}",
+                self._longest_check() if crew.mover else NEVER,
+            )
+        else:
+            return new.enter(Phase.ADMITTED)
+
+        if condition.unfit and not is_founder:
+            lack, patience = condition.unfit, 0
+        if turn.now - new.since >= patience and (not is_founder or self._has_candidate()):
+            if not new.wiring.is_wired and patience:
+                self._hosts.note_wiring(new.host, has_worked=False)
+            self._give_up(new, lack)
+        elif is_founder and not patience:
+            turn.fail(lack)
+        elif is_founder or (turn.tree.provisioning == "PENDING_CREATE" and patience < NEVER):
+            turn.wait(lack)
+        elif patience < NEVER:
+            turn.again()
+
+    def _shortfall(self, new: Instance) -> str | None:
+        """What the new instance leaves out although the old one serves it."""
+        model = self._crew.model
+        if not (model and model.report and new.report):
+            return None
+        refusals = new.report.refusals
+        left_out = sorted(refusals.keys() & model.report.operating.keys() - new.report.operating.keys())
+        return f"{new.host} cannot serve {left_out[0]}: {refusals[left_out[0]]}" if left_out else None
+
+    def _unserved_pool(self, new: Instance) -> str | None:
+        def serves(instance: Instance | None, members: list[str]) -> bool:
+            return bool(instance and instance.report and "ONLINE" in map(instance.report.operating.get, members))
+
+        pools = {pool.id: [member.id for member in pool.kept("members")] for pool in self._turn.tree.kept("pools")}
+        return next((id for id, all in pools.items() if serves(self._crew.model, all) and not serves(new, all)), None)
+
+    def _longest_check(self) -> float:
+        """The first may have begun before the port was connected."""
+        monitors = [each.fields for pool in self._turn.tree.kept("pools") for each in pool.kept("healthmonitors")]
+        return float(PATIENCE + max((each["delay"] + each["timeout"] for each in monitors), default=0))
+
+    def _is_beyond_help(self, old: Instance) -> bool:
+        """Whether it is the old instance's fault, more likely than the new one's, that they cannot hear each other."""
+        serves_nothing = old.report is not None and old.report.operating.get(self._turn.tree.id) == "ERROR"
+        return serves_nothing or old.failing_since < NEVER or self._hosts.of(old.host).is_impaired
+
+    def _move(self, old: Instance) -> None:
+        turn, crew = self._turn, self._crew
+        others = [each for each in crew.admitted if each is not old]
+        is_replaced = len(others) >= turn.wanted
+        is_stuck = crew.is_wanting and not (crew.failed_trials < MOST_TRIALS and self._has_candidate())
+        is_stuck &= not any(each.phase == Phase.RETIRING for each in crew.instances.values())
+        # With no spare host, a pair can still change sides.
+        has_relief = any(each.role != "fault" and not self._reason_to_move(each) for each in others)
+        has_handed_over = old.role != "active" and any(each.role == "active" for each in others)
+        if is_replaced and has_handed_over:
+            LOG.info("Load balancer %s has left %s", turn.tree.id, old.host)
+            self._retire(old)
+            crew.mover = crew.remark = None
+        elif is_replaced or (is_stuck and has_relief and not has_handed_over):
+            if old.phase != Phase.LEAVING:
+                old.enter(Phase.LEAVING)
+            elif turn.now - old.since >= PATIENCE:
+                trouble = f": {old.report.trouble}" if old.report and old.report.trouble else ""
+                old.enter(Phase.ADMITTED)
+                if not is_replaced:
+                    return self._stay(old, f"its standby did not take over{trouble}")
+                self._give_up(max(others, key=lambda each: each.since), f"no peer took over{trouble}")
+        elif is_stuck:
+            old.enter(Phase.ADMITTED)
+            return self._stay(old, self._why_no_host())
+        turn.again()
+        if old.wiring.is_asked_to_move or old.wiring.unbindable:
+            turn.wait(f"it is moving from {old.host}")
+
+    def _stay(self, old: Instance, reason: str) -> None:
+        self._remark(f"it stays on {old.host}, although {self._reason_to_move(old)}: {reason}")
+        if old.wiring.is_asked_to_move:
+            self._ports.forget_move(old.wiring)
+            self._turn.again(0)
+
+    def _remark(self, remark: str | None) -> None:
+        if remark and remark != self._crew.remark:
+            LOG.warning("Load balancer %s: %s", self._turn.tree.id, remark)
+        self._crew.remark = remark
+
+    def _why_no_host(self) -> str:
+        reasons = list(dict.fromkeys(self._crew.shunned.values()))[-MOST_TRIALS:]
+        return (
+            "; ".join(reasons) or f"no other host{f' in zone {self._turn.zone}' if self._turn.zone else ''} can take it"
+        )
+
+    def _give_up(self, new: Instance, reason: str) -> None:
+        self._crew.failed_trials += 1
+        self._shun(new.host, reason)
+        self._retire(new)
+
+    def _shun(self, host: str, reason: str) -> None:
+        crew = self._crew
+        LOG.warning("Load balancer %s passes %s over: %s", self._turn.tree.id, host, reason)
+        crew.shunned[host] = reason
+        crew.pardon_at = self._turn.now + min(FIRST_PARDON * 2 ** min(crew.pardons, 8), LAST_PARDON)
+
+    def _retire(self, instance: Instance) -> None:
+        if instance.phase != Phase.RETIRING:
+            instance.enter(Phase.RETIRING)
+            self._crew.strays.add(instance.host)
+
+    def clear_away(self) -> None:
+        """Deletes the ports of instances that have been removed, and of lost ones that others have replaced."""
+        turn, crew = self._turn, self._crew
+        is_succeeded = bool(crew.admitted) and all(each.is_current for each in crew.admitted)
+        for each in list(crew.instances.values()):
+            takes_orders = self._hosts.of(each.host).takes_orders
+            if each.is_lost and each.phase != Phase.RETIRING:
+                if is_succeeded:
+                    each.disowned_at = min(each.disowned_at, turn.now)
+                is_peer = any(each.host in other.peers for other in crew.live)
+                farewell = 0 if takes_orders else FAREWELL_TO_PEER if is_peer else FAREWELL_TO_STRANGER
+                if turn.now < each.disowned_at + farewell:
+                    turn.again(each.disowned_at + farewell - turn.now)
+                    continue
+                self._retire(each)
+            if each.phase == Phase.RETIRING:
+                if each.host in crew.strays and takes_orders and turn.now - each.since < PATIENCE:
+                    if each.wiring.is_asked_to_move or not turn.wanted:
+                        turn.wait(f"{each.host} has not removed it")
+                else:
+                    self._fence(each)
+                    turn.again(0)
+                    if each.wiring.is_asked_to_move:
+                        turn.wait("the others have yet to hear of the move")
+
+    def _fence(self, instance: Instance) -> None:
+        self._ports.delete(instance.wiring, keep=[])
+        del self._crew.instances[instance.host]
+        if instance.is_lost:
+            LOG.info("Load balancer %s: its ports on %s are deleted", self._turn.tree.id, instance.host)
+            self._crew.strays.add(instance.host)

@@ -1,0 +1,90 @@
+"""Lists the provider's ports now and then, to find what tenants have changed and what nothing accounts for."""
+
+import logging
+import time
+from collections import defaultdict
+
+from . import Json, conversion, database, marks, neutron
+from .hosts import Hosts
+from .marks import DEVICE, HOST, LENT_OWNER, PROFILE, VIP_OWNER
+from .reconciler import Reconciler
+from .work import Queue
+
+LOG = logging.getLogger(__name__)
+
+SHORTEST_PAUSE = 10.0
+# The pause is this many times as long as a survey, so that those of a large cloud do not keep Neutron busy.
+REST = 10
+# The API makes a VIP port before it commits, so only what stays unaccounted for this long is a leak.
+LEAK_AGE = 300.0
+FIELDS = ["id", "device_id", "revision_number", HOST, "binding:vif_type", PROFILE]
+L2_AGENTS = ("Open vSwitch agent", "Linux bridge agent", "OVN Controller agent", "OVN Controller Gateway agent")
+
+
+class Survey:
+    def __init__(self, client: neutron.Client, reconciler: Reconciler, hosts: Hosts, queue: Queue) -> None:
+        self._client, self._reconciler, self._hosts, self._queue = client, reconciler, hosts, queue
+        self._due_at = 0.0
+        # Each load balancer's ports, with their revisions. None before the first survey.
+        self._seen: dict[str, set[tuple[str, int]]] | None = None
+        self._orphaned_at: dict[str, float] = {}
+
+    @property
+    def has_run(self) -> bool:
+        return self._seen is not None
+
+    def run_if_due(self) -> None:
+        began = time.monotonic()
+        if began < self._due_at:
+            return
+        vip_port_ids = database.vip_ports()
+        vip_ports = {
+            port["id"]: port for port in self._client.find("port", device_owner=[VIP_OWNER, LENT_OWNER], fields=FIELDS)
+        }
+        others = self._reconciler.ports.find(fields=FIELDS)
+        by_balancer = defaultdict(list)
+        for port in others:
+            by_balancer[port["device_id"].removeprefix(DEVICE)].append(port)
+        self._compare({id: (vip_ports.get(port), by_balancer[id]) for id, port in vip_port_ids.items()})
+        self._sweep([port for port in [*vip_ports.values(), *others] if _owner(port) not in vip_port_ids])
+        self._find_dead_agents()
+        self._due_at = time.monotonic() + max(SHORTEST_PAUSE, REST * (time.monotonic() - began))
+
+    def _compare(self, found: dict[str, tuple[Json | None, list[Json]]]) -> None:
+        seen = {}
+        for id, (vip_port, ports) in found.items():
+            seen[id] = {(port["id"], port["revision_number"]) for port in [vip_port, *ports] if port}
+            if not self._reconciler.has_read(id):
+                hosts = {port[HOST] for port in ports} | {conversion.old_host(vip_port) if vip_port else None}
+                self._hosts.place(id, filter(None, hosts))
+            if self._seen is None:
+                self._queue.add_background(id)
+            elif seen[id] != self._seen.get(id):
+                self._reconciler.note_change_in_neutron(id)
+                self._queue.add_background(id)
+        self._seen = seen
+
+    def _sweep(self, orphans: list[Json]) -> None:
+        """Another Octavia may share this Neutron, so being unknown to the database is not enough."""
+        now = time.monotonic()
+        deployment, deleted = (database.deployment(), database.deleted()) if orphans else (None, set())
+        ours = [port for port in orphans if _owner(port) in deleted or marks.note(port).get("deployment") == deployment]
+        self._orphaned_at = {id: self._orphaned_at.get(id, now) for id in map(_owner, ours)}
+        for id, port_id in {_owner(port): port["id"] for port in reversed(ours)}.items():
+            if now - self._orphaned_at[id] >= LEAK_AGE:
+                LOG.info("Load balancer %s does not exist; removing what it has in Neutron", id)
+                try:
+                    self._reconciler.ports.release(id)
+                    self._reconciler.vip_ports.release(id, port_id)
+                except neutron.Error as error:
+                    LOG.warning("Load balancer %s: %s", id, error)
+
+    def _find_dead_agents(self) -> None:
+        agents = [agent for agent in self._client.find("agent") if agent["agent_type"] in L2_AGENTS]
+        with self._hosts.fleet() as fleet:
+            fleet.unwired = {agent["host"] for agent in agents} - {agent["host"] for agent in agents if agent["alive"]}
+
+
+def _owner(port: Json) -> str:
+    """The tenant can rewrite a VIP port's device, but not its note."""
+    return str(marks.note(port).get("load_balancer") or port["device_id"].removeprefix(DEVICE))
