@@ -79,7 +79,7 @@ def _manager() -> Any:
 
 
 def _fetch(reference: Reference, project_id: str) -> str:
-    request = context.RequestContext(project_id=project_id)
+    request = context.RequestContext(project_id=project_id, overwrite=False)
     if reference.section == "trust":
         parts = [_manager().get_secret(request, reference.ref)]
     else:

@@ -34,11 +34,6 @@ def _vip_ports() -> VipPorts:
     return VipPorts(neutron.connect(), database.deployment)
 
 
-def _check_groups(fields: Json) -> None:
-    if fault := groups.restriction(neutron.connect(), frozenset(fields.get("vip_sg_ids") or ()), frozenset()).fault:
-        raise limits.Unsupported(fault)
-
-
 def _fields(*versions: Any) -> Json:
     """An object's fields, or those that it will have after an update."""
     return {name: value for version in versions for name, value in version.to_dict(recurse=True).items()}
@@ -95,6 +90,9 @@ class Driver(provider_base.ProviderDriver):
     def create_vip_port(
         self, loadbalancer_id: str, project_id: str, vip_dictionary: Json, additional_vip_dicts: list[Json]
     ) -> tuple[Json, list[Json]]:
+        own_groups = frozenset(vip_dictionary.get("vip_sg_ids") or ())
+        if fault := groups.restriction(neutron.connect(), own_groups, frozenset()).fault:
+            raise limits.Unsupported(fault)
         primary = {"subnet_id": vip_dictionary["vip_subnet_id"], "ip_address": vip_dictionary.get("vip_address")}
         wanted = [primary, *additional_vip_dicts]
         if vip_dictionary.get("vip_port_id"):
@@ -116,7 +114,6 @@ class Driver(provider_base.ProviderDriver):
             fields = _fields(loadbalancer)
             sizes.check_new(fields)
             limits.load_balancer(fields)
-            _check_groups(fields)
         except limits.Unsupported:
             # Octavia rolls back and forgets the port. The survey would find it, but the user may want its address now.
             _vip_ports().release(loadbalancer.loadbalancer_id)
@@ -125,10 +122,6 @@ class Driver(provider_base.ProviderDriver):
     @_as_api_errors()
     def loadbalancer_failover(self, loadbalancer_id: str) -> None:
         Ports(neutron.connect(), database.deployment).ask_to_move(loadbalancer_id)
-
-    @_as_api_errors()
-    def loadbalancer_update(self, old_loadbalancer: Any, new_loadbalancer: Any) -> None:
-        _check_groups(_fields(new_loadbalancer))
 
     @_as_api_errors()
     def listener_create(self, listener: Any) -> None:
@@ -188,7 +181,7 @@ class Driver(provider_base.ProviderDriver):
     def _accept(self, *objects: Any, **options: Any) -> None:
         """For requests that hosts can always serve."""
 
-    loadbalancer_delete = _accept
+    loadbalancer_update = loadbalancer_delete = _accept
     listener_delete = pool_delete = member_delete = health_monitor_delete = l7policy_delete = l7rule_delete = _accept
 
     def get_supported_flavor_metadata(self) -> dict[str, str]:

@@ -79,5 +79,5 @@ class Ledger:
             "flavor": fields["flavor"],
             "availability_zone": fields["availability_zone"],
         }
-        request = context.RequestContext(project_id=fields["project_id"])
+        request = context.RequestContext(project_id=fields["project_id"], overwrite=False)
         self._notifier.info(request, f"octavia.loadbalancer.{event}.end", payload)

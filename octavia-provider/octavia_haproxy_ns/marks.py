@@ -6,6 +6,8 @@ from . import Json
 VIP_OWNER = "compute:haproxy_ns"
 # A VIP port that the user made. It is given back, not deleted.
 LENT_OWNER = "compute:haproxy_ns_lent"
+# A port of the service's with no address, whose note says what a lent port was like.
+LOAN_OWNER = "compute:haproxy_ns_loan"
 # An instance's port on the VIP's network, and those on members' subnets.
 BASE_OWNER = "compute:haproxy_ns_instance"
 MEMBER_OWNER = "compute:haproxy_ns_member"
@@ -14,8 +16,8 @@ DEVICE = "lb-"
 HOST = "binding:host_id"
 # Tenants can neither read nor write it, and it changes in the same request as the rest of the port.
 PROFILE = "binding:profile"
-# Our key in a port's profile. It has the `format`, the `load_balancer`, the `deployment` and, for a lent port, what it
-# was `before`. A port of format 1 has no `format`, or no note at all.
+# Our key in a port's profile, with the `format`, the `load_balancer` and the `deployment`. Under OVN, Neutron empties a
+# VIP port's profile once an instance has announced it, so there the note only marks a port that never served.
 NOTE = "haproxy_ns"
 NOTE_FORMAT = 2
 # A failover request changes nothing in Octavia's database, so it is a tag on the base ports.

@@ -329,6 +329,10 @@ class Placement:
     def _fence(self, instance: Instance) -> None:
         self._ports.delete(instance.wiring, keep=[])
         del self._crew.instances[instance.host]
+        self._hosts.place(self._turn.tree.id, self._crew.instances)
+        if instance.is_built:
+            # It may have had the last address of a member's subnet.
+            self._crew.is_stale |= any(each.wiring.unreachable for each in self._crew.live)
         if instance.is_lost:
             LOG.info("Load balancer %s: its ports on %s are deleted", self._turn.tree.id, instance.host)
             self._crew.strays.add(instance.host)

@@ -14,6 +14,7 @@ from .crew import NEVER, Crew, Instance, Phase
 from .delivery import ANNOUNCING, Delivery, evict
 from .hosts import Hosts
 from .leadership import Deposed
+from .marks import DEVICE
 from .placement import Placement
 from .ports import Ports, Subnets, Wiring
 from .statuses import Report, Update
@@ -194,7 +195,7 @@ class Reconciler:
         for port in (
             [crew.reservation.port] if crew.reservation else self._client.find("port", id=turn.needs.vip_port_id)
         ):
-            if host := conversion.old_host(port):
+            if port["device_id"] == DEVICE + id and (host := conversion.old_host(port)):
                 found.setdefault(host, [])
         for host in found.keys() - crew.instances.keys():
             crew.instances[host] = Instance(Wiring(host), Phase.FOUND, peers=set(found))
@@ -222,14 +223,14 @@ class Reconciler:
 
     def _finish_conversion(self, turn: Turn) -> None:
         crew = turn.crew
-        if not (turn.wanted and crew.reservation and conversion.is_due(crew.reservation.port)):
+        if not (turn.wanted and crew.reservation and crew.reservation.old_groups):
             return
         if any(each.is_current for each in crew.live):
             # The old group cannot go while a lost instance's ports are in it.
             for each in crew.instances.values():
                 if each.is_lost:
                     self.ports.delete(each.wiring, keep=[])
-            conversion.finish(self._client, self._octavia.deployment, crew.reservation.port, turn.needs)
+            conversion.finish(self._client, crew.reservation.port, crew.reservation.old_groups, turn.needs)
             LOG.info("Load balancer %s is converted", turn.tree.id)
             crew.is_stale, crew.announce_until = True, time.monotonic() + ANNOUNCING
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from . import Json, conversion, database, marks, neutron
 from .hosts import Hosts
-from .marks import DEVICE, HOST, LENT_OWNER, PROFILE, VIP_OWNER
+from .marks import DEVICE, HOST, LENT_OWNER, LOAN_OWNER, PROFILE, VIP_OWNER
 from .reconciler import Reconciler
 from .work import Queue
 
@@ -39,7 +39,8 @@ class Survey:
             return
         vip_port_ids = database.vip_ports()
         vip_ports = {
-            port["id"]: port for port in self._client.find("port", device_owner=[VIP_OWNER, LENT_OWNER], fields=FIELDS)
+            port["id"]: port
+            for port in self._client.find("port", device_owner=[VIP_OWNER, LENT_OWNER, LOAN_OWNER], fields=FIELDS)
         }
         others = self._reconciler.ports.find(fields=FIELDS)
         by_balancer = defaultdict(list)

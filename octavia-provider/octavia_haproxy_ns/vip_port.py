@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from . import Json, conversion, groups, marks, neutron
-from .marks import DEVICE, HOST, LENT_OWNER, NOTE, PROFILE, VIP_OWNER
+from .marks import DEVICE, HOST, LENT_OWNER, LOAN_OWNER, NOTE, PROFILE, VIP_OWNER
 from .needs import Needs
 
 BORROWED = ("admin_state_up", "device_owner", HOST)
+LOST_ADDRESS = ("IpAddressAlreadyAllocated", "IpAddressInUse", "SubnetNotFound", "NetworkNotFound")
 
 
 class Taken(Exception):
@@ -17,6 +18,8 @@ class Taken(Exception):
 class Reservation(NamedTuple):
     port: Json
     restriction: groups.Restriction
+    # The security groups of format 1, which are there until it has been converted.
+    old_groups: set[str]
     # Whether OVN may have lost track of the VIPs.
     has_changed: bool
 
@@ -27,7 +30,7 @@ class VipPorts:
 
     def create(self, id: str, project_id: str, network_id: str, vips: list[Json]) -> Json:
         fields = {
-            "name": f"octavia-lb-{id}",
+            "name": _name(id),
             "project_id": project_id,
             "network_id": network_id,
             "fixed_ips": [{key: vip[key] for key in ("subnet_id", "ip_address") if vip.get(key)} for vip in vips],
@@ -42,61 +45,77 @@ class VipPorts:
 
     def hold(self, needs: Needs) -> Reservation:
         """Borrows the port, undoes the tenant's edits but for its groups, or makes it again under a new id."""
-        addresses = [{"subnet_id": subnet, "ip_address": address} for subnet, address in needs.vips]
-        found = self._client.find("port", id=needs.vip_port_id) or self._of(needs.id)
+        id, addresses = needs.id, [{"subnet_id": subnet, "ip_address": address} for subnet, address in needs.vips]
+        found = self._client.find("port", id=needs.vip_port_id) or self._made_for(id)
         try:
-            port = found[0] if found else self.create(needs.id, needs.project_id, needs.network_id, addresses)
-            if changes := self._repairs(port, needs.id, addresses):
+            port = found[0] if found else self.create(id, needs.project_id, needs.network_id, addresses)
+            if _is_anothers(port, id):
+                raise Taken(f"the VIP port is in use by device {port['device_id']}")
+            old_groups = conversion.old_groups(self._client, id, port)
+            wanted = {"device_id": DEVICE + id, "device_owner": LENT_OWNER if self._borrow(port, id) else VIP_OWNER}
+            changes: Json = wanted if old_groups else wanted | {"admin_state_up": False}
+            if marks.is_bound(port) and not old_groups:
+                changes[HOST] = ""
+            if missing := [vip for vip in addresses if not neutron.fixed_ip(port, vip["subnet_id"], vip["ip_address"])]:
+                changes["fixed_ips"] = port["fixed_ips"] + missing
+            if changes := {key: value for key, value in changes.items() if port[key] != value}:
                 port = self._client.update("port", port["id"], changes)
         except neutron.Error as error:
-            if error.kind not in ("IpAddressAlreadyAllocated", "IpAddressInUse", "SubnetNotFound", "NetworkNotFound"):
+            if error.kind not in LOST_ADDRESS:
                 raise
             raise Taken(f"the VIP port has lost its address: {error}") from error
-        on_port = frozenset(port["security_groups"])
-        if conversion.is_due(port):
-            on_port = conversion.tenants_groups(self._client, port, needs)
-        return Reservation(
-            port, groups.restriction(self._client, needs.own_groups, on_port), bool(changes or not found)
+        on_port = conversion.tenants_groups(port, old_groups, needs)
+        restriction = groups.restriction(self._client, needs.own_groups, on_port)
+        return Reservation(port, restriction, old_groups, bool(changes or not found))
+
+    def _made_for(self, id: str) -> list[Json]:
+        return self._client.find("port", device_id=DEVICE + id, device_owner=VIP_OWNER, name=_name(id))
+
+    def _loans(self, id: str) -> list[Json]:
+        return self._client.find(
+            "port", device_id=DEVICE + id, device_owner=LOAN_OWNER, project_id=self._client.project_id
         )
 
-    def _of(self, id: str) -> list[Json]:
-        found = self._client.find("port", device_id=DEVICE + id, device_owner=[VIP_OWNER, LENT_OWNER])
-        return [port for port in found if marks.note(port).get("load_balancer") == id]
-
-    def _repairs(self, port: Json, id: str, addresses: list[Json]) -> Json:
-        if _is_anothers(port, id):
-            raise Taken(f"the VIP port is in use by device {port['device_id']}")
-        note, wanted = marks.note(port), Json(device_id=DEVICE + id)
-        if not _is_held(port, id):
-            note = marks.new_note(id, self._deployment()) | {"before": {key: port[key] for key in BORROWED}}
-            wanted |= {PROFILE: marks.profile(port) | {NOTE: note}, HOST: ""}
-        wanted["device_owner"] = LENT_OWNER if _is_lent(port, note) else VIP_OWNER
-        if "format" in note:
-            wanted["admin_state_up"] = False
-        if missing := [vip for vip in addresses if not neutron.fixed_ip(port, vip["subnet_id"], vip["ip_address"])]:
-            wanted["fixed_ips"] = port["fixed_ips"] + missing
-        return {key: value for key, value in wanted.items() if port.get(key) != value}
+    def _borrow(self, port: Json, id: str) -> bool:
+        """Says whether the port is the user's. If so, what it is like now is on record."""
+        if port["name"] == _name(id):
+            return False
+        if any(marks.note(loan)["port"] == port["id"] for loan in self._loans(id)):
+            return True
+        if _is_ours(port, id):
+            return False
+        note = marks.new_note(id, self._deployment()) | {"port": port["id"], "before": _before(port)}
+        fields = {"name": f"{_name(id)}-loan", "network_id": port["network_id"], "fixed_ips": [], "security_groups": []}
+        self._client.create(
+            "port", fields | {"device_id": DEVICE + id, "device_owner": LOAN_OWNER, PROFILE: {NOTE: note}}
+        )
+        return True
 
     def release(self, id: str, port_id: str | None = None) -> None:
-        ports = {port["id"]: port for port in self._of(id) + (self._client.find("port", id=port_id) if port_id else [])}
-        old_groups = conversion.old_groups(self._client, id)
-        for port in ports.values():
+        loans, old_groups = self._loans(id), conversion.old_groups(self._client, id)
+        earlier = {note["port"]: note["before"] for note in map(marks.note, loans)}
+        known = self._client.find("port", id=sorted(ids)) if (ids := {*earlier, *filter(None, [port_id])}) else []
+        for port in {port["id"]: port for port in known + self._made_for(id)}.values():
             changes: Json = {}
             if old_groups & set(port["security_groups"]):
                 changes["security_groups"] = sorted(set(port["security_groups"]) - old_groups)
-            if _is_held(port, id) and not _is_anothers(port, id):
-                if not _is_lent(port, marks.note(port)):
-                    self._client.delete("port", port["id"])
-                    continue
-                changes |= self._as_before(port | changes, old_groups)
+            if _is_anothers(port, id):
+                pass
+            elif port["id"] not in earlier and _is_ours(port, id):
+                self._client.delete("port", port["id"])
+                continue
+            elif port["id"] in earlier or port["device_owner"] == LENT_OWNER:
+                changes |= self._as_before(port | changes, earlier.get(port["id"]) or _before(port), old_groups)
             if changes:
                 self._client.update("port", port["id"], changes)
         for group in old_groups:
             self._client.delete("security_group", group)
+        for loan in loans:
+            self._client.delete("port", loan["id"])
 
-    def _as_before(self, port: Json, old_groups: set[str]) -> Json:
-        """The changes that end a loan. Nothing kept the user from deleting a group or a policy in the meantime."""
-        before: Json = {"device_owner": "", HOST: ""} | marks.note(port).get("before", {})
+    def _as_before(self, port: Json, before: Json, old_groups: set[str]) -> Json:
+        """The changes that end a loan. Format 1 also took groups and a policy, which may have been deleted since."""
+        before = dict(before)
         earlier = before.pop("security_groups", None)
         if earlier and not port["security_groups"] and port.get("port_security_enabled", True):
             found = self._client.find("security_group", id=earlier, fields=["id"])
@@ -104,23 +123,26 @@ class VipPorts:
         policy = before.get("qos_policy_id")
         if policy and not self._client.request("GET", "qos/policies", id=policy)["policies"]:
             before["qos_policy_id"] = None
-        profile = {key: value for key, value in marks.profile(port).items() if key != NOTE}
-        return before | {"device_id": "", PROFILE: profile}
+        return before | {"device_id": ""}
 
 
-def _is_held(port: Json, id: str) -> bool:
-    """Two load balancers can be given one port, and only the first gets it."""
-    if note := marks.note(port):
-        return bool(note["load_balancer"] == id)
-    return port["device_owner"] in (VIP_OWNER, LENT_OWNER) and port["device_id"] in ("", DEVICE + id)
+def _name(id: str) -> str:
+    return f"octavia-lb-{id}"
+
+
+def _is_ours(port: Json, id: str) -> bool:
+    """Whether the provider made it. The tenant may have edited its name or its owner."""
+    return bool(port["name"] == _name(id) or (port["device_owner"], port["device_id"]) == (VIP_OWNER, DEVICE + id))
 
 
 def _is_anothers(port: Json, id: str) -> bool:
-    if not _is_held(port, id):
-        return port["device_id"] not in ("", DEVICE + id)
-    is_servers = port["device_owner"] not in (VIP_OWNER, LENT_OWNER) and port["device_id"] != DEVICE + id
-    return is_servers and marks.is_bound(port)
+    """Two load balancers can be given one port, and only the first gets it. A device that is mere text is an edit."""
+    device, owner = port["device_id"], port["device_owner"]
+    has_real_owner = owner.startswith(("compute:", "network:")) or marks.is_bound(port)
+    is_real = device.startswith(DEVICE) or (has_real_owner and owner not in (VIP_OWNER, LENT_OWNER))
+    return bool(is_real and device not in ("", DEVICE + id))
 
 
-def _is_lent(port: Json, note: Json) -> bool:
-    return "before" in note or ("format" not in note and port["device_owner"] == LENT_OWNER)
+def _before(port: Json) -> Json:
+    profile = {PROFILE: {key: value for key, value in marks.profile(port).items() if key != NOTE}}
+    return profile | (conversion.before_loan(port) or {key: port[key] for key in BORROWED})

@@ -1,33 +1,28 @@
-from collections import Counter
-
-from octavia_haproxy_ns.fleet import GRACE, SILENCE, Fleet, Heartbeat
+from octavia_haproxy_ns.fleet import GRACE, QUIET, SILENCE, Fleet, Heartbeat
+from octavia_haproxy_ns.snapshot import FORMAT
 
 
 class World:
-    def __init__(self, hosts="abc", controllers="x"):
-        self.now = 0
-        self.fleets = {name: Fleet(name, 0) for name in controllers}
-        self.fleet = self.fleets[controllers[0]]
+    def __init__(self, hosts="abc", percent=50):
+        self.now, self.fleet, self.holders, self.faults = 0, Fleet(0, percent), set(hosts), {}
         self.run(GRACE + 10, hosts)
 
     def beat(self, host, **fields):
-        usual = {"clock": self.now, "key": "key", "zone": f"zone-{host}", "is_draining": False, "is_stopping": False}
-        for fleet in self.fleets.values():
-            fleet.hear_host(Heartbeat(host, **usual | fields), self.now)
+        usual = {"clock": self.now, "key": "key", "zone": "nova", "is_draining": False, "is_stopping": False}
+        self.fleet.hear_host(Heartbeat(host, **usual | {"format": FORMAT} | fields), self.now)
 
     def run(self, seconds, hosts, is_broker_up=True):
         for _ in range(int(seconds)):
             self.now += 1
             for host in hosts:
-                self.beat(host)
-            for fleet in self.fleets.values():
-                for sender in self.fleets.values() if is_broker_up else []:
-                    fleet.hear_controller(sender.name, self.now, sender.is_leading, self.now)
-                fleet.tick(self.now)
-        return self.fleet.to_vacate()
+                self.beat(host, fault=self.faults.get(host))
+            if is_broker_up:
+                self.fleet.echo = self.now
+            self.fleet.tick(self.now, self.holders)
+        return self.those("is_lost")
 
-    def leaders(self):
-        return [name for name, fleet in self.fleets.items() if fleet.is_leading]
+    def those(self, quality):
+        return {host for host, condition in self.fleet.conditions(self.now).items() if getattr(condition, quality)}
 
 
 def test_one_silent_host_is_dead_after_five_seconds_until_it_is_heard():
@@ -42,7 +37,8 @@ def test_nothing_dies_while_every_host_is_silent_and_each_has_time_to_reconnect(
     for is_broker_up in (True, False):
         world = World()
         assert world.run(600, "", is_broker_up) == set()
-        assert world.run(GRACE - 5, "a") == set()
+        assert world.those("down") == (set("abc") if is_broker_up else set())
+        assert world.run(GRACE - 5, "ab") == set()
         assert world.run(10, "ab") == {"c"}
 
 
@@ -52,39 +48,36 @@ def test_a_controller_that_was_frozen_blames_no_host():
     assert world.run(SILENCE * 2, "ab") == set()
 
 
-def test_most_hosts_falling_silent_together_get_the_longer_wait():
+def test_too_many_hosts_that_fail_together_are_shown_as_down_but_not_evacuated():
+    world = World("abcde")
+    assert world.run(600, "ab") == set() and world.those("down") == set("cde")
+    # The rest may be about to return as well.
+    assert world.run(GRACE - 1, "abc") == set()
+    assert world.run(1, "abc") == set("de")
+    assert World("abcde", percent=100).run(SILENCE, "a") == set("bcde")
+
+
+def test_hosts_that_have_been_emptied_do_not_count_towards_that():
+    world = World("abc")
+    assert world.run(SILENCE, "ab") == {"c"}
+    world.holders.remove("c")
+    assert world.run(SILENCE, "a") == {"b", "c"}
+
+
+def test_a_lost_uplink_counts_once_it_has_lasted_and_dead_l2_agents_unless_neutron_hears_none():
     world = World()
-    assert world.run(GRACE - 1, "a") == set()
-    assert world.run(1, "a") == {"b", "c"}
+    world.faults["a"] = "no carrier"
+    assert world.run(QUIET - 1, "abc") == set() and world.those("takes_instances") == set("bc")
+    assert world.run(1, "abc") == world.those("down") == {"a"}
+    world.faults, world.fleet.unwired = {}, set("abc")
+    assert world.run(100, "abc") == world.those("unfit") - {"a"} == set()
+    world.fleet.unwired = {"b"}
+    assert world.run(GRACE, "abc") == set() and world.those("unfit") == {"b"}
 
 
 def test_a_restarting_host_and_one_never_heard_get_the_longer_wait():
-    world = World()
+    world = World(percent=100)
     world.beat("c", is_stopping=True)
     world.fleet.expect("d", world.now)
     assert world.run(GRACE - 1, "ab") == set()
     assert world.run(1, "ab") == {"c", "d"}
-
-
-def test_candidates_are_live_undrained_and_in_the_zone_with_the_least_loaded_first():
-    world = World("abcd")
-    world.run(3, "abc")
-    world.beat("c", is_draining=True)
-    assert world.fleet.candidates(None, Counter(a=2, b=1), world.now) == ["b", "a"]
-    assert world.fleet.candidates("zone-a", Counter(a=2), world.now) == ["a"]
-    assert world.fleet.to_vacate() == {"c"}
-
-
-def test_exactly_one_controller_leads_and_none_without_the_broker():
-    world = World(controllers="yz")
-    assert world.leaders() == ["y"]
-    world.fleets["x"] = Fleet("x", world.now)
-    world.run(10, "abc")
-    assert world.leaders() == ["y"]
-    del world.fleets["y"]
-    world.run(4, "abc")
-    assert world.leaders() == ["x"]
-    world.run(4, "", is_broker_up=False)
-    assert world.leaders() == []
-    world.run(4, "abc")
-    assert world.leaders() == ["x"]

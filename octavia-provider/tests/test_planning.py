@@ -1,6 +1,6 @@
 import pytest
 from octavia_haproxy_ns import limits, statuses, work
-from octavia_haproxy_ns.needs import needs_of, openings_of
+from octavia_haproxy_ns.needs import needs_of
 from trees import balancer, listener, member, node, pool
 
 UPDATE, DELETE = "PENDING_UPDATE", "PENDING_DELETE"
@@ -10,8 +10,8 @@ def provisioning(update):
     return {row["id"]: row.get("provisioning_status") for rows in update.values() for row in rows}
 
 
-def report(**fields):
-    return statuses.Report("a", "lb", 1, "", "", **fields)
+def report(operating=None, refusals=None):
+    return statuses.Verdict(operating or {}, refusals or {})
 
 
 def test_only_what_differs_is_written():
@@ -54,13 +54,6 @@ def test_ports_are_needed_only_on_other_subnets_of_members_that_stay():
     assert needs_of(tree).member_subnets == {"back"}
 
 
-def test_the_group_opens_exactly_the_listeners_ports_unless_the_user_has_groups():
-    dns = listener("dns", protocol="UDP", protocol_port=53, allowed_cidrs=["10.1.2.3/8"])
-    listeners = [listener("http"), dns, listener("old", protocol_port=81, status=DELETE)]
-    assert openings_of(balancer(*listeners)) == {("tcp", 80, "0.0.0.0/0"), ("udp", 53, "10.0.0.0/8")}
-    assert openings_of(balancer(*listeners, vip_sg_ids=["mine"])) == set()
-
-
 UDP = {"protocol": "UDP", "lb_algorithm": "ROUND_ROBIN"}
 
 
@@ -69,7 +62,7 @@ UDP = {"protocol": "UDP", "lb_algorithm": "ROUND_ROBIN"}
     [
         (limits.flavor, [{"compute_flavor": "x"}], "not a flavor setting"),
         (limits.flavor, [{"threads": True}], "from 1 to 64"),
-        (limits.flavor, [{"loadbalancer_topology": "ACTIVE_STANDBY"}], "must be SINGLE"),
+        (limits.flavor, [{"loadbalancer_topology": "ACTIVE_ACTIVE"}], "must be SINGLE or ACTIVE_STANDBY"),
         (limits.zone, [{"valid_vip_networks": "one"}], "must be a list"),
         (limits.listener, [{"protocol": "HTTP", "tls_versions": ["TLSv1.3", "TLSv1.1"]}], "may not skip"),
         (limits.listener, [{"protocol": "HTTP", "tls_ciphers": "A\nB"}], "OpenSSL's names"),

@@ -1,186 +1,182 @@
 """Orders of events that the lab cannot be made to show."""
 
-import base64
-import time
+import contextlib
+import itertools
 
 import pytest
-import trees
-from octavia_haproxy_ns import certificates, neutron, reconciler
-from octavia_haproxy_ns.fleet import Fleet, Heartbeat
-from octavia_haproxy_ns.hosts import Hosts
-from octavia_haproxy_ns.network import BindingFailed, Network
-from octavia_haproxy_ns.statuses import Report
-from trees import balancer, listener
+from fake_neutron import Crash
+from octavia_haproxy_ns import neutron
+from octavia_haproxy_ns.marks import HOST, VIP_OWNER
+from octavia_haproxy_ns.turn import DEADLINE, PATIENCE
+from trees import balancer, listener, member, pool
+from world import World
 
-KEY = base64.b64encode(bytes([9]) + bytes(31)).decode()
+SERVING = ("ACTIVE", "ONLINE")
 
 
-class World:
-    """Stands in for the database, Neutron, the broker and the clock."""
-
-    def __init__(self):
-        self.now, self.tree, self.bound_to = 0.0, balancer(listener("http", status="PENDING_CREATE")), "a"
-        self.tree.provisioning = "PENDING_UPDATE"
-        self.orders, self.writes, self.unbindable, self.fault = [], [], set(), None
-        self.spare_ports, self.hybrid, self.is_wired = set(), set(), True
-        self.formats, self.draining = {"a": 2, "b": 2}, set()
-        self.hosts = Hosts(Fleet("controller", 0), lambda *order: self.orders.append(order))
-        self.reconciler = reconciler.Reconciler(lambda id: self.tree, self.writes.append, self, self.hosts)
-
-    def prepare(self, needs):
-        if self.fault:
-            raise self.fault
-        wiring = trees.wiring(self.tree, self.bound_to)
-        wiring.spare_ports = set(self.spare_ports)
-        wiring.ports[0].is_on_hybrid_host = self.bound_to in self.hybrid
-        wiring.ports[0].is_wired &= self.is_wired
-        return wiring
-
-    def delete_spare_ports(self, wiring, in_use):
-        Network(self, str).delete_spare_ports(wiring, in_use)
-
-    def delete(self, kind, id):
-        self.spare_ports.remove(id)
-
-    def open(self, wiring, openings):
-        pass
-
-    def bind(self, port, host, must_filter=False):
-        if host in self.unbindable or (must_filter and host in self.hybrid):
-            raise BindingFailed(host)
-        port.host = self.bound_to = host
-
-    def unbind(self, port):
-        port.host = self.bound_to = None
-
-    def step(self, after=0):
-        self.now += after
-        with self.hosts.fleet() as fleet:
-            for host in "ab":
-                beat = Heartbeat(host, int(self.now), KEY, "zone", host in self.draining, False, self.formats[host])
-                fleet.hear_host(beat, self.now)
-        return self.reconciler.step("lb")
-
-    def answer(self, **changes):
-        host, _, arguments = self.orders[-1]
-        fields = {"host": host, "mark": "", **{key: arguments["snapshot"][key] for key in ("id", "version", "digest")}}
-        self.reconciler.hear_report(Report(**fields | changes))
-        return self.step()
-
-    def written(self):
-        return {row["id"]: row["provisioning_status"] for rows in self.writes[-1].values() for row in rows}
+def new(topology="SINGLE", hosts="abc"):
+    web = pool("web", member("one", subnet_id="back"))
+    return World(balancer(listener("http"), web, topology=topology, status="PENDING_CREATE"), hosts)
 
 
 @pytest.fixture
-def world(monkeypatch):
-    world = World()
-    monkeypatch.setattr(time, "monotonic", lambda: world.now)
+def world(clock):
+    world = new()
+    world.run()
+    assert (world.statuses(), world.neutron.hosts(), world.events) == (SERVING, "a", ["create"])
     return world
 
 
-@pytest.mark.parametrize("stale", [{"version": 1}, {"digest": "other"}, {"host": "b"}])
-def test_only_a_report_on_this_snapshot_from_its_host_ends_a_change(world, stale):
-    world.step()
-    world.answer(**stale)
-    assert world.writes == []
-    world.step(after=reconciler.RESEND)
-    world.answer()
-    assert world.written() == {"lb": "ACTIVE", "http": "ACTIVE"}
+def change(world):
+    world.tree.provisioning = world.tree.children[0].provisioning = "PENDING_UPDATE"
+    world.tree.children[0].fields["protocol_port"] += 1
 
 
-def test_a_spare_port_is_deleted_only_once_its_host_has_let_go_of_it(world):
-    world.spare_ports = {"idle", "busy"}
-    world.step()
-    assert world.spare_ports == {"idle", "busy"}
-    world.answer(leftover_ports=["busy"])
-    assert world.spare_ports == {"busy"} and world.written()["lb"] == "ACTIVE"
-    world.tree = balancer(listener("http"))
-    world.answer()
-    assert world.spare_ports == set()
-
-
-def test_a_host_that_should_not_have_it_is_told_to_remove_it(world):
-    world.step()
-    world.answer(host="b")
-    assert world.orders[-1][:2] == ("b", "remove")
-    world.step(after=reconciler.RESEND)
-    assert world.answer() == reconciler.RESEND and world.orders[-1][:2] == ("b", "remove")
-    world.tree = balancer(listener("http"))
-    world.reconciler.hear_report(Report("b", "lb", 1, "", "", is_removed=True))
-    assert world.step() is None
+@pytest.mark.parametrize("stale", [{"version": 1}, {"digest": "other"}])
+def test_only_a_report_on_this_snapshot_ends_a_change(world, stale):
+    change(world)
+    world.amendments["a"] = stale
+    world.run()
+    assert world.tree.provisioning == "PENDING_UPDATE"
+    world.amendments.clear()
+    world.run()
+    assert world.statuses() == SERVING
 
 
 def test_versions_overtake_those_of_a_controller_whose_clock_was_ahead(world):
-    world.step()
-    world.answer(version=2**62, digest="other")
-    world.step(after=reconciler.RESEND)
-    assert world.orders[-1][2]["snapshot"]["version"] > 2**62
+    world.amendments["a"] = {"version": 2**62, "digest": "other"}
+    world.run()
+    assert world.copies["a"]["version"] > 2**62
 
 
-@pytest.mark.parametrize("fault", [None, neutron.Error(503, "", "down")])
-def test_a_host_or_neutron_that_never_answers_ends_in_error_on_the_object_alone(world, fault):
-    world.fault = fault
-    world.step()
-    world.step(after=reconciler.DEADLINE - 1)
-    assert world.writes == []
-    assert world.step(after=1) is not None
-    assert world.written() == {"lb": "ACTIVE", "http": "ERROR"}
+@pytest.mark.parametrize("is_neutrons", [True, False])
+def test_a_host_or_neutron_that_never_answers_ends_in_error_on_the_object_alone(world, is_neutrons):
+    change(world)
+    if is_neutrons:
+        world.neutron.fault = neutron.Error(503, "", "down")
+        world.reconciler.note_change_in_neutron("lb")
+    else:
+        world.stuck = {"a"}
+    world.run(DEADLINE - 1)
+    assert world.tree.provisioning == "PENDING_UPDATE"
+    world.run()
+    assert (world.statuses(), world.tree.children[0].provisioning) == (SERVING, "ERROR")
+    assert {"front-a", "back-a"} <= world.neutron.objects["port"].keys()
 
 
-def test_a_host_that_neutron_cannot_bind_to_is_passed_over(world):
-    world.bound_to, world.unbindable = None, {"a"}
-    world.step()
-    assert [order[:2] for order in world.orders] == [("b", "apply")]
+def test_a_spare_port_is_deleted_only_once_its_host_has_let_go_of_it(world):
+    world.amendments["a"] = {"leftover_ports": ["back-a"]}
+    world.tree.children.pop()
+    world.run()
+    assert "back-a" in world.neutron.objects["port"]
+    world.amendments.clear()
+    world.run()
+    assert "back-a" not in world.neutron.objects["port"]
+
+
+def test_a_copy_of_an_unknown_load_balancer_is_removed_and_nothing_in_neutron(world):
+    world.tree.provisioning = "DELETED"
+    world.elect()
+    world.run()
+    assert (world.copies, world.neutron.hosts()) == ({}, "a")
+
+
+@pytest.mark.parametrize("topology", ["SINGLE", "ACTIVE_STANDBY"])
+def test_a_leader_may_die_at_any_write_or_step_of_a_move(clock, topology):
+    def moved():
+        world = new(topology)
+        world.run(10)
+        world.fail_over()
+        return world
+
+    def check(world):
+        world.elect()
+        world.run(30)
+        assert world.statuses() == SERVING and not world.was_unserved and world.active != "a"
+        assert world.neutron.hosts() == "".join(sorted(world.copies)) and len(world.copies) == 1 + (
+            topology != "SINGLE"
+        )
+        assert all(copy["instance"]["standing"] == "willing" for copy in world.copies.values())
+
+    for steps in range(20):
+        world = moved()
+        world.run(steps / 2)
+        check(world)
+    for writes in itertools.count(1):
+        world = moved()
+        world.neutron.writes = writes
+        with contextlib.suppress(Crash):
+            world.run(10)
+        if world.neutron.writes > 0:
+            break
+        check(world)
+    assert writes > 4
 
 
 @pytest.mark.parametrize(
-    ("status", "is_wired", "host"),
-    [("PENDING_CREATE", False, "b"), ("ERROR", False, "b"), ("PENDING_CREATE", True, "a"), ("ACTIVE", False, "a")],
+    ("fault", "reason"),
+    [
+        (lambda world: world.stuck.add("b"), "b has not built it"),
+        (lambda world: world.deaf.add("b"), "on b does not hear its peer"),
+        (lambda world: world.neutron.unwired.add("b"), "L2 agent on b has not connected"),
+        (lambda world: world.neutron.unbindable.add(("b", "front")), "cannot bind a port of network front to b"),
+        (lambda world: world.neutron.unbindable.add(("b", "back")), "cannot bind a port of network back to b"),
+        (lambda world: world.amendments.update(b={"failure": "no haproxy"}), "b cannot serve it: no haproxy"),
+        (lambda world: world.amendments.update(b={"operating": {"one": "ERROR"}}), "b reaches no member of pool web"),
+    ],
 )
-def test_a_port_found_on_a_hybrid_host_stays_only_if_it_has_served_there(world, caplog, status, is_wired, host):
-    world.hybrid, world.tree.provisioning, world.is_wired = {"a"}, status, is_wired
-    world.step()
-    assert [order[0] for order in world.orders if order[1] == "apply"] == [host]
-    assert ("is not filtered: a uses the iptables_hybrid" in caplog.text) == (host == "a")
+@pytest.mark.parametrize("has_spare", [True, False])
+def test_a_broken_host_is_passed_over_for_another_or_else_the_old_instance_stays(world, fault, reason, has_spare):
+    world.draining = set() if has_spare else {"c"}
+    fault(world)
+    world.fail_over()
+    remarks = set()
+    for _ in range(int(PATIENCE + 10) * 2):
+        world.run(0.5)
+        remarks |= {copy["remark"] for copy in world.copies.values()}
+    assert (world.statuses(), world.neutron.hosts(), world.was_unserved) == (SERVING, "c" if has_spare else "a", False)
+    assert has_spare or any(reason in remark for remark in remarks - {None})
 
 
-def test_a_report_on_an_unknown_load_balancer_removes_the_copy_and_nothing_in_neutron(world):
-    world.tree, released = None, []
-    world.release = released.append
-    world.reconciler.hear_report(Report("a", "lb", 1, "", ""))
-    world.step()
-    assert [order[:2] for order in world.orders] == [("a", "remove")]
-    world.reconciler.hear_report(Report("a", "lb", 1, "", "", is_removed=True))
-    assert world.step() is None and released == []
+def test_an_instance_with_no_other_host_shows_error_while_its_own_is_dead_and_is_kept(clock):
+    world = new(hosts="ab")
+    world.draining = {"b"}
+    world.run()
+    world.alive.remove("a")
+    world.run(10)
+    assert (world.statuses(), world.neutron.hosts()) == (("ACTIVE", "ERROR"), "a")
+    world.alive.add("a")
+    world.run()
+    assert (world.statuses(), world.neutron.hosts()) == (SERVING, "a")
 
 
-@pytest.fixture
-def secure(world, monkeypatch):
-    monkeypatch.setattr(certificates, "_fetch", lambda reference, project: "PEM")
-    world.tree = balancer(listener("https", default_tls_container_ref="site"), project_id="shop")
-    return world
+def test_a_lost_instance_gives_up_its_ports_first_if_there_is_no_room_for_more(world):
+    world.neutron.port_quota = len(world.neutron.objects["port"])
+    world.alive.remove("a")
+    world.run(10)
+    assert (world.statuses(), world.neutron.hosts()) == (SERVING, "b")
 
 
-def test_keys_are_not_moved_to_a_host_that_cannot_open_them(secure, caplog):
-    secure.draining, secure.formats["b"] = {"a"}, 1
-    secure.step()
-    assert secure.bound_to == "a" and [order[:2] for order in secure.orders] == [("a", "apply")]
-    assert "cannot open; upgrade them: b" in caplog.text
-    secure.formats["b"] = 2
-    secure.step(after=reconciler.RESEND)
-    assert secure.bound_to == "b"
+def test_a_failover_moves_an_instance_from_a_host_that_the_cap_protects(clock):
+    world = new("ACTIVE_STANDBY")
+    world.run(10)
+    world.alive = {"c"}
+    world.run(60)
+    assert (world.statuses(), world.neutron.hosts()) == (("ACTIVE", "ERROR"), "ab")
+    world.fail_over()
+    world.run(10)
+    assert (world.statuses(), world.neutron.hosts()) == (("ACTIVE", "DEGRADED"), "c")
 
 
-def test_a_load_balancer_without_keys_moves_to_a_host_that_awaits_an_upgrade(world):
-    world.draining, world.formats["b"] = {"a"}, 1
-    world.step()
-    assert world.bound_to == "b"
-
-
-def test_a_host_that_cannot_read_a_snapshot_keeps_its_copy_and_is_asked_again(secure, caplog):
-    secure.formats["a"] = 1
-    secure.step()
-    delay = secure.answer(failure="upgrade the host")
-    assert secure.writes == [] and "a cannot serve it: upgrade the host" in caplog.text
-    secure.step(after=delay)
-    assert [order[:2] for order in secure.orders] == [("a", "apply")] * 2
+def test_a_load_balancer_of_format_1_is_left_alone_until_its_host_is_upgraded(clock):
+    world = new()
+    world.tree.provisioning, world.tree.operating, world.formats["a"] = "ACTIVE", "ONLINE", 2
+    old = {"device_id": "lb-lb", "device_owner": VIP_OWNER, HOST: "a", "binding:vif_type": "ovs", "status": "ACTIVE"}
+    world.neutron.vip_port.update(old)
+    world.neutron.create("security_group", {"name": "haproxy-ns-lb"})
+    before = dict(world.neutron.vip_port)
+    world.run(DEADLINE + 60)
+    assert (world.statuses(), world.neutron.objects["port"], world.copies) == (SERVING, {"vip-port": before}, {})
+    world.formats.clear()
+    world.run()
+    assert (world.statuses(), world.neutron.hosts(), world.neutron.vip_port[HOST]) == (SERVING, "a", "")

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from octavia_haproxy_ns import agent, sealing, snapshot
 from octavia_haproxy_ns.fleet import Heartbeat
 from octavia_haproxy_ns.statuses import Report
+from world import World
 
 HOST_KEY = X25519PrivateKey.from_private_bytes(bytes([1]) * 32)
 
@@ -20,14 +21,17 @@ def opened(built):
     return built | {"sealed": json.loads(plain)}
 
 
-def test_a_snapshot_is_what_hosts_read_and_holds_no_key_in_the_clear():
-    tree = trees.shop()
-    wiring = trees.wiring(tree)
-    wiring.unreachable["full"] = "no port on subnet full"
+def test_a_snapshot_is_what_hosts_read_and_holds_no_key_in_the_clear(clock):
+    world = World(trees.shop())
+    world.neutron.full = {"full"}
+    world.run()
+    description = {key: world.copies["a"][key] for key in ("load_balancer", "instance", "inherited", "remark")}
+    description["instance"]["peers"] = [snapshot.peer("b", "192.0.2.12", "fa:16:3e:00:00:12", False)]
+    description["instance"]["standing"] = "joining"
     pem = (trees.FIXTURES / "site.pem").read_text()
     secrets = {"identities": {"site": pem}, "trust": {"authority": pem[pem.index("-----BEGIN CERTIFICATE") :]}}
     sealed = sealing.seal(secrets, base64.b64encode(HOST_KEY.public_key().public_bytes_raw()), "lb", 42)
-    built = snapshot.build(tree, snapshot.describe(tree, wiring), 42, sealed)
+    built = snapshot.build("lb", description, 42, sealed)
 
     if os.environ.get("UPDATE_FIXTURES"):
         (trees.FIXTURES / "snapshot.json").write_text(json.dumps(built, indent=1) + "\n")
@@ -36,14 +40,9 @@ def test_a_snapshot_is_what_hosts_read_and_holds_no_key_in_the_clear():
     assert pem.splitlines()[1] not in json.dumps(built) + base64.b64decode(sealed["data"]).decode("latin-1")
 
 
-def test_a_snapshot_without_secrets_has_the_format_that_every_host_reads():
-    tree = trees.balancer(trees.listener("http"))
-    assert snapshot.build(tree, snapshot.describe(tree, trees.wiring(tree)), 42, None)["format"] == 1
-
-
 def test_traffic_and_statuses_do_not_change_the_digest():
     def digest(tree):
-        return snapshot.digest(snapshot.describe(tree, trees.wiring(tree)))
+        return snapshot.digest(snapshot.describe(tree, [], {}, (), {}))
 
     busy = trees.listener("http", status="PENDING_UPDATE", totals={"bytes_in": 1})
     plain = digest(trees.balancer(trees.listener("http")))

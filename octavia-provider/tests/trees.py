@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
-from octavia_haproxy_ns import database, limits
-from octavia_haproxy_ns.needs import Port, Wiring, needs_of
+from octavia_haproxy_ns import limits, totals
 from octavia_haproxy_ns.tree import Node
 
 FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures" / "octavia"
-NO_TRAFFIC = dict.fromkeys(database.COUNTERS, 0)
+NO_TRAFFIC = dict.fromkeys(totals.COUNTERS, 0)
 
 
 def fixture(name):
@@ -22,6 +21,9 @@ def node(kind, id, *children, status="ACTIVE", **fields):
 
 def balancer(*children, **fields):
     usual = {
+        "project_id": "shop",
+        "topology": "SINGLE",
+        "vip_network_id": "front",
         "vip_port_id": "vip-port",
         "vip_qos_policy_id": None,
         "vip_sg_ids": [],
@@ -45,16 +47,6 @@ def pool(id, *children, **fields):
 def member(id, **fields):
     usual = {"address": "203.0.113.5", "protocol_port": 8080, "weight": 1, "backup": False}
     return node("members", id, **usual | fields)
-
-
-def wiring(tree, host=None):
-    def port(id, cidr):
-        addresses = [{"cidr": cidr, "gateway": None, "host_routes": []}]
-        return Port(id, {"id": id, "mac": "fa:16:3e:00:00:01", "mtu": 1450, "addresses": addresses}, host, bool(host))
-
-    needs = needs_of(tree)
-    legs = [port(f"on-{subnet}", "203.0.113.2/24") for subnet in needs.member_subnets & {"back"}]
-    return Wiring(needs, [port("vip-port", "192.0.2.10/24"), *legs], "group")
 
 
 def shop():

@@ -30,6 +30,7 @@ fn the_other_modes_have_defaults_of_their_own() {
     let load = |mode| Settings::load(&Flags::default(), mode).unwrap();
     assert_eq!(load(Mode::Standalone).haproxy.loadbalancer_state_path, Path::new(STANDALONE_STATE_DIR));
     assert_eq!(load(Mode::Octavia).messaging.control_exchange, "octavia");
+    assert_eq!(load(Mode::Octavia).messaging.heartbeat_timeout_threshold.as_secs(), 10);
 }
 
 #[test]

@@ -2,8 +2,6 @@
 
 use std::process::Command;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use hpke::{Deserializable, OpModeS, Serializable, aead::ChaCha20Poly1305, kdf::HkdfSha256, kem::X25519HkdfSha256};
 use serde_json::{Value, json};
 
 use crate::provider;
@@ -532,17 +530,13 @@ fn under_octavia_only_the_listener_is_refused_and_only_until_its_certificate_is_
             let secrets =
                 json!({"identities": {"site": String::from_utf8(pki.read(&format!("{label}.pem"))).unwrap()}});
             let member = json!({"id": "member", "address": "192.0.2.21", "protocol_port": 8000});
-            let load_balancer = json!({
-                "admin_state_up": true, "flavor": {}, "member_ports": [],
-                "vip_port": {"id": "port", "mac": "fa:16:3e:00:00:10",
-                             "addresses": [{"cidr": "192.0.2.10/24", "gateway": null, "host_routes": []}]},
-                "pools": [{"id": "web", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "members": [member]}],
-                "listeners": [
-                    {"id": "plain", "protocol": "HTTP", "protocol_port": plain_port, "default_pool_id": "web"},
-                    {"id": "secure", "protocol": "TERMINATED_HTTPS", "protocol_port": 443, "default_pool_id": "web",
-                     "default_tls_container_ref": "site"},
-                ],
-            });
+            let pools = json!([{"id": "web", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "members": [member]}]);
+            let listeners = json!([
+                {"id": "plain", "protocol": "HTTP", "protocol_port": plain_port, "default_pool_id": "web"},
+                {"id": "secure", "protocol": "TERMINATED_HTTPS", "protocol_port": 443, "default_pool_id": "web",
+                 "default_tls_container_ref": "site"},
+            ]);
+            let mut snapshot = provider::snapshot("lb", version, 10, listeners, pools);
             let (digest, mut last_clock) = (format!("{label}{plain_port}"), Value::Null);
             eventually("a report", || {
                 let report = provider::last_from(&plugin, "host", "report").unwrap_or_default();
@@ -551,18 +545,15 @@ fn under_octavia_only_the_listener_is_refused_and_only_until_its_certificate_is_
                 }
                 let beat = provider::last_from(&plugin, "host", "heartbeat")?;
                 if std::mem::replace(&mut last_clock, beat["clock"].clone()) != beat["clock"] {
-                    let snapshot = json!({
-                        "format": 2, "id": "lb", "version": version, "digest": digest, "totals": {},
-                        "load_balancer": load_balancer, "sealed": sealed(&secrets, &beat["key"], version),
-                    });
-                    let order = json!({"method": "apply", "args": {"clock": beat["clock"], "snapshot": snapshot}});
-                    plugin.publish("", "haproxy_ns_hosts.host", &seal(&order));
+                    snapshot["digest"] = digest.clone().into();
+                    provider::seal_into(&mut snapshot, &secrets, &beat);
+                    provider::send(&plugin, &beat, &snapshot);
                 }
                 Err(report.to_string())
             })
         };
         assert_eq!(deliver(1, "shop", 80), json!({}));
-        sh("ip link set tapport master br-lb");
+        sh("ip link set taplb-port master br-lb");
         host.client.wait_for_member(&vip(80), "web");
 
         pki.redate("next", "ca", -2 * DAY, -DAY);
@@ -577,12 +568,4 @@ fn under_octavia_only_the_listener_is_refused_and_only_until_its_certificate_is_
         });
         assert_eq!(lab.served(443, "shop.example"), "next");
     });
-}
-
-fn sealed(secrets: &Value, host_key: &Value, version: u64) -> Value {
-    let key = Deserializable::from_bytes(&BASE64_STANDARD.decode(host_key.as_str().unwrap()).unwrap()).unwrap();
-    let (info, plain) = (format!("haproxy_ns secrets lb {version}"), secrets.to_string());
-    let seal = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, X25519HkdfSha256>;
-    let (sender, data) = seal(&OpModeS::Base, &key, info.as_bytes(), plain.as_bytes(), &[]).unwrap();
-    json!({"sender": BASE64_STANDARD.encode(sender.to_bytes()), "data": BASE64_STANDARD.encode(data)})
 }

@@ -201,33 +201,30 @@ fn octavias_ports_hear_nobody_until_they_are_wired_and_then_stay_wired() {
             "interface_driver = openvswitch\n[ovs]\novsdb_connection = unix:/run/openvswitch/db.sock",
         );
         let [near, far] = [("a", 1), ("b", 2)].map(|(id, host)| {
-            let addresses = json!([{"cidr": format!("192.0.2.{host}/24"), "gateway": null, "host_routes": []}]);
-            let port = json!({"id": id, "mac": format!("fa:16:3e:00:00:0{host}"), "addresses": addresses});
-            let lb = json!({"admin_state_up": true, "flavor": {}, "member_ports": [], "listeners": [], "pools": [], "vip_port": port});
-            let snapshot = json!({"format": 2, "id": id, "version": 1, "digest": "", "load_balancer": lb, "totals": {}});
+            let snapshot = provider::snapshot(id, 1, host, json!([]), json!([]));
             let namespace = Machine::existing(&format!("qlbaas-{id}"));
             eventually("the port to be built", || {
-                let clock = provider::last_from(&provider, "one", "heartbeat")?["clock"].clone();
-                let order = json!({"method": "apply", "args": {"clock": clock, "snapshot": snapshot}});
-                provider.publish("", "haproxy_ns_hosts.one", &seal(&order));
+                provider::send(&provider, &provider::last_from(&provider, "one", "heartbeat")?, &snapshot);
                 try_sh(&format!("ip -n qlbaas-{id} address | grep 192.0.2.")).ok().map_err(|failed| failed.stderr)
             });
             namespace.run(|| UdpSocket::bind("0.0.0.0:9").unwrap())
         });
-        let vlan = || sh("ovs-vsctl get port tapa tag vlan_mode trunks").replace('\n', " ");
+        let vlan = || sh("ovs-vsctl get port tapa-port tag vlan_mode trunks").replace('\n', " ");
         assert_eq!(vlan(), "4095 trunk [4095] ");
         near.set_broadcast(true).unwrap();
         far.set_nonblocking(true).unwrap();
         near.send_to(b"dead", "192.0.2.255:9").unwrap();
 
         // As Neutron's L2 agent does it. The switch takes a port's frames in before it looks at its database again.
-        sh("for port in tapa tapb; do ovs-vsctl set port $port tag=3 -- clear port $port vlan_mode trunks; done");
+        sh(
+            "for port in tapa-port tapb-port; do ovs-vsctl set port $port tag=3 -- clear port $port vlan_mode trunks; done",
+        );
         let mut first = [0; 4];
         eventually("a broadcast", || near.send_to(b"live", "192.0.2.255:9").and_then(|_| far.recv(&mut first)));
         assert_eq!(&first, b"live");
 
-        sh("ovs-vsctl set interface tapa external_ids:attached-mac=none");
-        wait_for("a repair", || sh("ovs-vsctl get interface tapa external_ids:attached-mac").contains("fa:16"));
+        sh("ovs-vsctl set interface tapa-port external_ids:attached-mac=none");
+        wait_for("a repair", || sh("ovs-vsctl get interface tapa-port external_ids:attached-mac").contains("fa:16"));
         assert_eq!(vlan(), "3 [] [] ");
     });
 }

@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 use crate::guards::{assert_only_known_clients_get_metrics, exporter_pki};
 use crate::support::*;
 
+const TERM: u64 = 5;
+
 /// One test, because the broker takes longer to start than any part takes to run.
 #[test]
 fn a_host_refuses_only_what_haproxy_rejects_and_yields_until_it_has() {
@@ -21,6 +23,7 @@ fn a_host_refuses_only_what_haproxy_rejects_and_yields_until_it_has() {
         let _member = host.http_member("a", "192.0.2.21:8000");
         only_the_culprits_are_refused_on_a_host_with_no_history(host, &provider);
         what_promises_protection_takes_effect_or_is_refused(host, &provider);
+        a_deposed_leader_is_not_obeyed(&provider);
         a_yield_that_fails_is_tried_again(&provider);
     });
 }
@@ -55,32 +58,66 @@ fn apply_with_secrets(
     pools: Value,
     secrets: &Value,
 ) -> Value {
-    let addresses = json!([{"cidr": "192.0.2.10/24", "gateway": null, "host_routes": []}]);
-    let load_balancer = json!({
-        "admin_state_up": true, "flavor": {}, "member_ports": [], "listeners": listeners, "pools": pools,
-        "vip_port": {"id": format!("{id}-port"), "mac": "fa:16:3e:00:00:10", "addresses": addresses},
-    });
-    let key = eventually("a heartbeat", || last_from(provider, host, "heartbeat"))["key"].clone();
-    let sealed = sealed(secrets, key.as_str().unwrap(), &format!("haproxy_ns secrets {id} {version}"));
-    let snapshot = json!({"format": 2, "id": id, "version": version, "digest": "", "load_balancer": load_balancer,
-                          "sealed": sealed, "totals": {}});
+    let beat = eventually("a heartbeat", || last_from(provider, host, "heartbeat"));
+    let mut snapshot = snapshot(id, version, 10, listeners, pools);
+    seal_into(&mut snapshot, secrets, &beat);
     let mut last_clock = Value::Null;
     eventually("a report", || {
-        let clock = last_from(provider, host, "heartbeat")?["clock"].clone();
-        if std::mem::replace(&mut last_clock, clock.clone()) != clock {
-            let order = json!({"method": "apply", "args": {"clock": clock, "snapshot": snapshot}});
-            provider.publish("", &format!("haproxy_ns_hosts.{host}"), &seal(&order));
+        let beat = last_from(provider, host, "heartbeat")?;
+        if std::mem::replace(&mut last_clock, beat["clock"].clone()) != beat["clock"] {
+            send(provider, &beat, &snapshot);
         }
         let report = last_from(provider, host, "report")?;
         if report["version"] == version { Ok(report) } else { Err(report.to_string()) }
     })
 }
 
-fn sealed(secrets: &Value, host_key: &str, info: &str) -> Value {
-    let key = Deserializable::from_bytes(&BASE64_STANDARD.decode(host_key).unwrap()).unwrap();
+/// Of a lone instance whose VIP ends in `number`. Its port is named after it.
+pub fn snapshot(id: &str, version: u64, number: u8, listeners: Value, pools: Value) -> Value {
+    let address = |number: u8| json!([{"cidr": format!("192.0.2.{number}/24"), "gateway": null, "host_routes": []}]);
+    let mac = format!("fa:16:3e:00:00:{number:02}");
+    json!({
+        "format": 3, "id": id, "version": version, "digest": "",
+        "load_balancer": {
+            "admin_state_up": true, "flavor": {}, "vips": address(number), "listeners": listeners, "pools": pools,
+        },
+        "instance": {
+            "vip_port": {"id": format!("{id}-port"), "mac": mac, "addresses": address(number + 200)},
+            "member_ports": [], "peers": [], "standing": "willing",
+        },
+    })
+}
+
+pub fn seal_into(snapshot: &mut Value, secrets: &Value, beat: &Value) {
+    let key = Deserializable::from_bytes(&BASE64_STANDARD.decode(beat["key"].as_str().unwrap()).unwrap()).unwrap();
+    let info = format!("haproxy_ns secrets {} {}", snapshot["id"].as_str().unwrap(), snapshot["version"]);
     let seal = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, X25519HkdfSha256>;
     let (sender, data) = seal(&OpModeS::Base, &key, info.as_bytes(), secrets.to_string().as_bytes(), &[]).unwrap();
-    json!({"sender": BASE64_STANDARD.encode(sender.to_bytes()), "data": BASE64_STANDARD.encode(data)})
+    let [sender, data] = [&sender.to_bytes()[..], &data].map(|bytes| BASE64_STANDARD.encode(bytes));
+    snapshot["sealed"] = json!({"sender": sender, "data": data});
+}
+
+/// To the host of this heartbeat.
+pub fn send(provider: &Plugin, beat: &Value, snapshot: &Value) {
+    order(provider, beat, "apply", json!({"term": TERM, "clock": beat["clock"], "snapshot": snapshot}));
+}
+
+fn order(provider: &Plugin, beat: &Value, method: &str, arguments: Value) {
+    let queue = format!("haproxy_ns_hosts.{}", beat["host"].as_str().unwrap());
+    provider.publish("", &queue, &seal(&json!({"method": method, "args": arguments})));
+}
+
+fn a_deposed_leader_is_not_obeyed(provider: &Plugin) {
+    let agent = start("loyal", "interface_driver = linuxbridge");
+    apply(provider, "loyal", "kept", 1, json!([]), json!([]));
+    let beat = eventually("the term to be told", || {
+        last_from(provider, "loyal", "heartbeat").ok().filter(|beat| beat["term"] == TERM).ok_or("not yet")
+    });
+    order(provider, &beat, "remove", json!({"term": TERM - 1, "id": "kept", "version": 2}));
+    wait_for("the refusal", || agent.log().contains("it is from a controller that no longer leads"));
+    assert_eq!(agent.status("kept")["provisioning_status"], "ACTIVE");
+    order(provider, &beat, "remove", json!({"term": TERM + 1, "id": "kept", "version": 2}));
+    wait_for("the removal", || !agent.directory("kept").exists());
 }
 
 fn what_promises_protection_takes_effect_or_is_refused(host: &Host, provider: &Plugin) {
@@ -184,7 +221,7 @@ fn a_yield_that_fails_is_tried_again(provider: &Plugin) {
 
     // No roll call follows, so the lease ends. Then the new host's gratuitous ARP comes in through the port.
     switch.stop_database();
-    let (mac, vip) = ("fa163e000010", "c000020a");
+    let (mac, vip) = ("fa163e000011", "c000020a");
     let announce = || {
         let frame = format!("ffffffffffff{mac}08060001080006040001{mac}{vip}000000000000{vip}");
         let script =

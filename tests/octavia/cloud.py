@@ -18,6 +18,7 @@ LAB = str(HERE / "lab" / "octavia-lab")
 RUN = Path("/run/lab")
 CONTROLLER = "198.18.0.1"
 CLIENT_ADDRESS = "192.0.2.250"
+EXTERNAL = {"provider:network_type": "flat", "provider:physical_network": "physnet", "router:external": True}
 # Far longer than anything takes, because nothing here asserts on time.
 PATIENCE = int(os.environ.get("LAB_PATIENCE", 300))
 
@@ -213,9 +214,10 @@ class Cloud:
     def __init__(self) -> None:
         self.admin, self.demo = User("admin"), User("demo")
         self.a, self.b, self.c = Host("a"), Host("b"), Host("c")
-        flat = {"provider:network_type": "flat", "provider:physical_network": "physnet", "router:external": True}
         # Neutron picks addresses at random, and must not pick the client's or one that a test asks for.
-        self.front = self.subnet("192.0.2.0/24", flat, allocation_pools=[{"start": "192.0.2.2", "end": "192.0.2.199"}])
+        self.front = self.subnet(
+            "192.0.2.0/24", EXTERNAL, allocation_pools=[{"start": "192.0.2.2", "end": "192.0.2.199"}]
+        )
         self.inner, self.back = self.subnet("198.51.100.0/24"), self.subnet("203.0.113.0/24")
         router = self.demo.create("routers", "router", external_gateway_info={"network_id": self.front["network_id"]})
         self.demo.call("PUT", f"routers/{router['id']}/add_router_interface", {"subnet_id": self.inner["id"]})
@@ -237,7 +239,9 @@ class Cloud:
         port = self.admin.create("ports", "port", network_id=subnet["network_id"], **fields)
         run(LAB, "plug", host.name, port["id"], name)
         wait_for(f"the port of {name}", lambda: self.admin.get(f"ports/{port['id']}")["status"] == "ACTIVE")
-        return Machine(name, host), next(it["ip_address"] for it in port["fixed_ips"] if it["subnet_id"] == subnet["id"])
+        return Machine(name, host), next(
+            it["ip_address"] for it in port["fixed_ips"] if it["subnet_id"] == subnet["id"]
+        )
 
     def subnet(self, cidr: str, segment: Json | None = None, **fields: Any) -> Json:
         network = self.admin.create("networks", "network", project_id=self.demo.project_id, **segment or {})
@@ -276,7 +280,9 @@ class Cloud:
         return dict(self.demo.create("lbaas/loadbalancers", "loadbalancer", provider="haproxy_ns", **fields))
 
     def add_floating_ip(self, lb: Json) -> None:
-        made = self.demo.create("floatingips", "floatingip", floating_network_id=self.front["network_id"], port_id=lb["vip_port_id"])
+        made = self.demo.create(
+            "floatingips", "floatingip", floating_network_id=self.front["network_id"], port_id=lb["vip_port_id"]
+        )
         lb["floating_ip"] = made["floating_ip_address"]
 
     def serving(self, **fields: Any) -> Json:
@@ -326,7 +332,9 @@ class Cloud:
     def lasting_fields(self, port_id: str) -> Json:
         """A port, without what Neutron itself changes."""
         port = self.admin.get(f"ports/{port_id}")
-        return {key: value for key, value in port.items() if key not in ("status", "revision_number", "updated_at")}
+        port["security_groups"].sort()
+        changing = ("status", "revision_number", "updated_at", "binding:vif_details")
+        return {key: value for key, value in port.items() if key not in changing}
 
     def base_ports(self, lb: Json) -> list[Json]:
         return [port for port in self.ports(lb) if port["device_owner"] == "compute:haproxy_ns_instance"]

@@ -1,5 +1,5 @@
 import pytest
-from cloud import RUN, Cloud, log_of
+from cloud import RUN, Cloud, backend, log_of, wait_for
 
 
 @pytest.fixture(scope="session")
@@ -8,10 +8,43 @@ def cloud():
     return Cloud()
 
 
+@pytest.fixture(scope="session")
+def pair_flavor(cloud):
+    return cloud.offer("flavor", "pair", loadbalancer_topology="ACTIVE_STANDBY")["id"]
+
+
+@pytest.fixture(scope="session")
+def balancer(cloud):
+    return cloud.serving()
+
+
+@pytest.fixture
+def lb(cloud, balancer):
+    """A load balancer that serves from host a, with a floating IP."""
+    cloud.move_to(cloud.a, balancer)
+    cloud.wait_until_serving(balancer)
+    wait_for("b to let go", lambda: balancer["id"] not in cloud.b.balancers())
+    return balancer
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is marked for one back end would show nothing new under the other."""
+    others = [item for item in items if (only := item.get_closest_marker("backend")) and only.args[0] != backend()]
+    config.hook.pytest_deselected(items=others)
+    # These leave the lab unfit for any other.
+    items[:] = sorted((it for it in items if it not in others), key=lambda it: bool(it.get_closest_marker("last")))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backend(name): runs under that back end alone")
+    config.addinivalue_line("markers", "last: runs after the unmarked ones")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
     if report.failed:
-        for name in ("driver-agent", "standby", "lbaas-agent-a", "lbaas-agent-b"):
-            report.sections.append((name, "\n".join(log_of(name).splitlines()[-40:])))
+        for name in ("driver-agent", "standby", "lbaas-agent-a", "lbaas-agent-b", "lbaas-agent-c"):
+            lines = [line[:300] for line in log_of(name).splitlines() if "Quorum queues" not in line]
+            report.sections.append((name, "\n".join(lines[-30:])))
     return report

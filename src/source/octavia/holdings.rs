@@ -41,7 +41,7 @@ impl Clock {
 }
 
 pub enum Order {
-    Apply(Snapshot, Secrets),
+    Apply(Box<Snapshot>, Secrets),
     /// Build the last good model again, as after a reboot.
     Restore,
     /// Take it off the network, because another instance has taken its place. This one is the host's own.
@@ -162,13 +162,16 @@ impl Holdings {
         holding.order.is_some()
     }
 
-    /// Says whether the load balancer now needs a pass. One that the provider has confirmed stays.
+    /// Not if the provider has confirmed it, or it is on its way out.
+    pub fn may_be_replaced(&self, id: &Id) -> bool {
+        !self.is_confirmed(id) && self.all.get(id).and_then(|it| it.order.as_deref()).is_none_or(Order::plugs_ports)
+    }
+
+    /// Says whether the load balancer now needs a pass.
     pub fn yield_to_successor(&mut self, id: &Id) -> bool {
-        let is_confirmed = self.is_confirmed(id);
-        let holding = self.all.entry(id.clone()).or_default();
-        let yields = !is_confirmed && holding.order.as_deref().is_none_or(Order::plugs_ports);
+        let yields = self.may_be_replaced(id);
         if yields {
-            holding.order = Some(Arc::new(Order::Yield));
+            self.all.entry(id.clone()).or_default().order = Some(Arc::new(Order::Yield));
         }
         yields
     }

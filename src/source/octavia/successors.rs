@@ -30,7 +30,7 @@ pub async fn watch(engine: &Engine, holdings: &Arc<Mutex<Holdings>>) -> Infallib
         let mut views = engine.views();
         {
             let holdings = holdings.lock();
-            views.retain(|view| view.is_built() && !holdings.is_confirmed(&view.id));
+            views.retain(|view| view.is_built() && holdings.may_be_replaced(&view.id));
         }
         let mut before = std::mem::take(&mut listening);
         for (view, model) in views.iter().filter_map(|view| Some((view, view.model.clone()?))) {

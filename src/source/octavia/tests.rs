@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::holdings::{Applied, Holdings, Order};
+use super::applied::Applied;
+use super::holdings::{Holdings, Order};
 use super::sealing::{HostKey, Secrets};
 use super::wire::{FORMAT, Heartbeat, Report, Snapshot, Totals};
 use super::{APPLIED, translate};
 use crate::haproxy::{self, capabilities::Capabilities};
-use crate::model::{self, Counters, Draft, Id, OperatingStatus, Plug};
+use crate::model::{self, Counters, Draft, Id, Kind, OperatingStatus, Plug, Refusal};
 
 fn id(text: &str) -> Id {
     text.parse().unwrap()
@@ -29,7 +30,7 @@ fn snapshot(edit: impl FnOnce(&mut Value)) -> Snapshot {
 fn draft(snapshot: &Snapshot) -> anyhow::Result<Draft> {
     let open = |sealed| host_key(1).open(sealed, &snapshot.id, snapshot.version).unwrap();
     let secrets = snapshot.sealed.as_ref().map_or_else(Secrets::default, open);
-    translate::draft(snapshot, &secrets, &Plug::LinuxBridge { bridge: None })
+    translate::draft(snapshot, &secrets, &Plug::LinuxBridge { bridge: None }).map(|(draft, _)| draft)
 }
 
 fn refused(draft: &Draft) -> Vec<String> {
@@ -57,7 +58,7 @@ fn secrets_open_only_with_this_hosts_key_and_in_their_own_snapshot() {
 #[test]
 fn a_missing_certificate_or_bad_text_refuses_only_its_object() {
     let draft = draft(&snapshot(|snapshot| {
-        (snapshot["format"], snapshot["sealed"]) = (json!(1), Value::Null);
+        snapshot["sealed"] = Value::Null;
         snapshot["load_balancer"]["listeners"][0]["l7policies"][0]["rules"][0]["value"] = json!("a\nb");
     }))
     .unwrap();
@@ -69,9 +70,9 @@ fn a_missing_certificate_or_bad_text_refuses_only_its_object() {
 #[test]
 fn a_later_format_or_a_malformed_snapshot_is_refused_with_the_reason() {
     let reason = |edit: fn(&mut Value)| draft(&snapshot(edit)).unwrap_err().to_string();
-    assert!(reason(|snapshot| snapshot["format"] = json!(3)).contains("upgrade the host"));
-    assert!(reason(|snapshot| snapshot["format"] = json!(1)).contains("upgrade the provider"));
-    assert!(reason(|snapshot| snapshot["load_balancer"]["vip_port"]["mac"] = json!("x")).contains("vip_port.mac"));
+    assert!(reason(|snapshot| snapshot["format"] = json!(4)).contains("upgrade the host"));
+    assert!(reason(|snapshot| snapshot["format"] = json!(2)).contains("upgrade the provider"));
+    assert!(reason(|snapshot| snapshot["instance"]["vip_port"]["mac"] = json!("x")).contains("vip_port.mac"));
 }
 
 #[test]
@@ -104,17 +105,18 @@ fn a_host_refuses_what_the_providers_api_refuses_and_no_more() {
 }
 
 /// Makes the load balancer as large as an entry of `sizes` in `limits.json` says.
-fn enlarge(lb: &mut Value, size: &Value) {
+fn enlarge(snapshot: &mut Value, size: &Value) {
     let count = |name: &str, usual| size[name].as_u64().unwrap_or(usual);
     let many = |name, usual, make: &dyn Fn(u64) -> Value| Value::from_iter((0..count(name, usual)).map(make));
     let address = |cidr: String| json!({"cidr": cidr, "host_routes": []});
     let protocol = size["protocol"].as_str().unwrap_or("HTTP");
-    lb["vip_port"]["addresses"] = many("vips", 1, &|n| address(format!("192.0.2.{}/24", n + 1)));
-    lb["member_ports"] = many(
+    snapshot["instance"]["member_ports"] = many(
         "networks",
         0,
         &|n| json!({"id": format!("port{n}"), "mac": "fa:16:3e:00:00:02", "addresses": [address(format!("10.{n}.0.2/24"))]}),
     );
+    let lb = &mut snapshot["load_balancer"];
+    lb["vips"] = many("vips", 1, &|n| address(format!("192.0.2.{}/24", n + 1)));
     lb["pools"] =
         many("pools", 1, &|n| json!({"id": format!("p{n}"), "protocol": protocol, "lb_algorithm": "ROUND_ROBIN"}));
     lb["pools"][0]["members"] =
@@ -144,7 +146,7 @@ fn enlarge(lb: &mut Value, size: &Value) {
 fn a_host_takes_as_much_as_the_providers_api_and_refuses_one_more() {
     let table: Value = serde_json::from_str(include_str!("../../../tests/fixtures/octavia/limits.json")).unwrap();
     let refusals = |size: &Value| {
-        let draft = draft(&snapshot(|snapshot| enlarge(&mut snapshot["load_balancer"], size))).unwrap();
+        let draft = draft(&snapshot(|snapshot| enlarge(snapshot, size))).unwrap();
         let unsupported = |lb: &_| haproxy::config::unsupported(lb, &Capabilities::for_version(3, 4));
         model::effective(draft, None, unsupported).map_or_else(|whole| vec![whole], |it| it.refusals)
     };
@@ -159,11 +161,11 @@ fn a_host_takes_as_much_as_the_providers_api_and_refuses_one_more() {
 
 #[test]
 fn a_secret_is_not_copied_for_any_number_of_objects() {
-    let snapshot = snapshot(|it| enlarge(&mut it["load_balancer"], &json!({"pools": 100, "certificates": 101})));
+    let snapshot = snapshot(|it| enlarge(it, &json!({"pools": 100, "certificates": 101})));
     let mut secrets = host_key(1).open(snapshot.sealed.as_ref().unwrap(), &snapshot.id, snapshot.version).unwrap();
     let site = secrets.identities.get_mut("site").unwrap();
     site.push_str(&"\n".repeat((1 << 20) - site.len()));
-    let refusals = translate::draft(&snapshot, &secrets, &Plug::LinuxBridge { bridge: None }).unwrap().refusals;
+    let refusals = translate::draft(&snapshot, &secrets, &Plug::LinuxBridge { bridge: None }).unwrap().0.refusals;
     assert_eq!(refusals.len(), 101 - 64);
     assert!(refusals.iter().all(|refusal| refusal.reason.contains("bytes of certificates")));
 }
@@ -174,6 +176,9 @@ fn what_octavias_database_spells_its_own_way_is_understood() {
         let lb = &mut snapshot["load_balancer"];
         lb["listeners"][0]["default_tls_container_ref"] = json!("");
         lb["listeners"][0]["insert_headers"]["X-Forwarded-Port"] = json!("yes");
+        lb["listeners"][0]["insert_headers"]["X-Forwarded-Proto"] = Value::Null;
+        let route = |destination, nexthop| json!({"destination": destination, "nexthop": nexthop});
+        lb["vips"][0]["host_routes"] = json!([route("::/0", "192.0.2.1"), route("10.0.0.0/8", "192.0.2.10")]);
         lb["listeners"][1]["connection_limit"] = json!(0);
         lb["listeners"][1]["added_by_a_later_release"] = json!({"a": 1});
         lb["pools"][0]["healthmonitor"]["http_version"] = json!(f64::from(1.1_f32));
@@ -187,13 +192,23 @@ fn what_octavias_database_spells_its_own_way_is_understood() {
 #[test]
 fn heartbeats_and_reports_are_what_the_provider_reads() {
     let key = &host_key(1).public();
-    let heartbeat =
-        Heartbeat { host: "a", clock: 7, key, format: FORMAT, zone: "nova", is_draining: false, is_stopping: true };
+    let heartbeat = Heartbeat {
+        host: "a",
+        clock: 7,
+        key,
+        format: FORMAT,
+        zone: "nova",
+        is_draining: false,
+        is_stopping: true,
+        term: 9,
+        fault: Some("no carrier"),
+    };
     let report = Report {
         mark: "mark".to_owned(),
         is_removed: false,
         operating: [(id("one"), OperatingStatus::NoMonitor)].into(),
         refusals: [(id("stray"), "no port".to_owned())].into(),
+        stand_ins: [(id("stray"), "{}".to_owned())].into(),
         leftover_ports: vec![id("on-back")],
         ..stored().report("a", &id("lb"), None)
     };
@@ -207,18 +222,19 @@ fn stored() -> Applied {
 }
 
 #[test]
-fn totals_go_on_from_those_of_other_hosts_and_count_nothing_twice() {
-    let totals =
-        |total_connections| Totals::from([(id("secure"), Counters { total_connections, ..Default::default() })]);
+fn what_is_inherited_never_falls_and_a_refused_object_is_remembered_as_it_was_served() {
     let mut applied = stored();
-    let mut after = |recorded, own| {
-        applied.inherit(&totals(recorded), &totals(own));
-        applied.totals(&totals(own))[&id("secure")].total_connections
+    let mut after = |total_connections| {
+        applied.inherit(&Totals::from([(id("secure"), Counters { total_connections, ..Default::default() })]));
+        applied.inherited[&id("secure")].total_connections
     };
-    assert_eq!(after(7, 0), 7);
-    assert_eq!(after(9, 5), 12);
-    // It was elsewhere for a while, and has come back to a copy that was never removed.
-    assert_eq!(after(100, 5), 100);
+    assert_eq!([after(0), after(9), after(8)], [7, 9, 9]);
+
+    let fields = |all: &[(&str, &str)]| all.iter().map(|(object, text)| (id(object), (*text).to_owned())).collect();
+    let refusals = ["bad", "new"].map(|object| Refusal::new(Kind::Rule.of(&id(object)), "no"));
+    applied.accept(fields(&[("good", "1"), ("bad", "1"), ("gone", "1")]), &[]);
+    applied.accept(fields(&[("good", "2"), ("bad", "2"), ("new", "2")]), &refusals);
+    assert_eq!(applied.accepted, fields(&[("good", "2"), ("bad", "1")]));
 }
 
 fn in_contact() -> Holdings {

@@ -85,7 +85,7 @@ pub enum Message {
     },
     Apply {
         clock: u64,
-        snapshot: Snapshot,
+        snapshot: Box<Snapshot>,
     },
     Remove {
         id: Id,

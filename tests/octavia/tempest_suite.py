@@ -1,4 +1,4 @@
-"""Runs octavia-tempest-plugin's API tests inside the lab, and counts the outcomes.
+"""Runs octavia-tempest-plugin's API tests or its traffic scenarios inside the lab, and counts the outcomes.
 
 Each outcome is appended to a file, and tests that have passed or been skipped there are not run again.
 """
@@ -15,7 +15,9 @@ import unittest
 from pathlib import Path
 
 os.environ["TEMPEST_CONFIG_DIR"] = str(Path(__file__).parent)
-PACKAGE = "octavia_tempest_plugin.tests.api.v2"
+PACKAGE = "octavia_tempest_plugin.tests"
+API = ("api.",)
+TRAFFIC = ("scenario.v2.test_traffic_ops.", "scenario.v2.test_ipv6_traffic_ops.", "barbican_scenario.")
 
 
 def flatten(suite):
@@ -66,11 +68,17 @@ def main():
     parser.add_argument("results", type=Path)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the tests' names")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--traffic", action="store_true", help="run the traffic scenarios instead of the API tests")
     options = parser.parse_args()
 
     offer_barbican()
+    if options.traffic:
+        import tempest_servers
+
+        tempest_servers.install()
     found = map(name_of, flatten(unittest.defaultTestLoader.discover(PACKAGE, top_level_dir=top_level())))
-    names = [name for name in found if re.search(options.pattern, name)]
+    names = [name for name in found if name.startswith(TRAFFIC if options.traffic else API)]
+    names = [name for name in names if re.search(options.pattern, name)]
     known, classes = outcomes(options.results), collections.defaultdict(list)
     for name in names:
         if known.get(name, ("failed",))[0] == "failed":
