@@ -111,6 +111,8 @@ class Crew:
     pardons: int = 0
     # It waits for a host to become available.
     is_wanting: bool = False
+    # The active host and all that were built, when routers were last told.
+    steered_for: tuple[str, set[str]] | None = None
     announce_until: float = -NEVER
     unserved_since: float = NEVER
     pending_since: float | None = None

@@ -83,6 +83,15 @@ class Delivery:
                     self._hosts.order(each.host, "announce", id=turn.tree.id)
             turn.again(POLL)
 
+    def steer_routers(self) -> None:
+        """After a takeover, and after another instance's port has come or gone."""
+        crew, active = self._crew, self._crew.model
+        if active and active.role == "active" and active.wiring.base and not active.is_lost:
+            state = active.host, {each.host for each in crew.instances.values() if each.is_built}
+            if state != crew.steered_for and (crew.steered_for or len(crew.instances) > 1):
+                self._ports.steer_routers(active.wiring.base)
+            crew.steered_for = state
+
     def _keep_secrets_in_use(self) -> None:
         """Also those of last good versions, which a new instance would need."""
         model = self._crew.model

@@ -183,6 +183,12 @@ class Ports:
     def release(self, id: str) -> None:
         self.delete(Wiring("", self.find(device_id=DEVICE + id)), keep=[])
 
+    def steer_routers(self, base: Json) -> None:
+        """ML2/Open vSwitch's distributed routers ignore announcements, and send to the port that was updated last."""
+        routers = {"network_id": base["network_id"], "device_owner": "network:router_interface_distributed"}
+        if self._client.find("port", **routers, fields=["id"]):
+            self._client.update("port", base["id"], {"admin_state_up": True})
+
     def ask_to_move(self, id: str) -> None:
         for port in self.find(device_id=DEVICE + id, device_owner=BASE_OWNER):
             self._client.request("PUT", f"ports/{port['id']}/tags/{MOVE_TAG}")

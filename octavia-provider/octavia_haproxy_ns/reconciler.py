@@ -178,6 +178,7 @@ class Reconciler:
                 turn.again()
         self._finish_conversion(turn)
         placement.clear_away()
+        delivery.steer_routers()
         if crew.dispossession:
             turn.fail(crew.dispossession)
         if crew.is_stale:

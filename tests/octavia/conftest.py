@@ -31,13 +31,16 @@ def pytest_collection_modifyitems(config, items):
     """A test that is marked for one back end would show nothing new under the other."""
     others = [item for item in items if (only := item.get_closest_marker("backend")) and only.args[0] != backend()]
     config.hook.pytest_deselected(items=others)
-    # These leave the lab unfit for any other.
-    items[:] = sorted((it for it in items if it not in others), key=lambda it: bool(it.get_closest_marker("last")))
+    items[:] = sorted((item for item in items if item not in others), key=place)
+
+
+def place(item):
+    return marker.args[0] if (marker := item.get_closest_marker("last")) else 0
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(name): runs under that back end alone")
-    config.addinivalue_line("markers", "last: runs after the unmarked ones")
+    config.addinivalue_line("markers", "last(place): leaves the lab changed, so runs after the unmarked ones")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -119,7 +119,7 @@ def test_a_host_whose_l2_agent_is_dead_takes_nothing_and_is_emptied(cloud, lb):
     cloud.move_to(cloud.a, lb)
 
 
-@pytest.mark.last
+@pytest.mark.last(2)
 @pytest.mark.backend("openvswitch")
 def test_a_host_with_the_hybrid_firewall_serves_only_what_no_security_group_restricts(cloud, lb):
     cloud.move_to(cloud.b, lb)
