@@ -64,6 +64,11 @@ class Instance:
         return self.report.role if self.report else None
 
     @property
+    def trouble(self) -> str:
+        """What its host says is wrong, as the end of a sentence."""
+        return f": {self.report.trouble}" if self.report and self.report.trouble else ""
+
+    @property
     def is_admitted(self) -> bool:
         return self.phase in (Phase.FOUND, Phase.ADMITTED, Phase.LEAVING)
 

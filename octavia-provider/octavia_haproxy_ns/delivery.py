@@ -4,7 +4,7 @@ import json
 
 from . import Json, neutron, sealing, snapshot
 from .certificates import needed_by, references
-from .crew import NEVER, Instance, Phase, Sent
+from .crew import NEVER, Crew, Instance, Phase, Sent
 from .groups import PEERS_PORT
 from .hosts import Hosts
 from .placement import HYBRID
@@ -111,8 +111,7 @@ class Delivery:
                 # Its return causes a step.
                 turn.wait(fleet.why_no_orders(host), PATIENCE)
         elif answer is None:
-            trouble = instance.report.trouble if instance.report else None
-            turn.wait(f"{host} has not applied the change{f': {trouble}' if trouble else ''}")
+            turn.wait(f"{host} has not applied the change{instance.trouble}")
         elif answer.failure:
             turn.fail(f"{host} cannot serve it: {answer.failure}")
         elif not instance.wiring.fitted_for:
@@ -179,12 +178,14 @@ class Delivery:
         return [peers[host] for host in sorted(peers)]
 
 
-def evict(id: str, strays: set[str], version: int, hosts: Hosts) -> bool:
+def evict(id: str, crew: Crew, version: int, hosts: Hosts) -> bool:
     """Says whether any host has yet to remove its copy. One that is down is found out by its next inventory."""
-    for host in strays.copy():
+    # A report can overtake the news of its instance.
+    crew.strays -= {host for host, each in crew.instances.items() if each.phase != Phase.RETIRING}
+    for host in crew.strays.copy():
         condition = hosts.of(host)
         if condition.takes_orders:
             hosts.order(host, "remove", id=id, version=version)
         elif condition.down:
-            strays.discard(host)
-    return bool(strays)
+            crew.strays.discard(host)
+    return bool(crew.strays)

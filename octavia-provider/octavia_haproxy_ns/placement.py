@@ -2,11 +2,11 @@
 
 import logging
 
-from . import neutron
+from . import neutron, trial
 from .crew import NEVER, Instance, Phase
 from .hosts import Hosts
 from .ports import BindingFailed, Ports, Wiring
-from .turn import DEADLINE, PATIENCE, POLL, Turn
+from .turn import PATIENCE, POLL, Turn
 
 LOG = logging.getLogger(__name__)
 
@@ -171,73 +171,23 @@ class Placement:
     def _judge(self, new: Instance) -> None:
         """Admits a new instance, gives it up, or lets it go on."""
         turn, crew = self._turn, self._crew
-        is_founder, condition = new is crew.founder, self._hosts.of(new.host)
-        patience, trouble = PATIENCE, f": {new.report.trouble}" if new.report and new.report.trouble else ""
-        if new.answer and new.answer.failure:
-            lack, patience = f"{new.host} cannot serve it: {new.answer.failure}", 0
-        elif not new.is_built:
-            # A host that is given hundreds takes long over the last, but is seen to get on.
-            patience += min(max(0, self._hosts.last_wired_at(new.host) - new.since), DEADLINE)
-            lack = f"the L2 agent on {new.host} has not connected the ports"
-            lack = lack if new.is_current else f"{new.host} has not built it{trouble}"
-        elif not (new.is_current and new.is_primed):
-            lack = f"{new.host} has not applied the change{trouble}"
-        elif is_founder:
+        lack, is_founder = trial.lack_of(new, turn, self._hosts), new is crew.founder
+        if lack is None:
             return new.enter(Phase.ADMITTED)
-        elif shortfall := self._shortfall(new):
-            # As a standby of last resort it is better than none.
-            lack, patience = shortfall, 0 if crew.mover else NEVER
-        elif new.role == "fault":
-            lack = f"the instance on {new.host} does not hear its peer{trouble}"
-            if crew.mover and turn.now - new.since >= patience and self._is_beyond_help(crew.mover):
-                crew.mover.is_lost = True
-                return new.enter(Phase.JOINING)
-        elif pool := self._unserved_pool(new):
-            lack, patience = (
-                f"{new.host} reaches no member of pool {pool}",
-                self._longest_check() if crew.mover else NEVER,
-            )
-        else:
-            return new.enter(Phase.ADMITTED)
-
-        if condition.unfit and not is_founder:
-            lack, patience = condition.unfit, 0
-        if turn.now - new.since >= patience and (not is_founder or self._has_candidate()):
-            if not new.wiring.is_wired and patience:
+        is_overdue = turn.now - new.since >= lack.patience
+        if is_overdue and lack.is_deafness and crew.mover and trial.is_to_blame(crew.mover, new, turn, self._hosts):
+            crew.mover.is_lost = True
+            new.enter(Phase.JOINING)
+        elif is_overdue and (not is_founder or self._has_candidate()):
+            if lack.patience and not new.wiring.is_wired:
                 self._hosts.note_wiring(new.host, has_worked=False)
-            self._give_up(new, lack)
-        elif is_founder and not patience:
-            turn.fail(lack)
-        elif is_founder or (turn.tree.provisioning == "PENDING_CREATE" and patience < NEVER):
-            turn.wait(lack)
-        elif patience < NEVER:
+            self._give_up(new, lack.reason)
+        elif not lack.patience:
+            turn.fail(lack.reason)
+        elif is_founder or (turn.tree.provisioning == "PENDING_CREATE" and lack.patience < NEVER):
+            turn.wait(lack.reason)
+        elif lack.patience < NEVER:
             turn.again()
-
-    def _shortfall(self, new: Instance) -> str | None:
-        """What the new instance leaves out although the old one serves it."""
-        model = self._crew.model
-        if not (model and model.report and new.report):
-            return None
-        refusals = new.report.refusals
-        left_out = sorted(refusals.keys() & model.report.operating.keys() - new.report.operating.keys())
-        return f"{new.host} cannot serve {left_out[0]}: {refusals[left_out[0]]}" if left_out else None
-
-    def _unserved_pool(self, new: Instance) -> str | None:
-        def serves(instance: Instance | None, members: list[str]) -> bool:
-            return bool(instance and instance.report and "ONLINE" in map(instance.report.operating.get, members))
-
-        pools = {pool.id: [member.id for member in pool.kept("members")] for pool in self._turn.tree.kept("pools")}
-        return next((id for id, all in pools.items() if serves(self._crew.model, all) and not serves(new, all)), None)
-
-    def _longest_check(self) -> float:
-        """The first may have begun before the port was connected."""
-        monitors = [each.fields for pool in self._turn.tree.kept("pools") for each in pool.kept("healthmonitors")]
-        return float(PATIENCE + max((each["delay"] + each["timeout"] for each in monitors), default=0))
-
-    def _is_beyond_help(self, old: Instance) -> bool:
-        """Whether it is the old instance's fault, more likely than the new one's, that they cannot hear each other."""
-        serves_nothing = old.report is not None and old.report.operating.get(self._turn.tree.id) == "ERROR"
-        return serves_nothing or old.failing_since < NEVER or self._hosts.of(old.host).is_impaired
 
     def _move(self, old: Instance) -> None:
         turn, crew = self._turn, self._crew
@@ -256,11 +206,10 @@ class Placement:
             if old.phase != Phase.LEAVING:
                 old.enter(Phase.LEAVING)
             elif turn.now - old.since >= PATIENCE:
-                trouble = f": {old.report.trouble}" if old.report and old.report.trouble else ""
                 old.enter(Phase.ADMITTED)
                 if not is_replaced:
-                    return self._stay(old, f"its standby did not take over{trouble}")
-                self._give_up(max(others, key=lambda each: each.since), f"no peer took over{trouble}")
+                    return self._stay(old, f"its standby did not take over{old.trouble}")
+                self._give_up(max(others, key=lambda each: each.since), f"no peer took over{old.trouble}")
         elif is_stuck:
             old.enter(Phase.ADMITTED)
             return self._stay(old, self._why_no_host())

@@ -109,7 +109,8 @@ class Reconciler:
         tree, crew = self._octavia.read(id), self._of(id)
         if tree is None:
             # What it has in Neutron is left to the survey, because the id may be another deployment's.
-            if evict(id, crew.strays, version, self._hosts):
+            crew.instances.clear()
+            if evict(id, crew, version, self._hosts):
                 return RESEND
             self._forget(id)
             return None
@@ -174,12 +175,12 @@ class Reconciler:
             # Those that exist need their orders even if no more can be made.
             self._add_up(turn)
             delivery.deliver()
-            if evict(turn.tree.id, crew.strays, turn.version, self._hosts):
+            if evict(turn.tree.id, crew, turn.version, self._hosts):
                 turn.again()
         self._finish_conversion(turn)
         placement.clear_away()
         delivery.steer_routers()
-        if crew.dispossession:
+        if crew.dispossession and turn.tree.provisioning != PENDING_DELETE:
             turn.fail(crew.dispossession)
         if crew.is_stale:
             turn.again(POLL)
@@ -202,8 +203,6 @@ class Reconciler:
             crew.instances[host] = Instance(Wiring(host), Phase.FOUND, peers=set(found))
         for host, instance in crew.instances.items():
             instance.wiring.ports, instance.wiring.fitted_for = found.get(host, []), None
-            if instance.phase != Phase.RETIRING:
-                crew.strays.discard(host)
         if any(each.wiring.is_asked_to_move for each in crew.instances.values()) and crew.event == "update":
             crew.event = None
         crew.needs = turn.needs

@@ -31,7 +31,8 @@ def of(turn: Turn, hosts: Hosts) -> Verdict:
     if speaker is None or speaker.report is None:
         if turn.wanted:
             turn.wait("no instance has the VIPs", HANDOVER if turn.now - crew.unserved_since < HANDOVER else PATIENCE)
-        is_out = turn.now - crew.unserved_since >= (HANDOVER if any(each.role == "standby" for each in working) else 0)
+        may_be_handover = len(working) > 1 or any(each.role == "standby" for each in working)
+        is_out = turn.now - crew.unserved_since >= (HANDOVER if may_be_handover else 0)
         enabled = [tree, *tree.kept("listeners")] if is_out and tree.fields["admin_state_up"] else []
         return Verdict({node.id: ERROR for node in enabled if node.fields["admin_state_up"]}, {})
 

@@ -8,7 +8,6 @@ from .marks import DEVICE, HOST, LENT_OWNER, LOAN_OWNER, NOTE, PROFILE, VIP_OWNE
 from .needs import Needs
 
 BORROWED = ("admin_state_up", "device_owner", HOST)
-LOST_ADDRESS = ("IpAddressAlreadyAllocated", "IpAddressInUse", "SubnetNotFound", "NetworkNotFound")
 
 
 class Taken(Exception):
@@ -61,12 +60,19 @@ class VipPorts:
             if changes := {key: value for key, value in changes.items() if port[key] != value}:
                 port = self._client.update("port", port["id"], changes)
         except neutron.Error as error:
-            if error.kind not in LOST_ADDRESS:
-                raise
-            raise Taken(f"the VIP port has lost its address: {error}") from error
+            # Taking the instances away needs better evidence than a port that Neutron failed to list.
+            if error.status == 409 and (holder := self._other_holder(needs)):
+                raise Taken(f"port {holder} has the VIP's address") from error
+            raise
         on_port = conversion.tenants_groups(port, old_groups, needs)
         restriction = groups.restriction(self._client, needs.own_groups, on_port)
         return Reservation(port, restriction, old_groups, bool(changes or not found))
+
+    def _other_holder(self, needs: Needs) -> str | None:
+        addresses = [f"ip_address={address}" for _, address in needs.vips]
+        found = self._client.find("port", network_id=needs.network_id, fixed_ips=addresses, fields=["id", "device_id"])
+        others = (it for it in found if it["id"] != needs.vip_port_id and it["device_id"] != DEVICE + needs.id)
+        return next((str(port["id"]) for port in others), None)
 
     def _made_for(self, id: str) -> list[Json]:
         return self._client.find("port", device_id=DEVICE + id, device_owner=VIP_OWNER, name=_name(id))

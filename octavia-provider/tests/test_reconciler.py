@@ -150,6 +150,26 @@ def test_an_instance_with_no_other_host_shows_error_while_its_own_is_dead_and_is
     assert (world.statuses(), world.neutron.hosts()) == (SERVING, "a")
 
 
+def test_a_load_balancer_whose_port_a_server_has_taken_can_be_deleted(world):
+    world.neutron.vip_port.update(device_id="server", device_owner="compute:nova")
+    world.reconciler.note_change_in_neutron("lb")
+    world.run()
+    assert (world.statuses(), world.copies) == (("ACTIVE", "ERROR"), {})
+    world.tree.provisioning = "PENDING_DELETE"
+    world.run()
+    assert (world.tree.provisioning, list(world.neutron.objects["port"])) == ("DELETED", ["vip-port"])
+
+
+@pytest.mark.parametrize(("broken", "hosts"), [("a", "b"), ("abc", "a")])
+def test_an_instance_that_cannot_serve_moves_unless_it_cannot_anywhere(world, broken, hosts):
+    world.amendments = dict.fromkeys(broken, {"role": "fault", "operating": {"lb": "ERROR"}})
+    world.deaf, seen = set("bc"), set()
+    for _ in range(400):
+        world.run(0.5)
+        seen |= {host for host, copy in world.copies.items() if copy["instance"]["standing"] == "willing"}
+    assert seen == {"a", hosts} and world.tree.operating == ("ONLINE" if hosts == "b" else "ERROR")
+
+
 def test_a_lost_instance_gives_up_its_ports_first_if_there_is_no_room_for_more(world):
     world.neutron.port_quota = len(world.neutron.objects["port"])
     world.alive.remove("a")

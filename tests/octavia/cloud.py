@@ -208,8 +208,8 @@ class Machine:
 
 
 class Cloud:
-    """The flat network `front` has a client outside the cloud, and the floating IPs. Behind a router, the overlay `inner`
-    has a guest. The overlay `back` has the member. Both of those are on host c."""
+    """The flat network `front` has a client outside the cloud, and the floating IPs. Behind a router, the overlay
+    `inner` has a guest. The overlay `back` has the member. Both of those are on host c."""
 
     def __init__(self) -> None:
         self.admin, self.demo = User("admin"), User("demo")

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from cloud import CONTROLLER, LAB, RUN, frozen, kill, log_of, run, service, wait_for
+from cloud import CONTROLLER, LAB, RUN, backend, frozen, kill, log_of, run, service, wait_for
 
 
 def wait_until_served_by_b(cloud, lb):
@@ -81,6 +81,9 @@ def test_a_host_whose_broker_node_freezes_is_not_evacuated(cloud, lb):
 
 
 def test_a_host_that_loses_the_management_network_yields_to_the_new_copy(cloud, lb):
+    if backend() == "openvswitch":
+        # With l2population, a has a tunnel to b only while they share a network.
+        cloud.server("neighbour", cloud.b, cloud.inner)
     # Its L2 agent is cut off too, so Neutron cannot fence it.
     cloud.a.link("down", "eth0")
     wait_for("a to yield", lambda: lb["id"] not in cloud.a.balancers())

@@ -52,6 +52,8 @@ async fn listen(engine: Engine, holdings: Arc<Mutex<Holdings>>, model: Arc<Model
     loop {
         match net::announced_elsewhere(&model).await {
             Ok(()) => give_way(&engine, &holdings, id, "another host has announced its address"),
+            // Its removal has taken the port.
+            Err(_) if !holdings.lock().may_be_replaced(id) || engine.view(id).is_none_or(|it| !it.is_built()) => {}
             Err(cause) => warn!(lb_id = %id, "cannot listen for another host: {cause:#}"),
         }
         sleep(backoff.next_delay()).await;

@@ -1,0 +1,67 @@
+"""What a new instance still lacks before it may have the VIPs. It changes nothing."""
+
+from typing import NamedTuple
+
+from .crew import NEVER, Instance
+from .hosts import Hosts
+from .turn import DEADLINE, PATIENCE, Turn
+
+
+class Lack(NamedTuple):
+    reason: str
+    # For how long after its last progress that may last.
+    patience: float = PATIENCE
+    is_deafness: bool = False
+
+
+def lack_of(new: Instance, turn: Turn, hosts: Hosts) -> Lack | None:
+    crew, host = turn.crew, new.host
+    if new.answer and new.answer.failure:
+        return Lack(f"{host} cannot serve it: {new.answer.failure}", 0)
+    if new is not crew.founder and (unfit := hosts.of(host).unfit):
+        return Lack(unfit, 0)
+    if not new.is_built:
+        # A host that is given hundreds takes long over the last, but is seen to get on.
+        patience = PATIENCE + min(max(0, hosts.last_wired_at(host) - new.since), DEADLINE)
+        unwired = f"the L2 agent on {host} has not connected the ports"
+        return Lack(unwired if new.is_current else f"{host} has not built it{new.trouble}", patience)
+    if not (new.is_current and new.is_primed):
+        return Lack(f"{host} has not applied the change{new.trouble}")
+    if new is crew.founder:
+        return None
+    # Unless it is to replace one that works, a standby that falls short is better than none.
+    if left_out := _left_out(new, crew.model):
+        return Lack(f"{host} cannot serve {left_out}", 0 if crew.mover else NEVER)
+    if new.role == "fault":
+        return Lack(f"the instance on {host} does not hear its peer{new.trouble}", is_deafness=True)
+    for pool in turn.tree.kept("pools"):
+        members = [member.id for member in pool.kept("members")]
+        if _reaches_any(crew.model, members) and not _reaches_any(new, members):
+            # Its first check may have begun before the port was connected.
+            check = sum(each.fields["delay"] + each.fields["timeout"] for each in pool.kept("healthmonitors"))
+            return Lack(f"{host} reaches no member of pool {pool.id}", PATIENCE + check if crew.mover else NEVER)
+    return None
+
+
+def is_to_blame(old: Instance, new: Instance, turn: Turn, hosts: Hosts) -> bool:
+    """Whether it is the old instance's fault, more likely than the new one's, that they cannot hear each other."""
+
+    def serves_nothing(instance: Instance) -> bool:
+        return instance.report is not None and instance.report.operating.get(turn.tree.id) == "ERROR"
+
+    if old.failing_since < NEVER:
+        # One that fails alike on every host would move for ever.
+        return not serves_nothing(new)
+    return serves_nothing(old) or hosts.of(old.host).is_impaired
+
+
+def _left_out(new: Instance, model: Instance | None) -> str | None:
+    """An object that only the model serves, with the reason."""
+    if not (model and model.report and new.report):
+        return None
+    ids = (new.report.refusals.keys() & model.report.operating.keys()) - new.report.operating.keys()
+    return f"{min(ids)}: {new.report.refusals[min(ids)]}" if ids else None
+
+
+def _reaches_any(instance: Instance | None, members: list[str]) -> bool:
+    return bool(instance and instance.report and "ONLINE" in map(instance.report.operating.get, members))
