@@ -30,6 +30,7 @@ class Phase(Enum):
 class Sent:
     digest: str
     first_version: int
+    first_at: float
     last_at: float = -NEVER
 
 
@@ -41,6 +42,8 @@ class Instance:
     since: float = field(default_factory=lambda: time.monotonic())
     report: Report | None = None
     heard_at: float = -NEVER
+    # Whether its host is heard now, without which its report may be out of date.
+    is_in_touch: bool = False
     sent: Sent | None = None
     # The hosts that it has been told of.
     peers: set[str] = field(default_factory=set)
@@ -85,6 +88,22 @@ class Instance:
     @property
     def is_current(self) -> bool:
         return self.answer is not None and not self.answer.failure
+
+    @property
+    def serves_nothing(self) -> bool:
+        return self.report is not None and self.report.operating.get(self.report.id) == "ERROR"
+
+    @property
+    def claim(self) -> tuple[bool, ...]:
+        """Of two that both have the VIPs, clients are taken to reach the one with the higher claim."""
+        return self.role == "active", not self.serves_nothing, not (self.report and self.report.is_isolated)
+
+    def leaves_out(self, other: "Instance") -> str | None:
+        """An object that only the other serves, with the reason."""
+        if not (self.report and other.report):
+            return None
+        ids = (self.report.refusals.keys() & other.report.operating.keys()) - self.report.operating.keys()
+        return f"{min(ids)}: {self.report.refusals[min(ids)]}" if ids else None
 
     def enter(self, phase: Phase) -> None:
         self.phase, self.since = phase, time.monotonic()
@@ -143,7 +162,17 @@ class Crew:
     def model(self) -> Instance | None:
         """The one whose last report says what a new instance should serve."""
         heard = (each for each in self.instances.values() if each.is_admitted and each.report)
-        return max(heard, key=lambda each: (not each.is_lost, each.role == "active", each.heard_at), default=None)
+        return max(heard, key=lambda each: (not each.is_lost, each.claim, each.heard_at), default=None)
+
+    def is_cut_off(self, instance: Instance) -> bool:
+        """Whether it is the worse half of a split."""
+        rivals = (other for other in self.admitted if other.is_in_touch and instance.is_in_touch)
+        return instance.role == "active" and any(other.claim > instance.claim for other in rivals)
+
+    def shortfall(self, instance: Instance) -> str | None:
+        """What it leaves out of what an admitted instance serves by its latest snapshot."""
+        lacks = (instance.leaves_out(other) for other in self.admitted if other.is_current and instance.is_current)
+        return next(filter(None, lacks), None)
 
     def pardon(self) -> None:
         self.shunned, self.pardon_at, self.failed_trials = {}, NEVER, 0

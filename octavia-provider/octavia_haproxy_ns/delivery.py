@@ -9,10 +9,7 @@ from .groups import PEERS_PORT
 from .hosts import Hosts
 from .placement import HYBRID
 from .ports import Ports
-from .turn import PATIENCE, POLL, RESEND, Turn
-
-# A port that Neutron calls connected may carry nothing for a moment longer.
-ANNOUNCING = 1.5
+from .turn import ANNOUNCING, PATIENCE, POLL, RESEND, Turn
 
 
 def closed_listeners(turn: Turn, instance: Instance) -> dict[str, str]:
@@ -61,7 +58,11 @@ class Delivery:
                     crew.announce_until = turn.now + ANNOUNCING
             if not each.is_built and each.is_current and wiring.is_wired:
                 each.is_built, each.since = True, turn.now
-            is_failing = each.role == "fault" or any(port["status"] == "DOWN" for port in wiring.in_use())
+            is_failing = (
+                each.role == "fault"
+                or crew.is_cut_off(each)
+                or any(port["status"] == "DOWN" for port in wiring.in_use())
+            )
             each.failing_since = min(each.failing_since, turn.now) if is_failing and each.is_admitted else NEVER
             if turn.now - each.failing_since < PATIENCE:
                 turn.again(each.failing_since + PATIENCE - turn.now)
@@ -129,7 +130,7 @@ class Delivery:
         description = self._describe(instance, stand_ins)
         digest = snapshot.digest(description)
         if instance.sent is None or instance.sent.digest != digest:
-            instance.sent = Sent(digest, turn.version)
+            instance.sent = Sent(digest, turn.version, turn.now)
         if not instance.is_primed and (instance.answer or not stand_ins):
             instance.is_primed = True
             if stand_ins:

@@ -1,12 +1,13 @@
 """Gives a load balancer its instances: replaces those that are lost, and moves by making before it breaks."""
 
 import logging
+import time
 
 from . import neutron, trial
 from .crew import NEVER, Instance, Phase
 from .hosts import Hosts
 from .ports import BindingFailed, Ports, Wiring
-from .turn import PATIENCE, POLL, Turn
+from .turn import ANNOUNCING, PATIENCE, POLL, Turn
 
 LOG = logging.getLogger(__name__)
 
@@ -28,11 +29,15 @@ class Placement:
         self._turn, self._crew, self._ports, self._hosts = turn, turn.crew, ports, hosts
 
     def note_losses(self) -> None:
+        is_unreplaced = not any(each.is_built or each.is_admitted for each in self._crew.live)
         for each in self._crew.instances.values():
             condition = self._hosts.of(each.host)
+            each.is_in_touch = condition.takes_orders
             if condition.is_lost or (condition.down and each.wiring.is_asked_to_move):
                 each.is_lost = True
-            elif each.is_lost and not self._crew.live and each.phase != Phase.RETIRING:
+            elif (
+                each.is_lost and each.phase != Phase.RETIRING and is_unreplaced and each.host not in self._crew.shunned
+            ):
                 each.is_lost, each.disowned_at, each.sent = False, NEVER, None
 
     def arrange(self) -> None:
@@ -44,6 +49,10 @@ class Placement:
             for each in crew.instances.values():
                 self._retire(each)
             return
+        for each in crew.admitted:
+            # It stays a standby, but of last resort.
+            if each.role != "active" and crew.shortfall(each):
+                each.enter(Phase.JOINING)
         self._choose_mover()
         for each in crew.live:
             self._fit(each)
@@ -76,6 +85,8 @@ class Placement:
             return f"it does not work on {instance.host}"
         if wiring.is_hybrid and crew.reservation and crew.reservation.restriction:
             return f"{instance.host} {HYBRID}"
+        if instance.role == "active" and (shortfall := crew.shortfall(instance)):
+            return f"{instance.host} cannot serve {shortfall}"
         # Only between other moves, since its replacement may be no better.
         if wiring.unbindable and (crew.mover is instance or len(crew.instances) <= self._turn.wanted):
             return f"{instance.host} {NO_WAY}"
@@ -86,9 +97,9 @@ class Placement:
         asked = [each for each in crew.live if each.wiring.is_asked_to_move]
         # The API cannot know which is active, and that is the one to move.
         if len(asked) > 1 and any(each.role == "active" for each in asked):
+            asked.remove(max(asked, key=lambda each: (crew.is_cut_off(each), each.claim)))
             for each in asked:
-                if each.role != "active":
-                    self._ports.forget_move(each.wiring)
+                self._ports.forget_move(each.wiring)
         movers = [each for each in crew.admitted if self._reason_to_move(each)]
         crew.mover = max(
             movers,
@@ -121,11 +132,13 @@ class Placement:
         if host is None:
             return False
         assert crew.reservation
+        because = f", because {self._reason_to_move(crew.mover)}" if crew.mover else ""
         instance = crew.instances[host] = Instance(Wiring(host), Phase.JOINING)
         crew.totals.begin(host)
         try:
             self._ports.fit(instance.wiring, turn.needs, crew.reservation.restriction, crew.subnets)
-            objection = self._objection_to(instance.wiring)
+            # Neutron's time is not the host's.
+            instance.since, objection = time.monotonic(), self._objection_to(instance.wiring)
         except BindingFailed as error:
             objection = str(error)
         except neutron.Error as error:
@@ -146,8 +159,7 @@ class Placement:
             self._fence(instance)
             self._shun(host, objection)
         else:
-            reason = f", because {self._reason_to_move(crew.mover)}" if crew.mover else ""
-            LOG.info("Load balancer %s is placed on %s%s", turn.tree.id, host, reason)
+            LOG.info("Load balancer %s is placed on %s%s", turn.tree.id, host, because)
             turn.again(POLL)
         return True
 
@@ -175,7 +187,7 @@ class Placement:
         if lack is None:
             return new.enter(Phase.ADMITTED)
         is_overdue = turn.now - new.since >= lack.patience
-        if is_overdue and lack.is_deafness and crew.mover and trial.is_to_blame(crew.mover, new, turn, self._hosts):
+        if is_overdue and lack.is_deafness and crew.mover and trial.is_to_blame(crew.mover, new, self._hosts):
             crew.mover.is_lost = True
             new.enter(Phase.JOINING)
         elif is_overdue and (not is_founder or self._has_candidate()):
@@ -191,13 +203,14 @@ class Placement:
 
     def _move(self, old: Instance) -> None:
         turn, crew = self._turn, self._crew
-        others = [each for each in crew.admitted if each is not old]
+        others = [each for each in crew.admitted if each is not old and each.is_in_touch]
         is_replaced = len(others) >= turn.wanted
         is_stuck = crew.is_wanting and not (crew.failed_trials < MOST_TRIALS and self._has_candidate())
         is_stuck &= not any(each.phase == Phase.RETIRING for each in crew.instances.values())
         # With no spare host, a pair can still change sides.
         has_relief = any(each.role != "fault" and not self._reason_to_move(each) for each in others)
-        has_handed_over = old.role != "active" and any(each.role == "active" for each in others)
+        is_outdone = old.role != "active" or crew.is_cut_off(old)
+        has_handed_over = is_outdone and any(each.role == "active" for each in others)
         if is_replaced and has_handed_over:
             LOG.info("Load balancer %s has left %s", turn.tree.id, old.host)
             self._retire(old)
@@ -218,7 +231,8 @@ class Placement:
             turn.wait(f"it is moving from {old.host}")
 
     def _stay(self, old: Instance, reason: str) -> None:
-        self._remark(f"it stays on {old.host}, although {self._reason_to_move(old)}: {reason}")
+        what = "it stays" if old.role == "active" else "its standby stays"
+        self._remark(f"{what} on {old.host}, although {self._reason_to_move(old)}: {reason}")
         if old.wiring.is_asked_to_move:
             self._ports.forget_move(old.wiring)
             self._turn.again(0)
@@ -279,7 +293,9 @@ class Placement:
         self._ports.delete(instance.wiring, keep=[])
         del self._crew.instances[instance.host]
         self._hosts.place(self._turn.tree.id, self._crew.instances)
-        if instance.is_built:
+        if instance.sent:
+            # It may have drawn the VIPs' traffic to itself.
+            self._crew.announce_until = time.monotonic() + ANNOUNCING
             # It may have had the last address of a member's subnet.
             self._crew.is_stale |= any(each.wiring.unreachable for each in self._crew.live)
         if instance.is_lost:

@@ -11,7 +11,7 @@ from typing import Protocol
 from . import conversion, neutron, statuses, verdict
 from .certificates import Secrets
 from .crew import NEVER, Crew, Instance, Phase
-from .delivery import ANNOUNCING, Delivery, evict
+from .delivery import Delivery, evict
 from .hosts import Hosts
 from .leadership import Deposed
 from .marks import DEVICE
@@ -20,7 +20,7 @@ from .ports import Ports, Subnets, Wiring
 from .statuses import Report, Update
 from .totals import Counts
 from .tree import PENDING_DELETE, Node, changed
-from .turn import DEADLINE, POLL, RESEND, Turn
+from .turn import ANNOUNCING, DEADLINE, POLL, RESEND, Turn
 from .vip_port import Taken, VipPorts
 
 LOG = logging.getLogger(__name__)

@@ -35,6 +35,8 @@ class Report:
     # "joining", "willing" or "leaving".
     standing: str = "willing"
     trouble: str | None = None
+    # It has the VIPs, but no neighbour answers it.
+    is_isolated: bool = False
     # These three are by object id. A stand-in is the JSON of the fields with which a refused object is served.
     operating: dict[str, str] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)

@@ -26,11 +26,12 @@ def lack_of(new: Instance, turn: Turn, hosts: Hosts) -> Lack | None:
         unwired = f"the L2 agent on {host} has not connected the ports"
         return Lack(unwired if new.is_current else f"{host} has not built it{new.trouble}", patience)
     if not (new.is_current and new.is_primed):
-        return Lack(f"{host} has not applied the change{new.trouble}")
+        waited_before = max(0, new.sent.first_at - new.since) if new.sent else turn.now - new.since
+        return Lack(f"{host} has not applied the change{new.trouble}", waited_before + PATIENCE)
     if new is crew.founder:
         return None
     # Unless it is to replace one that works, a standby that falls short is better than none.
-    if left_out := _left_out(new, crew.model):
+    if left_out := crew.shortfall(new) or (crew.model and new.leaves_out(crew.model)):
         return Lack(f"{host} cannot serve {left_out}", 0 if crew.mover else NEVER)
     if new.role == "fault":
         return Lack(f"the instance on {host} does not hear its peer{new.trouble}", is_deafness=True)
@@ -43,24 +44,12 @@ def lack_of(new: Instance, turn: Turn, hosts: Hosts) -> Lack | None:
     return None
 
 
-def is_to_blame(old: Instance, new: Instance, turn: Turn, hosts: Hosts) -> bool:
+def is_to_blame(old: Instance, new: Instance, hosts: Hosts) -> bool:
     """Whether it is the old instance's fault, more likely than the new one's, that they cannot hear each other."""
-
-    def serves_nothing(instance: Instance) -> bool:
-        return instance.report is not None and instance.report.operating.get(turn.tree.id) == "ERROR"
-
     if old.failing_since < NEVER:
         # One that fails alike on every host would move for ever.
-        return not serves_nothing(new)
-    return serves_nothing(old) or hosts.of(old.host).is_impaired
-
-
-def _left_out(new: Instance, model: Instance | None) -> str | None:
-    """An object that only the model serves, with the reason."""
-    if not (model and model.report and new.report):
-        return None
-    ids = (new.report.refusals.keys() & model.report.operating.keys()) - new.report.operating.keys()
-    return f"{min(ids)}: {new.report.refusals[min(ids)]}" if ids else None
+        return not new.serves_nothing
+    return old.serves_nothing or hosts.of(old.host).is_impaired
 
 
 def _reaches_any(instance: Instance | None, members: list[str]) -> bool:

@@ -9,6 +9,8 @@ from .tree import Node
 
 RESEND = 2.0
 POLL = 0.3
+# A port that Neutron calls connected may carry nothing for a moment longer.
+ANNOUNCING = 1.5
 # For a host to build an instance, for its L2 agent to connect it, for it to hear its peer, and for a handover.
 PATIENCE = 20.0
 # A change that has not taken effect in this time is given ERROR. Attempts go on, and success clears the ERROR.

@@ -8,7 +8,7 @@ from .delivery import closed_listeners
 from .hosts import Hosts
 from .snapshot import own_fields
 from .statuses import Verdict
-from .tree import ERROR
+from .tree import ERROR, Node
 from .turn import PATIENCE, Turn
 
 # The reports of a handover's two sides do not arrive together.
@@ -24,7 +24,9 @@ def of(turn: Turn, hosts: Hosts) -> Verdict:
         return not (hosts.of(instance.host).down or is_cut_off)
 
     working = [each for each in crew.instances.values() if works(each)]
-    speaker = max((each for each in working if each.role == "active"), key=lambda each: each.heard_at, default=None)
+    speaker = max(
+        (each for each in working if each.role == "active"), key=lambda each: (each.claim, each.heard_at), default=None
+    )
     # Nothing is known until Neutron has been read and the hosts have answered.
     is_unknown = any(each.report is None and each.is_admitted for each in working) or not (crew.needs or crew.instances)
     crew.unserved_since = NEVER if speaker or is_unknown else min(crew.unserved_since, turn.now)
@@ -36,16 +38,40 @@ def of(turn: Turn, hosts: Hosts) -> Verdict:
         enabled = [tree, *tree.kept("listeners")] if is_out and tree.fields["admin_state_up"] else []
         return Verdict({node.id: ERROR for node in enabled if node.fields["admin_state_up"]}, {})
 
-    operating, refusals = dict(speaker.report.operating), closed_listeners(turn, speaker)
-    operating |= dict.fromkeys(refusals, ERROR)
-    if refusals and operating.get(tree.id) != "OFFLINE":
-        operating[tree.id] = ERROR if len(refusals) == len(tree.kept("listeners")) else "DEGRADED"
+    refusals = closed_listeners(turn, speaker)
+    operating = _with_what_is_left_out(
+        tree, speaker.report.operating | dict.fromkeys(refusals, ERROR), speaker.report.refusals
+    )
     for each in [*crew.admitted, speaker]:
         refusals |= _refusals(turn, each)
     has_standby = any(each.role == "standby" and each in crew.admitted for each in working)
     if turn.wanted > 1 and not has_standby and operating.get(tree.id) == "ONLINE":
         operating[tree.id] = "DEGRADED"
     return Verdict(operating, refusals)
+
+
+def _with_what_is_left_out(tree: Node, served: dict[str, str], refusals: dict[str, str]) -> dict[str, str]:
+    """A host rolls up only what it serves, in which a pool whose members were all refused looks merely empty."""
+
+    def is_new(node: Node) -> bool:
+        return node.id not in served and node.id not in refusals
+
+    def enabled(parent: Node, kind: str) -> list[Node]:
+        return [node for node in parent.kept(kind) if node.fields["admin_state_up"] and not is_new(node)]
+
+    def is_hollow(pool: Node) -> bool:
+        has_none = not any(member.id in served for member in pool.kept("members"))
+        return served.get(pool.id) == "ONLINE" and bool(enabled(pool, "members")) and has_none
+
+    operating = served | {pool.id: ERROR for pool in tree.kept("pools") if is_hollow(pool)}
+    for listener in tree.kept("listeners"):
+        if served.get(listener.id) == "ONLINE" and operating.get(listener.fields["default_pool_id"]) == ERROR:
+            operating[listener.id] = ERROR
+    failed = [node for node in enabled(tree, "listeners") if operating.get(node.id, ERROR) == ERROR]
+    if failed and tree.fields["admin_state_up"] and operating.get(tree.id) != ERROR:
+        works = any(operating.get(node.id) in ("ONLINE", "DEGRADED") for node in tree.kept("listeners"))
+        operating[tree.id] = "DEGRADED" if works else ERROR
+    return operating
 
 
 def _refusals(turn: Turn, instance: Instance) -> dict[str, str]:

@@ -81,7 +81,7 @@ class Neutron:
 
     def _port(self, fields):
         network, host = fields["network_id"], fields.get(HOST, "")
-        if network in self.full or len(self.objects["port"]) >= self.port_quota:
+        if {network, (host, network)} & self.full or len(self.objects["port"]) >= self.port_quota:
             raise neutron.Error(409, "OverQuota", "there is no room")
         number = 100 + ord(host or "`") - ord("`")
         return fields | {

@@ -16,7 +16,9 @@ SERVING = ("ACTIVE", "ONLINE")
 
 def new(topology="SINGLE", hosts="abc"):
     web = pool("web", member("one", subnet_id="back"))
-    return World(balancer(listener("http"), web, topology=topology, status="PENDING_CREATE"), hosts)
+    return World(
+        balancer(listener("http", default_pool_id="web"), web, topology=topology, status="PENDING_CREATE"), hosts
+    )
 
 
 @pytest.fixture
@@ -168,6 +170,67 @@ def test_an_instance_that_cannot_serve_moves_unless_it_cannot_anywhere(world, br
         world.run(0.5)
         seen |= {host for host, copy in world.copies.items() if copy["instance"]["standing"] == "willing"}
     assert seen == {"a", hosts} and world.tree.operating == ("ONLINE" if hosts == "b" else "ERROR")
+
+
+def test_a_lost_instance_is_taken_back_if_its_host_returns_before_another_is_built(world):
+    world.draining, world.neutron.unwired = {"c"}, {"b"}
+    world.alive.remove("a")
+    world.run(30)
+    assert world.statuses() == ("ACTIVE", "ERROR")
+    world.alive.add("a")
+    world.run()
+    assert (world.statuses(), world.neutron.hosts()) == (SERVING, "a")
+
+
+@pytest.mark.parametrize(("lacking", "active"), [("bc", "a"), ("ac", "b")])
+def test_an_instance_without_a_members_port_stands_by_as_a_last_resort_and_is_kept(clock, lacking, active):
+    world = new("ACTIVE_STANDBY")
+    world.run(10)
+    world.neutron.full = {(host, "back") for host in lacking}
+    world.neutron.delete("port", f"back-{lacking[0]}")
+    world.reconciler.note_change_in_neutron("lb")
+    world.run(10)
+    for _ in range(400):
+        world.run(0.5)
+        assert (world.statuses(), world.neutron.hosts(), world.active) == (("ACTIVE", "DEGRADED"), "ab", active)
+    world.fail_over()
+    world.run(10)
+    assert (world.statuses(), world.active) == (("ACTIVE", "DEGRADED"), active)
+    world.neutron.full.clear()
+    world.run(70)
+    assert world.statuses() == SERVING
+
+
+def test_a_load_balancer_whose_only_member_is_refused_is_not_online(clock):
+    world = new()
+    world.neutron.full = {"back"}
+    world.run()
+    assert world.tree.provisioning == "ACTIVE" and {node.operating for node in world.tree.walk()} == {"ERROR"}
+
+
+@pytest.mark.parametrize("sign", [{"is_isolated": True}, {"operating": {"lb": "ERROR"}}])
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_the_cut_off_half_of_a_split_pair_does_not_speak_for_it_and_is_replaced(clock, sign, is_asked):
+    world = new("ACTIVE_STANDBY")
+    world.run(10)
+    world.amendments["b"] = {"role": "active"} | sign
+    world.run(2)
+    assert world.statuses() == ("ACTIVE", "DEGRADED")
+    if is_asked:
+        world.fail_over()
+    world.run(10 if is_asked else PATIENCE + 10)
+    assert (world.statuses(), world.neutron.hosts(), world.active) == (SERVING, "ac", "a")
+
+
+def test_the_last_word_of_a_silent_host_does_not_outdo_the_instance_that_took_over(clock):
+    world = new("ACTIVE_STANDBY")
+    world.run(10)
+    # As after an outage, when no host is taken for dead for a while.
+    world.fleet._outage_at = clock.now + 1000
+    world.alive.remove("a")
+    world.amendments["b"] = {"is_isolated": True}
+    world.run(3 * PATIENCE)
+    assert (world.statuses(), world.neutron.hosts(), world.active) == (("ACTIVE", "DEGRADED"), "ab", "b")
 
 
 def test_a_lost_instance_gives_up_its_ports_first_if_there_is_no_room_for_more(world):

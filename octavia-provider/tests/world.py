@@ -112,4 +112,7 @@ class World:
             "standing": snapshot["instance"]["standing"],
             "operating": {node.id: "ONLINE" for node in self.tree.walk()},
         }
+        members = [it for pool in snapshot["load_balancer"]["pools"] for it in pool["members"]]
+        fields["refusals"] = {it["id"]: it["unreachable"] for it in members if it["unreachable"]}
+        fields["operating"] = {id: "ONLINE" for id in fields["operating"] if id not in fields["refusals"]}
         return Report(host, "lb", mark="", **fields | self.amendments.get(host, {}))

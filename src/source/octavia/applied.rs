@@ -69,6 +69,7 @@ impl Applied {
             role: view.map_or(Role::Fault, View::role),
             standing: model.map(|model| model.instance.standing).unwrap_or_default(),
             trouble: view.and_then(View::error).map(str::to_owned).or_else(of_peers),
+            is_isolated: view.and_then(|view| view.pair.as_ref()).is_some_and(|pair| pair.is_isolated),
             operating: statuses.map(|(object, status)| (object.id, status)).collect(),
             refusals: refusals().map(|refusal| (refusal.object.id.clone(), refusal.reason.clone())).collect(),
             stand_ins: refusals().filter_map(stand_in).collect(),

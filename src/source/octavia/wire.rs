@@ -47,6 +47,8 @@ pub struct Report {
     pub standing: Standing,
     /// What is wrong with this instance or its peers, for the provider's log.
     pub trouble: Option<String>,
+    /// It has the VIPs, but no neighbour answers it.
+    pub is_isolated: bool,
     pub operating: BTreeMap<Id, OperatingStatus>,
     pub refusals: BTreeMap<Id, String>,
     /// The fields, as JSON, with which refused objects are served.
