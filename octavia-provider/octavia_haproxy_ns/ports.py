@@ -37,7 +37,7 @@ class Wiring:
 
     def port_on(self, subnet: str) -> Json | None:
         """Neutron adds addresses by itself on subnets with SLAAC, so one port may be on several."""
-        ports = sorted(self.ports, key=lambda port: port is not self.base)
+        ports = sorted(self.ports, key=lambda port: (port["device_owner"] != BASE_OWNER, port["created_at"], port["id"]))
         return next((port for port in ports if neutron.fixed_ip(port, subnet)), None)
 
     def in_use(self) -> list[Json]:
@@ -97,7 +97,7 @@ class Ports:
     def by_host(self, id: str) -> dict[str, list[Json]]:
         """Those that are bound nowhere come under the empty name."""
         found = defaultdict(list)
-        for port in sorted(self.find(device_id=DEVICE + id), key=lambda port: (port["created_at"], port["id"])):
+        for port in self.find(device_id=DEVICE + id):
             found[port[HOST] if marks.is_bound(port) else ""].append(port)
         return found
 

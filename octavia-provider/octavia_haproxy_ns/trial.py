@@ -21,8 +21,9 @@ def lack_of(new: Instance, turn: Turn, hosts: Hosts) -> Lack | None:
     if new is not crew.founder and (unfit := hosts.of(host).unfit):
         return Lack(unfit, 0)
     if not new.is_built:
-        # A host that is given hundreds takes long over the last, but is seen to get on.
-        patience = PATIENCE + min(max(0, hosts.last_wired_at(host) - new.since), DEADLINE)
+        # A host that is given hundreds takes long over the last, but is seen to get on. In a cloud that is slow
+        # everywhere, a later round gets through.
+        patience = PATIENCE * (1 + crew.pardons) + min(max(0, hosts.last_wired_at(host) - new.since), DEADLINE)
         unwired = f"the L2 agent on {host} has not connected the ports"
         return Lack(unwired if new.is_current else f"{host} has not built it{new.trouble}", patience)
     if not (new.is_current and new.is_primed):

@@ -28,8 +28,8 @@ def lb(cloud, balancer):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that is marked for one back end would show nothing new under the other."""
-    others = [item for item in items if (only := item.get_closest_marker("backend")) and only.args[0] != backend()]
+    marks = ("backend", "once") if config.getoption("once") else ("backend",)
+    others = [item for item in items if any(it.name in marks and it.args[0] != backend() for it in item.iter_markers())]
     config.hook.pytest_deselected(items=others)
     items[:] = sorted((item for item in items if item not in others), key=place)
 
@@ -38,8 +38,13 @@ def place(item):
     return marker.args[0] if (marker := item.get_closest_marker("last")) else 0
 
 
+def pytest_addoption(parser):
+    parser.addoption("--once", action="store_true", help="run the tests that are marked so under one back end only")
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "backend(name): runs under that back end alone")
+    config.addinivalue_line("markers", "once(backend): with --once, runs under that back end alone")
+    config.addinivalue_line("markers", "backend(name): would show nothing new under the other back end")
     config.addinivalue_line("markers", "last(place): leaves the lab changed, so runs after the unmarked ones")
 
 

@@ -7,7 +7,7 @@ import uuid
 import pytest
 from cloud import RUN, Refused, User, frozen, kill, log_of, service, wait_for
 
-pytestmark = pytest.mark.backend("openvswitch")
+pytestmark = pytest.mark.backend("ovn")
 
 
 @contextlib.contextmanager

@@ -98,6 +98,7 @@ def test_the_cli_builds_http_tls_layer7_and_udp_that_survive_a_failover_and_a_ca
     wait_for("the notifications", lambda: notifications(lb) == ["create.end", "update.end", "delete.end"])
 
 
+@pytest.mark.once("openvswitch")
 def test_batch_updates_health_and_allowed_cidrs_reach_the_host_and_neutron(cloud):
     lb = cloud.serving()
     listener, pool = f"listeners/{lb['listeners'][0]['id']}", f"pools/{lb['pools'][0]['id']}"
@@ -129,6 +130,7 @@ def test_batch_updates_health_and_allowed_cidrs_reach_the_host_and_neutron(cloud
     cloud.delete(lb)
 
 
+@pytest.mark.once("openvswitch")
 def test_a_change_of_allowed_cidrs_keeps_the_connections_of_clients_that_stay_allowed(cloud):
     listener = cloud.http_listener() | {"protocol": "TCP", "allowed_cidrs": ["198.51.100.0/24"]}
     lb = cloud.create(listeners=[listener])
@@ -143,6 +145,7 @@ def test_a_change_of_allowed_cidrs_keeps_the_connections_of_clients_that_stay_al
     cloud.delete(lb)
 
 
+@pytest.mark.once("openvswitch")
 def test_an_on_link_route_a_null_header_and_a_member_network_with_slaac_are_served(cloud):
     routed = cloud.subnet("10.1.0.0/24", host_routes=[{"destination": "10.2.0.0/24", "nexthop": "0.0.0.0"}])
     modes = {"ipv6_ra_mode": "slaac", "ipv6_address_mode": "slaac"}
@@ -156,8 +159,8 @@ def test_an_on_link_route_a_null_header_and_a_member_network_with_slaac_are_serv
     ]
     lb = cloud.serving(listeners=[listener])
     path = f"listeners/{lb['listeners'][0]['id']}"
-    ports = {port["id"] for port in cloud.ports(lb)}
     cloud.change(lb, "PUT", path, {"listener": {"insert_headers": {"X-Forwarded-Proto": None}}})
+    ports = {port["id"] for port in cloud.ports(lb)}
     cloud.rename(lb, "again")
     assert cloud.demo.get(f"lbaas/{path}")["provisioning_status"] == "ACTIVE"
     host = cloud.a if cloud.a.is_active(lb) else cloud.b
@@ -166,6 +169,7 @@ def test_an_on_link_route_a_null_header_and_a_member_network_with_slaac_are_serv
     cloud.delete(lb)
 
 
+@pytest.mark.once("openvswitch")
 def test_zone_flavor_qos_own_groups_and_a_users_port_with_two_vips(cloud):
     flavor = cloud.offer("flavor", "busy", threads=2, max_connections=123, memory_mib=256)
     zone = cloud.offer("availability_zone", "east", compute_zone="zone-b")
@@ -218,6 +222,7 @@ def test_zone_flavor_qos_own_groups_and_a_users_port_with_two_vips(cloud):
     assert returned["security_groups"] == port["security_groups"] != []
 
 
+@pytest.mark.once("ovn")
 def test_a_users_port_comes_back_as_it_was_after_a_move(cloud):
     groups = [cloud.demo.create("security-groups", "security_group", name=name)["id"] for name in "xy"]
     silver = cloud.admin.create("qos/policies", "policy", name="silver", shared=True)
@@ -235,6 +240,7 @@ def test_a_users_port_comes_back_as_it_was_after_a_move(cloud):
     assert cloud.lasting_fields(id) == before
 
 
+@pytest.mark.once("openvswitch")
 def test_vip_network_and_address_with_refusals_in_the_call_and_an_error_that_locks_nothing(cloud):
     where = {"vip_network_id": cloud.front["network_id"], "vip_address": "192.0.2.240"}
     with pytest.raises(Refused, match="501.*SCTP is not supported"):

@@ -8,6 +8,7 @@ def provisioning(cloud, path):
     return cloud.demo.get(f"lbaas/{path}")["provisioning_status"]
 
 
+@pytest.mark.once("openvswitch")
 def test_a_drained_host_is_emptied_and_given_nothing_until_it_is_put_back(cloud, lb):
     assert "ACTIVE" in cloud.a.command("resync", lb["id"])
     assert "This host is empty" in cloud.a.command("drain", "--timeout", str(PATIENCE))
@@ -37,6 +38,7 @@ def test_the_last_good_version_of_a_refused_object_moves_along(cloud):
     cloud.delete(lb)
 
 
+@pytest.mark.once("openvswitch")
 def test_a_host_that_does_not_reach_a_network_is_passed_over_or_left(cloud, lb):
     island = cloud.subnet("10.4.0.0/24", {"provider:network_type": "flat", "provider:physical_network": "island"})
     member = {"address": "10.4.0.9", "protocol_port": 80, "weight": 0, "subnet_id": island["id"]}

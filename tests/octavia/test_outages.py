@@ -95,6 +95,7 @@ def test_a_host_that_loses_the_management_network_yields_to_the_new_copy(cloud, 
     assert_a_drops_it_and_takes_nothing_back(cloud, lb, log)
 
 
+@pytest.mark.once("openvswitch")
 def test_a_host_whose_traffic_link_is_down_is_emptied_and_given_nothing(cloud, lb):
     cloud.a.link("down", "eth1")
     wait_until_served_by_b(cloud, lb)
@@ -130,7 +131,8 @@ def test_a_host_with_the_hybrid_firewall_serves_only_what_no_security_group_rest
     settings = RUN / "l2-agent-a.ini"
     settings.write_text(settings.read_text().replace("driver = openvswitch\n\n", "driver = iptables_hybrid\n\n"))
     service("start", "l2-agent-a")
-    wait_for("Neutron to know", lambda: cloud.admin.get("agents?host=a")[0]["configurations"]["ovs_hybrid_plug"])
+    agent = "agents?host=a&binary=neutron-openvswitch-agent"
+    wait_for("Neutron to know", lambda: cloud.admin.get(agent)[0]["configurations"]["ovs_hybrid_plug"])
     group = cloud.demo.create("security-groups", "security_group", name="nobody")
 
     # Host a has fewer, so it is tried first.

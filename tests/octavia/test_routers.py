@@ -43,13 +43,7 @@ def test_routed_clients_follow_a_move_and_the_death_of_a_host(cloud, site, pair_
         wait_until_serving(pair, lone)
 
     cloud.a.lose_power()
-    import time
-
-    t0 = time.monotonic()
-    wait_until_serving(pair)
-    print("served", time.monotonic() - t0)
-    wait_until_serving(lone)
-    print("served", time.monotonic() - t0)
+    wait_until_serving(pair, lone)
     for lb in (pair, lone):
         cloud.wait_for_hosts(lb, "b")
     wait_until_serving(pair, lone)

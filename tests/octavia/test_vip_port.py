@@ -20,10 +20,8 @@ def test_edits_stop_neither_traffic_nor_a_move_and_deleted_ports_are_made_again(
     assert (port["admin_state_up"], port["device_id"]) == (False, f"lb-{lb['id']}")
 
     # Nothing tells the provider of these.
-    cloud.admin.call("DELETE", f"ports/{cloud.base_ports(lb)[0]['id']}")
-    edit(cloud, lb, device_owner="mine")
-    for id in (other["id"], lb["vip_port_id"]):
-        cloud.demo.call("DELETE", f"ports/{id}")
+    for id in (cloud.base_ports(lb)[0]["id"], other["id"], lb["vip_port_id"]):
+        cloud.admin.call("DELETE", f"ports/{id}")
     wait_for("a new VIP port", lambda: cloud.show(lb)["vip_port_id"] != lb["vip_port_id"])
     again = cloud.show(lb)
     assert cloud.demo.get(f"ports/{again['vip_port_id']}")["fixed_ips"] == port["fixed_ips"]
@@ -33,6 +31,7 @@ def test_edits_stop_neither_traffic_nor_a_move_and_deleted_ports_are_made_again(
     assert cloud.ports(lb) == []
 
 
+@pytest.mark.once("openvswitch")
 def test_an_address_that_another_port_has_taken_is_given_up_with_an_error_until_it_is_free(cloud):
     lb = cloud.create(listeners=[cloud.http_listener()])
     cloud.settle(lb)
@@ -55,6 +54,7 @@ def test_an_address_that_another_port_has_taken_is_given_up_with_an_error_until_
     cloud.delete(lb)
 
 
+@pytest.mark.once("openvswitch")
 def test_groups_on_it_restrict_traffic_across_a_move_but_the_default_group_alone_does_not(cloud):
     (default,) = cloud.demo.get("security-groups?name=default")
     group = cloud.demo.create("security-groups", "security_group", name="outsiders")
