@@ -271,7 +271,7 @@ class Cloud:
         return {"address": self.member_address, "protocol_port": port, "subnet_id": self.back["id"]}
 
     def http_listener(self) -> Json:
-        pool = {"protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "members": [self.member(8001)]}
+        pool = {"name": "main", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "members": [self.member(8001)]}
         return {"protocol": "HTTP", "protocol_port": 80, "default_pool": pool}
 
     def create(self, **fields: Any) -> Json:
