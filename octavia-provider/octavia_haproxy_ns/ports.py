@@ -37,7 +37,9 @@ class Wiring:
 
     def port_on(self, subnet: str) -> Json | None:
         """Neutron adds addresses by itself on subnets with SLAAC, so one port may be on several."""
-        ports = sorted(self.ports, key=lambda port: (port["device_owner"] != BASE_OWNER, port["created_at"], port["id"]))
+        ports = sorted(
+            self.ports, key=lambda port: (port["device_owner"] != BASE_OWNER, port["created_at"], port["id"])
+        )
         return next((port for port in ports if neutron.fixed_ip(port, subnet)), None)
 
     def in_use(self) -> list[Json]:

@@ -49,6 +49,8 @@ class World:
         for node in self.tree.walk():
             node.provisioning = rows.get(node.id, {}).get("provisioning_status", node.provisioning)
             node.operating = rows.get(node.id, {}).get("operating_status", node.operating)
+        for node in self.tree.walk():
+            node.children = [child for child in node.children if child.provisioning != "DELETED"]
 
     def count(self, totals):
         self.counted |= totals

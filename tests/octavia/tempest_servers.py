@@ -21,6 +21,7 @@ def install():
         config._CONF.set_override(name, value, "validation")
     config._CONF.set_override("public_network_id", make_public_network(), "network")
     config._CONF.set_override("enable_security_groups", True, "load_balancer")
+    config._CONF.set_override("port_security", True, "network-feature-enabled")
     source = Path(octavia_tempest_plugin.__file__).parent / "contrib" / "test_server" / "test_server.go"
     subprocess.run(["go", "build", "-o", SERVER, source], check=True, env=os.environ | {"CGO_ENABLED": "0"})
 

@@ -33,14 +33,14 @@ def count_some(cloud, lb):
 
 def test_a_lost_instance_is_replaced_in_the_background_and_a_failover_moves_the_active_one(cloud, pair):
     cloud.c.start()
-    counted = count_some(cloud, pair)
+    counted, by_a = count_some(cloud, pair), cloud.a.status(pair)["stats"]["total_connections"]
     cloud.a.lose_power()
     cloud.wait_until_serving(pair)
     assert cloud.b.is_active(pair)
     cloud.wait_for_hosts(pair, "bc")
     cloud.wait_for_status(pair, "ONLINE")
     assert cloud.c.status(pair)["role"] == "standby"
-    assert counted + 10 <= count_some(cloud, pair) < counted + 20
+    assert counted + 10 <= count_some(cloud, pair) <= by_a + cloud.b.status(pair)["stats"]["total_connections"]
 
     cloud.a.boot()
     cloud.fail_over(pair)
