@@ -158,7 +158,7 @@ fn versions_ciphers_alpn_and_hsts_are_as_asked() {
         assert!(!without.contains("strict-transport-security"));
         for path in ["/", "/no"] {
             let reply = Head(lab.curl(1, path, "").unwrap());
-            assert_eq!(reply.header("strict-transport-security"), Some("max-age=600; includeSubDomains; preload"));
+            assert_eq!(reply.header("strict-transport-security"), Some("max-age=600; includeSubDomains; preload;"));
         }
 
         let reason = lab.agent.refuse("lb", &lab.file(&[lab.listener(1, "web", json!({"tls_versions": ["SSLv3"]}))]));
