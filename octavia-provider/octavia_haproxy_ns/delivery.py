@@ -95,6 +95,8 @@ class Delivery:
 
     def _keep_secrets_in_use(self) -> None:
         """Also those of last good versions, which a new instance would need."""
+        if not all(each.is_current for each in self._crew.live):
+            return
         model = self._crew.model
         stand_ins = [json.loads(text) for text in model.report.stand_ins.values()] if model and model.report else []
         used = {
@@ -102,8 +104,7 @@ class Delivery:
             for fields in [node.fields for node in self._turn.tree.children] + stand_ins
             for reference in references(fields)
         }
-        if all(each.is_current for each in self._crew.live):
-            self._crew.secrets.keep_only(used)
+        self._crew.secrets.keep_only(used)
 
     def _await(self, instance: Instance) -> None:
         turn, host, answer = self._turn, instance.host, instance.answer

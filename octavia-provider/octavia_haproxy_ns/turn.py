@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .crew import NEVER, Crew
 from .needs import Needs, needs_of
-from .tree import Node
+from .tree import PENDING_DELETE, Node
 
 RESEND = 2.0
 POLL = 0.3
@@ -42,7 +42,7 @@ class Turn:
     @property
     def wanted(self) -> int:
         """How many instances it should have."""
-        if self.crew.dispossession or self.tree.provisioning == "PENDING_DELETE":
+        if self.crew.dispossession or self.tree.provisioning == PENDING_DELETE:
             return 0
         return 2 if self.tree.fields["topology"] == "ACTIVE_STANDBY" else 1
 
