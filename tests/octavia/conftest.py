@@ -30,6 +30,8 @@ def lb(cloud, balancer):
 def pytest_collection_modifyitems(config, items):
     marks = ("backend", "once") if config.getoption("once") else ("backend",)
     others = [item for item in items if any(it.name in marks and it.args[0] != backend() for it in item.iter_markers())]
+    if config.getoption("once"):
+        others += [item for item in items if item.get_closest_marker("lengthy") and item not in others]
     config.hook.pytest_deselected(items=others)
     items[:] = sorted((item for item in items if item not in others), key=place)
 
@@ -39,11 +41,12 @@ def place(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--once", action="store_true", help="run the tests that are marked so under one back end only")
+    parser.addoption("--once", action="store_true", help="run marked tests under one back end only, and no lengthy one")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "once(backend): with --once, runs under that back end alone")
+    config.addinivalue_line("markers", "lengthy: with --once, does not run")
     config.addinivalue_line("markers", "backend(name): would show nothing new under the other back end")
     config.addinivalue_line("markers", "last(place): leaves the lab changed, so runs after the unmarked ones")
 
