@@ -5,19 +5,21 @@ import json
 import os
 
 import trees
+from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from octavia_haproxy_ns import agent, sealing, snapshot
 from octavia_haproxy_ns.fleet import Heartbeat
 from octavia_haproxy_ns.statuses import Report
 from world import World
 
+SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
 HOST_KEY = X25519PrivateKey.from_private_bytes(bytes([1]) * 32)
 
 
 def opened(built):
     sender, data = (base64.b64decode(built["sealed"][part]) for part in ("sender", "data"))
     assert len(sender) == 32
-    plain = sealing.SUITE.decrypt(sender + data, HOST_KEY, info=b"haproxy_ns secrets lb 42")
+    plain = SUITE.decrypt(sender + data, HOST_KEY, info=b"haproxy_ns secrets lb 42")
     return built | {"sealed": json.loads(plain)}
 
 
