@@ -1,5 +1,7 @@
 """The lab has the real locks."""
 
+import sys
+
 import pytest
 from octavia_haproxy_ns import neutron
 from octavia_haproxy_ns.leadership import LEASE, Deposed, Leadership, Lock
@@ -63,3 +65,10 @@ def test_a_leader_passes_the_term_of_one_whose_clock_was_ahead_only_while_it_has
 def test_a_back_end_that_cannot_prove_its_lock_is_refused(url, reason):
     with pytest.raises(ValueError, match=reason):
         Lock(url, make_url("postgresql://db/octavia"), "me")
+
+
+def test_a_back_end_whose_libraries_are_missing_names_them(monkeypatch: pytest.MonkeyPatch) -> None:
+    for package in ("tooz", "etcd3gw"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ValueError, match="needs tooz and etcd3gw in Octavia's"):
+        Lock("etcd3+http://etcd:2379", make_url("mysql+pymysql://db/octavia"), "me")
