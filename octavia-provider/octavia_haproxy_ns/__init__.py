@@ -8,5 +8,7 @@ store: the database says what is wanted, and the bindings of the instances' port
 from typing import Any
 
 PROVIDER = "haproxy_ns"
+# Octavia knows that one under three names.
+AMPHORA_PROVIDERS = ("amphora", "amphorav2", "octavia")
 
 Json = dict[str, Any]

@@ -1,7 +1,7 @@
 """The part that runs in octavia-driver-agent: it hears the hosts, contends for the lock, and leads while it has that.
 
 Hosts send heartbeats, reports, inventories and statistics to the fanout topic CONTROLLERS; the leader sends a roll call
-to all hosts, and orders to each, on HOSTS.
+to all hosts, and orders to each, on HOSTS. Commands put their questions on CONTROLLERS, and listen on ANSWERS.
 """
 
 import logging
@@ -9,23 +9,23 @@ import socket
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from importlib import metadata
 from typing import Any, Protocol, TypeVar
 
 import oslo_messaging as messaging
 from oslo_config import cfg
 
-from . import Json, broker, database, options
+from . import Json, broker, database, metrics, options, release
 from .certificates import Secrets
-from .fleet import BEAT, SILENCE, Fleet, Heartbeat
+from .fleet import BEAT, QUIET, SILENCE, Fleet, Heartbeat
 from .leader import Leader, repeat
 from .leadership import Leadership, Lock
 from .statuses import Report
+from .topics import ANSWERS, CONTROLLERS, HOSTS
 
 LOG = logging.getLogger(__name__)
-
-CONTROLLERS = "haproxy_ns_controllers"
-HOSTS = "haproxy_ns_hosts"
 
 Message = TypeVar("Message", Heartbeat, Report)
 
@@ -43,6 +43,7 @@ class Agent:
     def __init__(self, transport: Any, notifier: Any) -> None:
         self._to_controllers = messaging.get_rpc_client(transport, messaging.Target(topic=CONTROLLERS), retry=0)
         self._to_hosts = messaging.get_rpc_client(transport, messaging.Target(topic=HOSTS), retry=0)
+        self._to_commands = messaging.get_rpc_client(transport, messaging.Target(topic=ANSWERS), retry=0)
         self._notifier, settings = notifier, options.load()
         self.name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         self.fleet, self.fleet_lock = Fleet(time.monotonic(), settings.max_evacuated_percent), threading.RLock()
@@ -52,8 +53,22 @@ class Agent:
         self._secrets: dict[str, Secrets] = {}
         self._last_term = 0
         self._stopped = threading.Event()
+        # When each was last heard, and its version.
+        self.controllers: dict[str, tuple[float, str | None]] = {}
+        self._version = metadata.version("octavia-haproxy-ns")
+        # Why it must not work with this Octavia.
+        self._mismatch: str | None = "it has not read the database's schema yet"
+        self.answering = ThreadPoolExecutor(1)
+        self._exporter: metrics.Exporter | None = None
 
     def start(self) -> None:
+        if address := options.load().metrics_address:
+            try:
+                self._exporter = metrics.Exporter(address, self._reading)
+            except (OSError, ValueError) as error:
+                # Failovers matter more, and a scrape that fails raises an alert.
+                LOG.error("Metrics cannot be served at metrics_address: %s", error)
+        repeat(2 * BEAT, self._check_schema, self._stopped)
         repeat(BEAT, self._send_beacon, self._stopped)
         repeat(BEAT / 2, self._contend, self._stopped)
         repeat(BEAT / 4, self._tick, self._stopped)
@@ -63,19 +78,59 @@ class Agent:
         if self.leader:
             self.leader.stop()
         self._leadership.resign()
+        self.answering.shutdown(wait=False, cancel_futures=True)
+        if self._exporter:
+            self._exporter.close()
+
+    def _check_schema(self) -> None:
+        try:
+            release.check()
+            self._mismatch = None
+        except release.Unsupported as error:
+            if str(error) != self._mismatch:
+                LOG.error("Controller %s does not lead: %s", self.name, error)
+            self._mismatch = str(error)
+
+    def _reading(self) -> metrics.Reading:
+        leader = self._current_leader()
+        return metrics.Reading(
+            hears_broker=time.monotonic() - self.fleet.echo < QUIET,
+            knows_schema=self._mismatch is None,
+            leads=leader is not None,
+            fleet=leader.desk.answer(self.name, "hosts", {}) if leader else None,
+            accounts=leader.reconciler.accounts.copy() if leader else {},
+        )
+
+    def _current_leader(self) -> Leader | None:
+        leader = self.leader
+        return leader if leader and leader.tenure.is_current else None
+
+    def answer(self, asker: str, number: int, subject: str, arguments: Json) -> None:
+        """Every controller says that it is there, so that the command can tell why nobody leads."""
+        leader, now = self._current_leader(), time.monotonic()
+        reply: Json = {"controller": self.name, "leads": leader is not None, "fault": self._mismatch}
+        heard = self.controllers.copy().items()
+        reply["controllers"] = {name: version for name, (at, version) in heard if now - at < QUIET}
+        try:
+            reply["answer"] = leader.desk.answer(asker, subject, arguments) if leader else None
+        except Exception as error:
+            LOG.exception("The question %r failed", subject)
+            reply["error"] = str(error)
+        self._to_commands.prepare(fanout=True).cast({}, "reply", asker=asker, number=number, reply=reply)
 
     def _cast(self, host: str | None, method: str, arguments: Json) -> None:
         client = self._to_hosts.prepare(server=host) if host else self._to_hosts.prepare(fanout=True)
         client.cast({}, method, **arguments)
 
     def _send_beacon(self) -> None:
-        self._to_controllers.prepare(fanout=True).cast({}, "beacon", name=self.name, sent_at=time.monotonic())
+        beacon = {"name": self.name, "sent_at": time.monotonic(), "version": self._version}
+        self._to_controllers.prepare(fanout=True).cast({}, "beacon", **beacon)
 
     def _contend(self) -> None:
         """A controller that does not hear its own beacons makes way for one that does."""
         with self.fleet_lock:
             is_able, highest_term = time.monotonic() - self.fleet.echo < 2 * SILENCE, self.fleet.highest_term()
-        self._leadership.tend(is_able, highest_term)
+        self._leadership.tend(is_able and not self._mismatch, highest_term)
         tenure = self._leadership.tenure
         if self.leader and self.leader.tenure is not tenure:
             LOG.warning("Controller %s no longer leads", self.name)
@@ -108,10 +163,14 @@ class Endpoint:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
 
-    def beacon(self, context: Json, name: str, sent_at: float, **later: Any) -> None:
+    def beacon(self, context: Json, name: str, sent_at: float, version: str | None = None, **later: Any) -> None:
+        self._agent.controllers[name] = time.monotonic(), version
         if name == self._agent.name:
             with self._agent.fleet_lock:
                 self._agent.fleet.echo = max(self._agent.fleet.echo, sent_at)
+
+    def question(self, context: Json, asker: str, number: int, subject: str, arguments: Json, **later: Any) -> None:
+        self._agent.answering.submit(self._agent.answer, asker, number, subject, arguments)
 
     def heartbeat(self, context: Json, **arguments: Any) -> None:
         with self._agent.fleet_lock:

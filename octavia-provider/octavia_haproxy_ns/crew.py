@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from .certificates import Secrets
+from .legacy import Legacy
 from .needs import Needs
 from .ports import Subnets, Wiring
 from .statuses import Report
@@ -57,6 +58,8 @@ class Instance:
     disowned_at: float = NEVER
     # When a port went down or it could no longer serve.
     failing_since: float = NEVER
+    # What it has yet to show, while it is joining.
+    lack: str | None = None
 
     @property
     def host(self) -> str:
@@ -144,6 +147,10 @@ class Crew:
     event: str | None = None
     unsettled_since: float | None = None
     retry_at: float = NEVER
+    # What the amphora provider made, why the last of that cannot be removed, and when that is tried again.
+    legacy: Legacy = field(default_factory=Legacy)
+    leftover: str | None = None
+    clearing_at: float = -NEVER
 
     @property
     def live(self) -> list[Instance]:
@@ -154,9 +161,16 @@ class Crew:
         return [each for each in self.live if each.is_admitted]
 
     @property
+    def is_understudy(self) -> bool:
+        """Whether amphorae still have the VIPs."""
+        return bool(self.legacy.holders) and not self.admitted
+
+    @property
     def founder(self) -> Instance | None:
         """The new instance that takes the VIPs without waiting for a peer, because there is none to wait for."""
-        return None if self.admitted else max(self.live, key=lambda each: each.is_built, default=None)
+        if self.admitted or self.is_understudy:
+            return None
+        return max(self.live, key=lambda each: each.is_built, default=None)
 
     @property
     def model(self) -> Instance | None:

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from octavia.db import api, models
 
-from . import PROVIDER, Json
+from . import AMPHORA_PROVIDERS, PROVIDER, Json
 from .limits import FIELDS, PERSISTENCE
 from .totals import COUNTERS
 from .tree import DELETED, PENDING, Node
@@ -50,7 +50,7 @@ CHILDREN = [
     ("healthmonitors", "pool_id", _rows(models.HealthMonitor, "pool_id", _POOLS)),
 ]
 QUERIES = {
-    "root": sa.select(BALANCER).where(BALANCER.c.id == _ID, BALANCER.c.provider == PROVIDER),
+    "root": sa.select(BALANCER).where(BALANCER.c.id == _ID, BALANCER.c.provider.in_((PROVIDER, *AMPHORA_PROVIDERS))),
     "vip": _rows(models.Vip, "load_balancer_id", [_ID]),
     "additional_vips": _rows(models.AdditionalVip, "load_balancer_id", [_ID], "subnet_id"),
     "groups": _rows(models.VipSecurityGroup, "load_balancer_id", [_ID], "sg_id"),
@@ -122,7 +122,7 @@ def replace_vip_port(id: str, port_id: str) -> None:
 
 
 def read(id: str) -> Node | None:
-    """None if the load balancer is deleted, is another provider's, or has not been committed."""
+    """None if the load balancer is deleted, is neither this provider's nor the amphora's, or has not been committed."""
     with api.get_engine().connect() as connection:
 
         def rows(query: Any) -> list[Any]:
@@ -137,6 +137,7 @@ def read(id: str) -> Node | None:
         tree = _node("loadbalancers", root)
         vips = rows(QUERIES["vip"]) + rows(QUERIES["additional_vips"])
         tree.fields |= {
+            "provider": root["provider"],
             "description": root["description"],
             "topology": root["topology"],
             "vip_network_id": vips[0]["network_id"],
@@ -168,7 +169,9 @@ def read(id: str) -> Node | None:
         if node.kind == "listeners":
             node.fields["sni_container_refs"] = [row["tls_container_id"] for row in sni[node.id]]
             node.fields["allowed_cidrs"] = [row["cidr"] for row in cidrs[node.id]]
-            node.fields["totals"] = {name: sum(row[name] for row in statistics[node.id]) for name in COUNTERS}
+            # Octavia adds the other rows, of former amphorae, by itself.
+            own = [row for row in statistics[node.id] if row["amphora_id"] == node.id]
+            node.fields["totals"] = {name: sum(row[name] for row in own) for name in COUNTERS}
         else:
             settings = ({name: row[name] for name in PERSISTENCE} for row in persistence[node.id])
             node.fields["session_persistence"] = next(settings, None)

@@ -4,26 +4,11 @@ import json
 
 from . import Json, neutron, sealing, snapshot
 from .certificates import needed_by, references
+from .closures import closed_listeners
 from .crew import NEVER, Crew, Instance, Phase, Sent
-from .groups import PEERS_PORT
 from .hosts import Hosts
-from .placement import HYBRID
 from .ports import Ports
 from .turn import ANNOUNCING, PATIENCE, POLL, RESEND, Turn
-
-
-def closed_listeners(turn: Turn, instance: Instance) -> dict[str, str]:
-    """Those to which the tenant's security groups cannot be applied, with the reasons."""
-    restriction = turn.crew.reservation.restriction if turn.crew.reservation else None
-    if not restriction:
-        return {}
-    for_all = restriction.fault or (instance.wiring.is_hybrid and f"{instance.host} {HYBRID}")
-    for_peers = f"TCP port {PEERS_PORT} is open to peers, so security groups cannot restrict it"
-    return {
-        listener.id: for_all or for_peers
-        for listener in turn.tree.kept("listeners")
-        if for_all or (listener.fields["protocol_port"] == PEERS_PORT and listener.fields["protocol"] != "UDP")
-    }
 
 
 class Delivery:
@@ -115,7 +100,7 @@ class Delivery:
         elif answer is None:
             turn.wait(f"{host} has not applied the change{instance.trouble}")
         elif answer.failure:
-            turn.fail(f"{host} cannot serve it: {answer.failure}")
+            turn.fail(f"{host} cannot serve it: {answer.failure}", for_tenant=answer.failure)
         elif not instance.wiring.fitted_for:
             turn.wait(f"the ports on {host} have not been checked")
         elif not instance.wiring.is_wired:
@@ -152,7 +137,7 @@ class Delivery:
         turn, crew = self._turn, self._crew
         vips = [crew.subnets.address(subnet, address) for subnet, address in turn.needs.vips]
         base, *others = crew.subnets.describe(instance.wiring, turn.needs)
-        is_joining = instance.phase == Phase.JOINING and instance is not crew.founder
+        is_joining = turn.is_rehearsal or (instance.phase == Phase.JOINING and instance is not crew.founder)
         standing = "joining" if is_joining else "leaving" if instance.phase == Phase.LEAVING else "willing"
         closed = closed_listeners(turn, instance)
         return {
@@ -170,6 +155,13 @@ class Delivery:
     def _peers(self, instance: Instance) -> list[Json]:
         """One that cannot be heard yet is left out, and one that is going stays until its ports have gone."""
         crew, subnet, peers = self._crew, self._turn.needs.vips[0][0], {}
+        if crew.is_understudy or self._turn.is_rehearsal:
+            # A joining instance stays off the VIPs until it hears a peer, and these never answer.
+            return [
+                snapshot.peer(f"amphora-{port['id']}", fixed["ip_address"], port["mac_address"], False)
+                for port in crew.legacy.holders
+                if (fixed := neutron.fixed_ip(port, subnet))
+            ]
         for other in crew.instances.values():
             is_due = other in crew.live and (other.is_admitted or other.is_built or other is crew.founder)
             if other is instance or not (is_due or other.host in instance.peers):

@@ -10,7 +10,7 @@ from typing import Any
 
 from octavia_lib.api.drivers import exceptions, provider_base
 
-from . import Json, database, groups, limits, neutron, sizes
+from . import Json, database, groups, limits, neutron, release, sizes
 from .circles import Paths, canonical
 from .ports import Ports
 from .tree import Node
@@ -20,7 +20,10 @@ from .vip_port import VipPorts
 @contextlib.contextmanager
 def _as_api_errors() -> Iterator[None]:
     try:
+        release.check()
         yield
+    except release.Unsupported as error:
+        raise exceptions.DriverError(user_fault_string=str(error), operator_fault_string=str(error)) from error
     except limits.Unsupported as error:
         raise exceptions.UnsupportedOptionError(
             user_fault_string=str(error), operator_fault_string=str(error)
@@ -178,6 +181,7 @@ class Driver(provider_base.ProviderDriver):
     def l7rule_update(self, old_l7rule: Any, new_l7rule: Any) -> None:
         limits.rule(_fields(old_l7rule, new_l7rule))
 
+    @_as_api_errors()
     def _accept(self, *objects: Any, **options: Any) -> None:
         """For requests that hosts can always serve."""
 

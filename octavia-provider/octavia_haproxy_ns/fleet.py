@@ -35,6 +35,9 @@ class Heartbeat:
     term: int = 0
     # Why traffic may not reach it.
     fault: str | None = None
+    version: str | None = None
+    # The most load that it takes, if there is a limit.
+    capacity: int | None = None
 
 
 class Condition(NamedTuple):
@@ -50,6 +53,7 @@ class Condition(NamedTuple):
     is_impaired: bool = False
     takes_orders: bool = False
     takes_instances: bool = False
+    capacity: int | None = None
 
 
 @dataclass
@@ -71,7 +75,7 @@ class Fleet:
         # When the last of our own beacons to come back was sent. It shares a queue with the heartbeats.
         self.echo = float("-inf")
         self._deaf_at = self._outage_at = self._ticked_at = now
-        self._is_capped = False
+        self.is_capped = False
 
     def hear_host(self, beat: Heartbeat, now: float) -> None:
         host = self._hosts.setdefault(beat.host, Host(now, faultless_at=now))
@@ -100,9 +104,9 @@ class Fleet:
         failed = [name for name in ailing if (name in holders if holders else not self._hosts[name].is_evacuated)]
         most = max(1, self._most_evacuated * (len(self._hosts) - len(ailing) + len(failed)))
         is_capped = len(failed) > most and self._deaf_at < now
-        if is_capped and not self._is_capped:
+        if is_capped and not self.is_capped:
             LOG.error("%d hosts have failed, over max_evacuated_percent: none is evacuated", len(failed))
-        self._is_capped = is_capped
+        self.is_capped = is_capped
         if self._deaf_at == now or is_capped or len(quiet) == len(self._hosts):
             self._outage_at = now
 
@@ -136,6 +140,22 @@ class Fleet:
             return f"{name} is silent"
         return f"{name} is of another release: upgrade the {'host' if beat.format < FORMAT else 'provider'}"
 
+    def last_heartbeats(self) -> dict[str, Heartbeat | None]:
+        return {name: host.beat for name, host in self._hosts.items()}
+
+    def state(self, name: str, now: float) -> tuple[str, str | None]:
+        """In a word, and the reason if that is not "up"."""
+        host, condition = self._hosts[name], self.condition(name, now)
+        silence = f"silent for {now - host.heard_at:.0f} s" if host.beat else "never heard by this leader"
+        if host.beat and host.beat.is_stopping:
+            return "stopped", f"its agent was stopped, and has been {silence}"
+        if host.beat is None or now - host.heard_at >= QUIET:
+            return "down" if condition.down else "silent", silence
+        if not condition.takes_orders:
+            return "incompatible", self.why_no_orders(name)
+        fault = host.beat.fault or ("Neutron takes its L2 agent for dead" if name in self.unwired else None)
+        return ("faulty", fault) if fault else ("up", None)
+
     def conditions(self, now: float) -> dict[str, Condition]:
         return {name: self.condition(name, now) for name in self._hosts}
 
@@ -152,4 +172,5 @@ class Fleet:
             is_impaired=is_impaired,
             takes_orders=beat is not None,
             takes_instances=beat is not None and not (is_draining or beat.fault or name in self.unwired),
+            capacity=beat.capacity if beat else None,
         )

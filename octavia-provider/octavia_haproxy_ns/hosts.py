@@ -2,17 +2,32 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from . import Json
 from .fleet import Condition, Fleet, Heartbeat
 
 # Takes a host, or None for all of them, a method and its arguments.
 Cast = Callable[[str | None, str, dict[str, Any]], None]
 # For how long a host that has failed to connect a port is the last choice.
 DISGRACE = 300.0
+
+
+class Demand(NamedTuple):
+    """What a new instance asks of a host."""
+
+    zone: str | None
+    size: int
+    avoid: Container[str] = ()
+    only: str | None = None
+
+
+def fullness(load: int, capacity: int | None, capacities: Iterable[int | None]) -> float:
+    """A host with no limit counts as one of the largest."""
+    return load / (capacity or max(filter(None, capacities), default=1))
 
 
 class Hosts:
@@ -22,6 +37,9 @@ class Hosts:
         # A copy of Neutron's bindings, for choosing by load and for finding a dead host's load balancers at once.
         self._hosts_of: dict[str, set[str]] = {}
         self._placed_on: dict[str, set[str]] = defaultdict(set)
+        self._sizes: dict[str, int] = {}
+        self._load: Counter[str] = Counter()
+        self._has_freed_room = False
         # Those whose inventory is known. Another may still have an old copy, with counts that are in the totals.
         self._searched: set[str] = set()
         self._wired_at: dict[str, float] = {}
@@ -51,14 +69,28 @@ class Hosts:
         with self._lock:
             return {host for host, ids in self._placed_on.items() if ids}
 
-    def place(self, id: str, hosts: Iterable[str]) -> None:
+    def placements(self) -> dict[str, set[str]]:
         with self._lock:
-            for host in self._hosts_of.pop(id, ()):
+            return {id: set(hosts) for id, hosts in self._hosts_of.items()}
+
+    def place(self, id: str, hosts: Iterable[str], size: int = 1) -> None:
+        with self._lock:
+            before, size_before, now = self._hosts_of.pop(id, set()), self._sizes.pop(id, 0), set(hosts)
+            for host in before:
                 self._placed_on[host].discard(id)
-            for host in hosts:
-                self._hosts_of.setdefault(id, set()).add(host)
+                self._load[host] -= size_before
+            for host in now:
+                self._hosts_of[id], self._sizes[id] = now, size
                 self._placed_on[host].add(id)
+                self._load[host] += size
                 self._fleet.expect(host, time.monotonic())
+            self._has_freed_room |= any(self.of(host).capacity for host in before - now)
+
+    def has_freed_room(self) -> bool:
+        """Since the last call, on a host with a capacity."""
+        with self._lock:
+            has_freed, self._has_freed_room = self._has_freed_room, False
+            return has_freed
 
     def note_inventory(self, host: str, is_known: bool) -> bool:
         """Says whether that is news."""
@@ -73,25 +105,74 @@ class Hosts:
     def last_wired_at(self, host: str) -> float:
         return self._wired_at.get(host, float("-inf"))
 
-    def candidates(self, zone: str | None, avoid: Container[str]) -> list[str]:
+    def objection(self, host: str, demand: Demand) -> str | None:
+        """Why the host cannot take the instance."""
+        with self._lock:
+            beat, condition = self.heartbeat(host), self.of(host)
+            if beat is None:
+                return self._fleet.why_no_orders(host)
+            if demand.zone not in (None, beat.zone):
+                return f"{host} is not in zone {demand.zone}"
+            if not condition.takes_instances:
+                return condition.unfit or f"on {host}, {self._fleet.state(host, time.monotonic())[1]}"
+            if self._lacks_room(beat, demand):
+                return f"{host} has a load of {self._load[host]} of {beat.capacity}, and no room for {demand.size} more"
+            return None
+
+    def _lacks_room(self, beat: Heartbeat, demand: Demand) -> bool:
+        return beat.capacity is not None and self._load[beat.host] + demand.size > beat.capacity
+
+    def _considered(self, demand: Demand) -> list[Heartbeat]:
+        beats = self._fleet.reachable(time.monotonic()).values()
+        return [beat for beat in beats if beat.host not in demand.avoid and demand.only in (None, beat.host)]
+
+    def is_any_full(self, demand: Demand) -> bool:
+        with self._lock:
+            return any(
+                demand.zone in (None, it.zone) and self._lacks_room(it, demand) for it in self._considered(demand)
+            )
+
+    def candidates(self, demand: Demand) -> list[str]:
         """The hosts that can take an instance, the best first."""
 
-        def rank(host: str) -> tuple[bool, bool, int, str]:
+        def rank(beat: Heartbeat) -> tuple[bool, bool, float, str]:
+            host = beat.host
             is_in_disgrace = self._disgraced_at.get(host, float("-inf")) > max(now - DISGRACE, self.last_wired_at(host))
-            return host not in self._searched, is_in_disgrace, len(self._placed_on[host]), host
+            share = fullness(self._load[host] + demand.size, beat.capacity, capacities)
+            return host not in self._searched, is_in_disgrace, share, host
 
         with self._lock:
             now = time.monotonic()
-            in_zone = (host for host, beat in self._fleet.reachable(now).items() if zone in (None, beat.zone))
-            return sorted((host for host in in_zone if host not in avoid and self.of(host).takes_instances), key=rank)
+            able = [beat for beat in self._considered(demand) if not self.objection(beat.host, demand)]
+            capacities = {beat.capacity for beat in able}
+            return [beat.host for beat in sorted(able, key=rank)]
 
-    def claim(self, id: str, zone: str | None, avoid: Container[str]) -> str | None:
+    def claim(self, id: str, demand: Demand) -> str | None:
         """Counts the choice at once, so that load balancers that move together spread out."""
         with self._lock:
-            host = next((host for host in self.candidates(zone, avoid) if host in self._searched), None)
+            host = next((host for host in self.candidates(demand) if host in self._searched), None)
             if host:
-                self.place(id, self._hosts_of.get(id, set()) | {host})
+                self.place(id, self._hosts_of.get(id, set()) | {host}, demand.size)
             return host
+
+    def overview(self) -> Json:
+        def describe(name: str, beat: Heartbeat | None) -> Json:
+            state, reason = self._fleet.state(name, time.monotonic())
+            return {
+                "name": name,
+                "zone": beat and beat.zone,
+                "state": state,
+                "version": beat and beat.version,
+                "instances": len(self._placed_on[name]),
+                "load": self._load[name],
+                "capacity": beat and beat.capacity,
+                "draining": bool(beat and beat.is_draining),
+                "reason": reason,
+            }
+
+        with self._lock:
+            hosts = [describe(*each) for each in sorted(self._fleet.last_heartbeats().items())]
+            return {"hosts": hosts, "is_capped": self._fleet.is_capped}
 
     def of(self, host: str) -> Condition:
         with self._lock:

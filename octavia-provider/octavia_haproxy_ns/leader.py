@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import Json, database, neutron, work
+from . import Json, database, metrics, neutron, work
 from .certificates import Secrets
+from .desk import Desk
 from .fleet import BEAT, Condition, Fleet
 from .hosts import Cast, Hosts
 from .leadership import Deposed, Tenure
@@ -61,6 +62,7 @@ class Leader:
         self.reconciler = Reconciler(self._ledger, client, self.hosts, secrets)
         self.queue = work.Queue()
         self._survey = Survey(client, self.reconciler, self.hosts, self.queue)
+        self.desk = Desk(self.reconciler, self.hosts, self.queue, self._survey)
         # The latest from each host, until a thread gets to them.
         self.inventories: dict[str, dict[str, str]] = {}
         self._conditions: dict[str, Condition] = {}
@@ -73,6 +75,8 @@ class Leader:
             (PENDING_POLL, self._check_inventories),
             (STATISTICS_INTERVAL, self._ledger.write_statistics),
             (BEAT, self._survey.run_if_due),
+            (BEAT, self._offer_room),
+            (BEAT, self.desk.forget_abandoned),
         ]:
             repeat(interval, job, self._ended)
         for number in range(WORKERS):
@@ -86,11 +90,17 @@ class Leader:
         before, self._conditions = self._conditions, conditions
         for host, now in conditions.items():
             # A host that is merely quiet calls for nothing, and a well one that is first seen for nothing urgent.
-            if now == before.get(host, Condition(takes_orders=True, takes_instances=True)) or now == Condition():
+            well = Condition(takes_orders=True, takes_instances=True, capacity=now.capacity)
+            if now in (before.get(host, well), Condition()):
                 continue
             if now.down and not now.takes_orders:
                 self.hosts.note_inventory(host, is_known=False)
             for id in self.hosts.placed_on(host) | (self.reconciler.wanting() if now.takes_instances else set()):
+                self.queue.add(id)
+
+    def _offer_room(self) -> None:
+        if self.hosts.has_freed_room():
+            for id in self.reconciler.wanting():
                 self.queue.add(id)
 
     def _work(self, may_be_background: bool) -> None:
@@ -102,6 +112,7 @@ class Leader:
                 pass
             except Exception:
                 LOG.exception("Load balancer %s: the step failed", id)
+                metrics.FAILED_STEPS.inc()
             self.queue.finish(id, retry_after)
 
     def _find_pending(self) -> None:

@@ -7,7 +7,7 @@ from octavia_lib.api.drivers import driver_lib
 from oslo_config import cfg
 from oslo_context import context
 
-from . import database, options
+from . import amphorae, database, options
 from .leadership import Tenure
 from .statuses import Update, in_batches
 from .totals import Counts
@@ -64,6 +64,21 @@ class Ledger:
     def replace_vip_port(self, id: str, port_id: str) -> None:
         self._tenure.require()
         database.replace_vip_port(id, port_id)
+
+    def amphorae_of(self, id: str) -> list[amphorae.Amphora]:
+        return amphorae.read(id)
+
+    def claim(self, id: str) -> bool:
+        self._tenure.require()
+        return amphorae.claim(id)
+
+    def delete_servers(self, id: str) -> None:
+        self._tenure.require()
+        amphorae.delete_servers(id)
+
+    def forget_amphorae(self, id: str) -> None:
+        self._tenure.require()
+        amphorae.forget(id)
 
     def notify(self, event: str, tree: Node) -> None:
         """With the amphora's event types and keys."""

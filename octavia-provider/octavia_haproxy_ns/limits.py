@@ -45,8 +45,15 @@ FLAVOR = {
     "threads": "The number of haproxy threads, from 1 to 64.",
     "max_connections": "The most connections that all listeners together accept.",
     "memory_mib": "The most memory that haproxy may use, in MiB; at least 16.",
+    "size": "How much of a host's capacity each instance takes. By default, as much as it has threads.",
+    "access_log": "Whether the host logs each request or connection; true or false.",
 }
-FLAVOR_RANGES = {"threads": (1, 64), "max_connections": (1, 2**31 - 1), "memory_mib": (16, 2**31 - 1)}
+FLAVOR_RANGES = {
+    "threads": (1, 64),
+    "max_connections": (1, 2**31 - 1),
+    "memory_mib": (16, 2**31 - 1),
+    "size": (1, 1_000_000),
+}
 ZONE = {
     "compute_zone": "The availability_zone of the hosts to use.",
     "valid_vip_networks": "The ids of the networks on which a VIP is allowed.",
@@ -99,6 +106,11 @@ def flavor(metadata: Json) -> None:
     for key, (least, most) in FLAVOR_RANGES.items():
         value = metadata.get(key, least)
         _require(type(value) is int and least <= value <= most, f"{key} must be a number from {least} to {most}")
+    _require(isinstance(metadata.get("access_log", False), bool), "access_log must be true or false")
+
+
+def size_of(flavor: Json) -> int:
+    return int(flavor.get("size") or flavor.get("threads") or 1)
 
 
 def zone(metadata: Json) -> None:

@@ -30,11 +30,15 @@ class Client:
         self._root = adapter.get_endpoint().rstrip("/").removesuffix("/v2.0") + "/v2.0/"
         self.project_id: str = adapter.get_project_id()
 
-    def request(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
+    def request(
+        self, method: str, path: str, body: Json | None = None, revision: int | None = None, **query: Any
+    ) -> Json:
+        """With a `revision`, it fails if the object has changed since."""
         if method != "GET":
             self._before_writing()
         try:
-            options = {"json": body, "params": query, "raise_exc": False, "timeout": TIMEOUT}
+            headers = {} if revision is None else {"If-Match": f"revision_number={revision}"}
+            options = {"json": body, "headers": headers, "params": query, "raise_exc": False, "timeout": TIMEOUT}
             response = self._adapter.request(self._root + path, method, **options)
         except exceptions.ClientException as error:
             raise Error(503, "", str(error)) from error
@@ -62,8 +66,8 @@ class Client:
     def create(self, kind: str, fields: Json) -> Json:
         return dict(self.request("POST", _path(kind), {kind: fields})[kind])
 
-    def update(self, kind: str, id: str, fields: Json) -> Json:
-        return dict(self.request("PUT", f"{_path(kind)}/{id}", {kind: fields})[kind])
+    def update(self, kind: str, id: str, fields: Json, revision: int | None = None) -> Json:
+        return dict(self.request("PUT", f"{_path(kind)}/{id}", {kind: fields}, revision)[kind])
 
     def delete(self, kind: str, id: str) -> None:
         try:

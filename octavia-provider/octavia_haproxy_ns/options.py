@@ -12,6 +12,7 @@ OPTIONS = [
         secret=True,
         help="The tooz URL of an etcd or a Redis that holds the leader's lock. By default Octavia's database does.",
     ),
+    cfg.StrOpt("metrics_address", help="ADDRESS:PORT at which the driver agent serves Prometheus metrics."),
     cfg.IntOpt(
         "max_evacuated_percent",
         default=50,

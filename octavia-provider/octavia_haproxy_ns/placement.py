@@ -3,16 +3,17 @@
 import logging
 import time
 
-from . import neutron, trial
+from . import metrics, neutron, trial
+from .closures import HYBRID
 from .crew import NEVER, Instance, Phase
-from .hosts import Hosts
+from .hosts import Demand, Hosts
 from .ports import BindingFailed, Ports, Wiring
 from .turn import ANNOUNCING, PATIENCE, POLL, Turn
 
 LOG = logging.getLogger(__name__)
 
-HYBRID = "uses the iptables_hybrid firewall, which cannot apply security groups to a load balancer"
 NO_WAY = "does not reach a member's network"
+NO_HOST = "no host in its zone has room for it and reaches its networks; the cloud's operator can see more"
 # A fault of the load balancer's own would otherwise be tried on every host.
 MOST_TRIALS = 3
 FIRST_PARDON = 30.0
@@ -68,8 +69,11 @@ class Placement:
             self._retire(min(crew.live, key=lambda each: (each.role == "active", each.is_admitted, -each.since)))
         if not crew.live:
             turn.wait(self._why_no_host(), 5 * POLL)
+            turn.for_tenant = NO_HOST
         elif not crew.mover:
             self._remark(f"it has no standby: {self._why_no_host()}" if crew.is_wanting else None)
+        if turn.is_rehearsal and (crew.failed_trials >= MOST_TRIALS or self._is_stuck()):
+            turn.errand_failure = self._why_no_host()
         if len(crew.admitted) == len(crew.live) == turn.wanted and not crew.mover:
             crew.pardon()
             crew.pardons = 0
@@ -81,6 +85,8 @@ class Placement:
             return unfit
         if wiring.is_asked_to_move:
             return "a failover was asked for"
+        if self._is_errand_for(instance):
+            return "an operator asked for a move"
         if self._turn.now - instance.failing_since >= PATIENCE:
             return f"it does not work on {instance.host}"
         if wiring.is_hybrid and crew.reservation and crew.reservation.restriction:
@@ -91,6 +97,9 @@ class Placement:
         if wiring.unbindable and (crew.mover is instance or len(crew.instances) <= self._turn.wanted):
             return f"{instance.host} {NO_WAY}"
         return None
+
+    def _is_errand_for(self, instance: Instance | None) -> bool:
+        return bool(instance and self._turn.errand and self._turn.errand.wish.source == instance.host)
 
     def _choose_mover(self) -> None:
         crew = self._crew
@@ -103,7 +112,12 @@ class Placement:
         movers = [each for each in crew.admitted if self._reason_to_move(each)]
         crew.mover = max(
             movers,
-            key=lambda each: (each.wiring.is_asked_to_move, each is crew.mover, each.role == "active"),
+            key=lambda each: (
+                each.wiring.is_asked_to_move,
+                self._is_errand_for(each),
+                each is crew.mover,
+                each.role == "active",
+            ),
             default=None,
         )
         for each in crew.live:
@@ -128,7 +142,7 @@ class Placement:
         turn, crew = self._turn, self._crew
         if crew.failed_trials >= MOST_TRIALS and crew.admitted:
             return False
-        host = self._hosts.claim(turn.tree.id, turn.zone, self._ruled_out())
+        host = self._hosts.claim(turn.tree.id, self._demand())
         if host is None:
             return False
         assert crew.reservation
@@ -163,11 +177,22 @@ class Placement:
             turn.again(POLL)
         return True
 
-    def _ruled_out(self) -> set[str]:
-        return {*self._crew.instances, *self._crew.strays, *self._crew.shunned}
+    def _demand(self) -> Demand:
+        turn, crew = self._turn, self._crew
+        # The replacement of a lost instance does not wait for the operator's choice.
+        is_chosen = self._is_errand_for(crew.mover) and len(crew.live) >= turn.wanted
+        only = turn.errand.wish.target if turn.errand and is_chosen else None
+        return Demand(turn.zone, turn.size, {*crew.instances, *crew.strays, *crew.shunned}, only)
 
     def _has_candidate(self) -> bool:
-        return bool(self._hosts.candidates(self._turn.zone, self._ruled_out()))
+        return bool(self._hosts.candidates(self._demand()))
+
+    def _is_stuck(self) -> bool:
+        """It lacks an instance, and no host is left to try or about to become free."""
+        crew = self._crew
+        may_try = crew.failed_trials < MOST_TRIALS and self._has_candidate()
+        is_retiring = any(each.phase == Phase.RETIRING for each in crew.instances.values())
+        return crew.is_wanting and not (may_try or is_retiring or self._demand().only in crew.strays)
 
     def _objection_to(self, wiring: Wiring) -> str | None:
         crew, mover = self._crew, self._crew.mover
@@ -178,14 +203,15 @@ class Placement:
         lacks, lacked = wiring.unreachable.keys(), mover.wiring.unreachable.keys()
         must_gain = self._reason_to_move(mover) == f"{mover.host} {NO_WAY}"
         is_good_enough = lacks < lacked if must_gain else lacks <= lacked
-        return None if is_good_enough else wiring.unreachable[min(lacks - lacked or lacks)]
+        return None if is_good_enough else f"{wiring.host} has {wiring.unreachable[min(lacks - lacked or lacks)]}"
 
     def _judge(self, new: Instance) -> None:
         """Admits a new instance, gives it up, or lets it go on."""
         turn, crew = self._turn, self._crew
         lack, is_founder = trial.lack_of(new, turn, self._hosts), new is crew.founder
+        new.lack = lack.reason if lack else None
         if lack is None:
-            return new.enter(Phase.ADMITTED)
+            return None if turn.is_rehearsal else new.enter(Phase.ADMITTED)
         is_overdue = turn.now - new.since >= lack.patience
         if is_overdue and lack.is_deafness and crew.mover and trial.is_to_blame(crew.mover, new, self._hosts):
             crew.mover.is_lost = True
@@ -195,7 +221,7 @@ class Placement:
                 self._hosts.note_wiring(new.host, has_worked=False)
             self._give_up(new, lack.reason)
         elif not lack.patience:
-            turn.fail(lack.reason)
+            turn.fail(lack.reason, for_tenant=new.answer.failure if new.answer else None)
         elif is_founder or (turn.tree.provisioning == "PENDING_CREATE" and lack.patience < NEVER):
             turn.wait(lack.reason)
         elif lack.patience < NEVER:
@@ -205,14 +231,15 @@ class Placement:
         turn, crew = self._turn, self._crew
         others = [each for each in crew.admitted if each is not old and each.is_in_touch]
         is_replaced = len(others) >= turn.wanted
-        is_stuck = crew.is_wanting and not (crew.failed_trials < MOST_TRIALS and self._has_candidate())
-        is_stuck &= not any(each.phase == Phase.RETIRING for each in crew.instances.values())
-        # With no spare host, a pair can still change sides.
-        has_relief = any(each.role != "fault" and not self._reason_to_move(each) for each in others)
+        is_stuck, target = self._is_stuck(), self._demand().only
+        # With no spare host, a pair can still change sides, unless the operator wants it elsewhere.
+        reliefs = (each for each in others if target in (None, each.host))
+        has_relief = any(each.role != "fault" and not self._reason_to_move(each) for each in reliefs)
         is_outdone = old.role != "active" or crew.is_cut_off(old)
         has_handed_over = is_outdone and any(each.role == "active" for each in others)
         if is_replaced and has_handed_over:
             LOG.info("Load balancer %s has left %s", turn.tree.id, old.host)
+            metrics.MOVES.inc()
             self._retire(old)
             crew.mover = crew.remark = None
         elif is_replaced or (is_stuck and has_relief and not has_handed_over):
@@ -233,6 +260,8 @@ class Placement:
     def _stay(self, old: Instance, reason: str) -> None:
         what = "it stays" if old.role == "active" else "its standby stays"
         self._remark(f"{what} on {old.host}, although {self._reason_to_move(old)}: {reason}")
+        if self._is_errand_for(old):
+            self._turn.errand_failure = f"{what} on {old.host}: {reason}"
         if old.wiring.is_asked_to_move:
             self._ports.forget_move(old.wiring)
             self._turn.again(0)
@@ -243,10 +272,14 @@ class Placement:
         self._crew.remark = remark
 
     def _why_no_host(self) -> str:
-        reasons = list(dict.fromkeys(self._crew.shunned.values()))[-MOST_TRIALS:]
-        return (
-            "; ".join(reasons) or f"no other host{f' in zone {self._turn.zone}' if self._turn.zone else ''} can take it"
-        )
+        demand = self._demand()
+        if reasons := list(dict.fromkeys(self._crew.shunned.values()))[-MOST_TRIALS:]:
+            return "; ".join(reasons)
+        if demand.only:
+            return self._hosts.objection(demand.only, demand) or f"the instance on {demand.only} cannot take over"
+        lack = f"has room for a size of {demand.size}" if self._hosts.is_any_full(demand) else "can take it"
+        other, zone = "other " if self._crew.instances else "", f"in zone {demand.zone} " if demand.zone else ""
+        return f"no {other}host {zone}{lack}"
 
     def _give_up(self, new: Instance, reason: str) -> None:
         self._crew.failed_trials += 1
@@ -292,7 +325,7 @@ class Placement:
     def _fence(self, instance: Instance) -> None:
         self._ports.delete(instance.wiring, keep=[])
         del self._crew.instances[instance.host]
-        self._hosts.place(self._turn.tree.id, self._crew.instances)
+        self._hosts.place(self._turn.tree.id, self._crew.instances, self._turn.size)
         if instance.sent:
             # It may have drawn the VIPs' traffic to itself.
             self._crew.announce_until = time.monotonic() + ANNOUNCING
@@ -300,4 +333,5 @@ class Placement:
             self._crew.is_stale |= any(each.wiring.unreachable for each in self._crew.live)
         if instance.is_lost:
             LOG.info("Load balancer %s: its ports on %s are deleted", self._turn.tree.id, instance.host)
+            metrics.LOSSES.inc()
             self._crew.strays.add(instance.host)

@@ -132,7 +132,9 @@ class Ports:
                     wiring.unbindable.add(subnet)
                 elif not error.is_final:
                     raise
-                wiring.unreachable[subnet] = f"no port on subnet {subnet}: {error}"
+                # Tenants read it, so it names no host.
+                reason = "the host does not reach that network" if subnet in wiring.unbindable else error
+                wiring.unreachable[subnet] = f"no port on subnet {subnet}: {reason}"
 
         wiring.unreachable, wiring.unbindable = {}, set()
         missing = [subnet for subnet in sorted(needs.member_subnets) if not wiring.port_on(subnet)]

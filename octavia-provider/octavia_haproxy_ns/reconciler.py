@@ -8,28 +8,30 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from . import conversion, neutron, statuses, verdict
+from . import account, conversion, errands, metrics, neutron, statuses, verdict
+from .account import Account
 from .certificates import Secrets
 from .crew import NEVER, Crew, Instance, Phase
 from .delivery import Delivery, evict
+from .errand import Errand
 from .hosts import Hosts
 from .leadership import Deposed
 from .marks import DEVICE
 from .placement import Placement
 from .ports import Ports, Subnets, Wiring
-from .statuses import Report, Update
+from .statuses import Report, Update, Verdict
+from .takeover import AmphoraRecords, Takeover
 from .totals import Counts
 from .tree import PENDING_DELETE, Node, changed
-from .turn import ANNOUNCING, DEADLINE, POLL, RESEND, Turn
+from .turn import ANNOUNCING, DEADLINE, POLL, RESEND, SLOWEST_RETRY, Turn
 from .vip_port import Taken, VipPorts
 
 LOG = logging.getLogger(__name__)
 
-SLOWEST_RETRY = 60.0
 EVENTS = {"PENDING_CREATE": "create", "PENDING_UPDATE": "update", PENDING_DELETE: "delete"}
 
 
-class Octavia(Protocol):
+class Octavia(AmphoraRecords, Protocol):
     def deployment(self) -> str: ...
     def read(self, id: str) -> Node | None: ...
     def write(self, update: Update) -> None: ...
@@ -43,6 +45,8 @@ class Reconciler:
         self._octavia, self._client, self._hosts, self._secrets = octavia, client, hosts, secrets
         self.ports, self.vip_ports = Ports(client, octavia.deployment), VipPorts(client, octavia.deployment)
         self._crews: dict[str, Crew] = {}
+        self.errands: dict[str, Errand] = {}
+        self.accounts: dict[str, Account] = {}
 
     def _of(self, id: str) -> Crew:
         return self._crews.setdefault(id, Crew(Subnets(self._client), self._secrets.setdefault(id, Secrets())))
@@ -113,26 +117,38 @@ class Reconciler:
             if evict(id, crew, version, self._hosts):
                 return RESEND
             self._forget(id)
+            if errand := self.errands.get(id):
+                errand.end(None if errand.wish.source else "it has been deleted")
             return None
-        turn = Turn(tree, crew, version)
+        errand = self.errands.get(id)
+        turn = Turn(tree, crew, version, errand if errand and not errand.is_over else None)
         self._notice_changes(turn)
+        errands.begin(turn)
         try:
             self._converge(turn)
-            if tree.provisioning == PENDING_DELETE and not turn.obstacle:
+            if tree.provisioning == PENDING_DELETE and not (turn.obstacle or turn.is_rehearsal):
                 self._delete(tree)
                 return None
         except Deposed:
             raise
         except Exception as error:
             LOG.warning("Load balancer %s: %s", id, error, exc_info=not isinstance(error, neutron.Error))
+            metrics.FAILED_STEPS.inc()
             crew.is_stale = True
             if isinstance(error, neutron.Error) and error.is_final:
-                turn.fail(str(error))
+                # A quota or a right that is lacking is the service's own.
+                turn.fail(str(error), for_tenant=str(error) if error.kind == "IpAddressGenerationFailure" else None)
             else:
                 turn.wait(str(error))
         if crew.reservation or crew.instances:
-            self._hosts.place(id, crew.instances)
-        self._conclude(turn)
+            self._hosts.place(id, crew.instances, turn.size)
+        seen = verdict.of(turn, self._hosts)
+        if not turn.is_rehearsal:
+            self._conclude(turn, seen)
+        self.accounts[id] = account.of(turn, seen)
+        errands.conclude(turn)
+        if turn.is_rehearsal and not (turn.errand or turn.obstacle or crew.instances or crew.strays):
+            self._forget(id)
         return turn.next_after if turn.next_after < NEVER else None
 
     def _notice_changes(self, turn: Turn) -> None:
@@ -163,8 +179,9 @@ class Reconciler:
     def _converge(self, turn: Turn) -> None:
         crew = turn.crew
         placement, delivery = Placement(turn, self.ports, self._hosts), Delivery(turn, self.ports, self._hosts)
+        takeover = Takeover(turn, self._octavia, self._client, self._hosts)
         if crew.is_stale or crew.needs != turn.needs:
-            self._read_neutron(turn)
+            self._read_neutron(turn, takeover)
         placement.note_losses()
         if turn.wanted and not delivery.ask_those_found():
             return
@@ -178,6 +195,7 @@ class Reconciler:
             if evict(turn.tree.id, crew, turn.version, self._hosts):
                 turn.again()
         self._finish_conversion(turn)
+        takeover.advance()
         placement.clear_away()
         delivery.steer_routers()
         if crew.dispossession and turn.tree.provisioning != PENDING_DELETE:
@@ -185,19 +203,20 @@ class Reconciler:
         if crew.is_stale:
             turn.again(POLL)
 
-    def _read_neutron(self, turn: Turn) -> None:
+    def _read_neutron(self, turn: Turn, takeover: Takeover) -> None:
         crew, id = turn.crew, turn.tree.id
         if crew.is_stale:
             crew.subnets = Subnets(self._client)
         crew.is_stale, crew.needs = False, None
         found = self.ports.by_host(id)
         self.ports.delete(Wiring("", found.pop("", [])), keep=[])
+        takeover.read()
         if turn.tree.provisioning != PENDING_DELETE:
             self._hold_addresses(turn)
         for port in (
             [crew.reservation.port] if crew.reservation else self._client.find("port", id=turn.needs.vip_port_id)
         ):
-            if port["device_id"] == DEVICE + id and (host := conversion.old_host(port)):
+            if port["device_id"] == DEVICE + id and not turn.is_rehearsal and (host := conversion.old_host(port)):
                 found.setdefault(host, [])
         for host in found.keys() - crew.instances.keys():
             crew.instances[host] = Instance(Wiring(host), Phase.FOUND, peers=set(found))
@@ -210,7 +229,8 @@ class Reconciler:
     def _hold_addresses(self, turn: Turn) -> None:
         crew, id = turn.crew, turn.tree.id
         try:
-            crew.reservation, crew.dispossession = self.vip_ports.hold(turn.needs), None
+            reserve = self.vip_ports.inspect if turn.is_rehearsal or crew.legacy.holders else self.vip_ports.hold
+            crew.reservation, crew.dispossession = reserve(turn.needs, crew.legacy.groups), None
         except Taken as error:
             LOG.error("Load balancer %s cannot be served: %s", id, error)
             crew.dispossession = str(error)
@@ -238,11 +258,27 @@ class Reconciler:
         instances = turn.crew.instances.values()
         down = {each.host for each in instances if self._hosts.of(each.host).down}
         recorded = {listener.id: listener.fields["totals"] for listener in turn.tree.kept("listeners")}
-        self._octavia.count(turn.crew.totals.expect({each.host for each in instances}, down, recorded))
+        if not turn.is_rehearsal:
+            self._octavia.count(turn.crew.totals.expect({each.host for each in instances}, down, recorded))
 
-    def _conclude(self, turn: Turn) -> None:
+    def _tell_tenant(self, turn: Turn, reasons: list[str] | None) -> None:
+        crew = turn.crew
+        if reasons is None or not crew.reservation or crew.dispossession or turn.tree.provisioning == PENDING_DELETE:
+            return
+        try:
+            if self.vip_ports.post(crew.reservation.port, reasons):
+                crew.announce_until = time.monotonic() + ANNOUNCING
+                turn.again(0)
+        except neutron.Error as error:
+            LOG.warning("Load balancer %s: the VIP port's description is out of date: %s", turn.tree.id, error)
+            crew.retry_at = min(crew.retry_at, turn.now + (SLOWEST_RETRY if error.is_final else 5 * RESEND))
+
+    def _conclude(self, turn: Turn, seen: Verdict) -> None:
         tree, crew = turn.tree, turn.crew
-        seen = verdict.of(turn, self._hosts)
+        is_overdue = turn.now - (crew.unsettled_since or turn.now) >= DEADLINE
+        has_failed = bool(turn.obstacle) and (turn.is_hopeless or is_overdue)
+        # First, so that the reason is there when the status is.
+        self._tell_tenant(turn, account.for_tenant(turn, seen, has_failed))
         if not turn.obstacle:
             for node in tree.walk():
                 if node.id in seen.refusals and node.is_pending:
@@ -253,10 +289,13 @@ class Reconciler:
             crew.pending_since = crew.unsettled_since = None
         else:
             self._octavia.write(statuses.observed(tree, seen))
-            if turn.is_hopeless or turn.now - (crew.unsettled_since or turn.now) >= DEADLINE:
+            if has_failed:
                 if tree.is_pending:
                     LOG.error("Load balancer %s: the change failed: %s", tree.id, turn.obstacle)
                     self._octavia.write(statuses.failed(tree))
+                    metrics.FAILED_CHANGES.inc()
+                    # For the account, which tells ERROR from the database.
+                    turn.again()
                     crew.pending_since = None
                 crew.retry_at = min(crew.retry_at, turn.now + SLOWEST_RETRY)
         if crew.secrets.missing or any(each.wiring.unreachable for each in crew.live):
@@ -268,8 +307,11 @@ class Reconciler:
         self._octavia.write(statuses.deleted(tree))
         self._octavia.notify("delete", tree)
         self._forget(tree.id)
+        if errand := self.errands.get(tree.id):
+            errand.end()
 
     def _forget(self, id: str) -> None:
         self._crews.pop(id, None)
         self._secrets.pop(id, None)
+        self.accounts.pop(id, None)
         self._hosts.place(id, [])

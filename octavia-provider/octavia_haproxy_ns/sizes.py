@@ -49,7 +49,11 @@ def node(kind: str, fields: Json) -> Node:
 
 def check_new(fields: Json) -> None:
     vips = [{"subnet_id": fields.get("vip_subnet_id")}, *(fields.get("additional_vips") or [])]
-    _check(Counter(), node("loadbalancers", fields | {"vips": vips}))
+    check_whole(node("loadbalancers", fields | {"vips": vips}))
+
+
+def check_whole(tree: Node) -> None:
+    _check(Counter(), tree)
 
 
 def check_change(tree: Node | None, parent_id: str, objects: list[Node], *, replaces_all: bool = False) -> None:

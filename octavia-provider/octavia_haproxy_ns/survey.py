@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 
-from . import Json, conversion, database, marks, neutron
+from . import Json, catalogue, conversion, database, marks, neutron
 from .hosts import Hosts
 from .marks import DEVICE, HOST, LENT_OWNER, LOAN_OWNER, PROFILE, VIP_OWNER
 from .reconciler import Reconciler
@@ -47,17 +47,19 @@ class Survey:
         for port in others:
             by_balancer[port["device_id"].removeprefix(DEVICE)].append(port)
         self._compare({id: (vip_ports.get(port), by_balancer[id]) for id, port in vip_port_ids.items()})
-        self._sweep([port for port in [*vip_ports.values(), *others] if _owner(port) not in vip_port_ids])
+        accounted_for = vip_port_ids.keys() | self._reconciler.errands.copy().keys()
+        self._sweep([port for port in [*vip_ports.values(), *others] if _owner(port) not in accounted_for])
         self._find_dead_agents()
         self._due_at = time.monotonic() + max(SHORTEST_PAUSE, REST * (time.monotonic() - began))
 
     def _compare(self, found: dict[str, tuple[Json | None, list[Json]]]) -> None:
         seen = {}
+        entries = {} if all(map(self._reconciler.has_read, found)) else catalogue.ours()
         for id, (vip_port, ports) in found.items():
             seen[id] = {(port["id"], port["revision_number"]) for port in [vip_port, *ports] if port}
-            if not self._reconciler.has_read(id):
+            if id in entries and not self._reconciler.has_read(id):
                 hosts = {port[HOST] for port in ports} | {conversion.old_host(vip_port) if vip_port else None}
-                self._hosts.place(id, filter(None, hosts))
+                self._hosts.place(id, filter(None, hosts), entries[id].size)
             if self._seen is None:
                 self._queue.add_background(id)
             elif seen[id] != self._seen.get(id):

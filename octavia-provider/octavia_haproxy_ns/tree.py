@@ -10,6 +10,15 @@ DELETED = "DELETED"
 ERROR = "ERROR"
 PENDING_DELETE = "PENDING_DELETE"
 PENDING = ("PENDING_CREATE", "PENDING_UPDATE", PENDING_DELETE)
+SINGULAR = {
+    "loadbalancers": "loadbalancer",
+    "listeners": "listener",
+    "l7policies": "l7policy",
+    "l7rules": "l7rule",
+    "pools": "pool",
+    "members": "member",
+    "healthmonitors": "healthmonitor",
+}
 
 
 @dataclass

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from .closures import closed_listeners
 from .crew import NEVER, Instance
 from .hosts import Hosts
+from .tree import ERROR, SINGULAR, Node
 from .turn import DEADLINE, PATIENCE, Turn
 
 
@@ -29,6 +31,8 @@ def lack_of(new: Instance, turn: Turn, hosts: Hosts) -> Lack | None:
     if not (new.is_current and new.is_primed):
         waited_before = max(0, new.sent.first_at - new.since) if new.sent else turn.now - new.since
         return Lack(f"{host} has not applied the change{new.trouble}", waited_before + PATIENCE)
+    if crew.is_understudy or turn.is_rehearsal:
+        return _lack_beside_amphorae(new, turn)
     if new is crew.founder:
         return None
     # Unless it is to replace one that works, a standby that falls short is better than none.
@@ -39,10 +43,31 @@ def lack_of(new: Instance, turn: Turn, hosts: Hosts) -> Lack | None:
     for pool in turn.tree.kept("pools"):
         members = [member.id for member in pool.kept("members")]
         if _reaches_any(crew.model, members) and not _reaches_any(new, members):
-            # Its first check may have begun before the port was connected.
-            check = sum(each.fields["delay"] + each.fields["timeout"] for each in pool.kept("healthmonitors"))
-            return Lack(f"{host} reaches no member of pool {pool.id}", PATIENCE + check if crew.mover else NEVER)
+            return Lack(f"{host} reaches no member of pool {pool.id}", _time_to_check(pool) if crew.mover else NEVER)
     return None
+
+
+def _lack_beside_amphorae(new: Instance, turn: Turn) -> Lack | None:
+    """It must serve all that they do, as their statuses in Octavia tell it."""
+    assert new.report
+    refusals = new.report.refusals | closed_listeners(turn, new)
+    for node in turn.tree.walk():
+        if node.id in refusals and node.provisioning != ERROR:
+            return Lack(f"{new.host} cannot serve {SINGULAR[node.kind]} {node.id}: {refusals[node.id]}", 0)
+    for pool in turn.tree.kept("pools"):
+        for member in pool.kept("members"):
+            # A disabled object's last status can stay ONLINE.
+            is_enabled = all(node.fields["admin_state_up"] for node in (turn.tree, pool, member))
+            is_well = new.report.operating.get(member.id) in ("ONLINE", "NO_MONITOR", "DRAINING")
+            if member.operating == "ONLINE" and is_enabled and not is_well:
+                reason = f"member {member.id} passes the amphorae's checks, but not those from {new.host}"
+                return Lack(reason, _time_to_check(pool))
+    return None
+
+
+def _time_to_check(pool: Node) -> float:
+    """The first check may have begun before the port was connected."""
+    return PATIENCE + sum(each.fields["delay"] + each.fields["timeout"] for each in pool.kept("healthmonitors"))
 
 
 def is_to_blame(old: Instance, new: Instance, hosts: Hosts) -> bool:

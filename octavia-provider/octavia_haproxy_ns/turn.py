@@ -3,7 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
+from . import PROVIDER
 from .crew import NEVER, Crew
+from .errand import Errand
+from .limits import size_of
 from .needs import Needs, needs_of
 from .tree import PENDING_DELETE, Node
 
@@ -15,6 +18,7 @@ ANNOUNCING = 1.5
 PATIENCE = 20.0
 # A change that has not taken effect in this time is given ERROR. Attempts go on, and success clears the ERROR.
 DEADLINE = 300.0
+SLOWEST_RETRY = 60.0
 
 
 @dataclass
@@ -23,9 +27,14 @@ class Turn:
     crew: Crew
     # Of the orders that it sends.
     version: int
+    errand: Errand | None = None
     now: float = field(default_factory=lambda: time.monotonic())
     # Why the load balancer is not yet as the database has it.
     obstacle: str | None = None
+    # The same without the operator's secrets, where there is such a reason.
+    for_tenant: str | None = None
+    # Why the errand cannot be done.
+    errand_failure: str | None = None
     # Whether waiting is pointless.
     is_hopeless: bool = False
     next_after: float = NEVER
@@ -40,9 +49,20 @@ class Turn:
         return zone
 
     @property
+    def size(self) -> int:
+        return size_of(self.tree.fields["flavor"])
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """It is the amphora provider's, so nothing of Octavia's or of the tenant's may be changed."""
+        return bool(self.tree.fields["provider"] != PROVIDER)
+
+    @property
     def wanted(self) -> int:
         """How many instances it should have."""
         if self.crew.dispossession or self.tree.provisioning == PENDING_DELETE:
+            return 0
+        if self.is_rehearsal and not (self.errand and self.errand.wish.source is None):
             return 0
         return 2 if self.tree.fields["topology"] == "ACTIVE_STANDBY" else 1
 
@@ -53,5 +73,5 @@ class Turn:
         self.obstacle = self.obstacle or obstacle
         self.again(after)
 
-    def fail(self, obstacle: str) -> None:
-        self.obstacle, self.is_hopeless = obstacle, True
+    def fail(self, obstacle: str, for_tenant: str | None = None) -> None:
+        self.obstacle, self.for_tenant, self.is_hopeless = obstacle, for_tenant, True

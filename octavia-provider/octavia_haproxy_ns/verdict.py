@@ -3,8 +3,8 @@
 import json
 
 from .certificates import references
+from .closures import closed_listeners
 from .crew import NEVER, Instance
-from .delivery import closed_listeners
 from .hosts import Hosts
 from .snapshot import own_fields
 from .statuses import Verdict
@@ -27,8 +27,9 @@ def of(turn: Turn, hosts: Hosts) -> Verdict:
     speaker = max(
         (each for each in working if each.role == "active"), key=lambda each: (each.claim, each.heard_at), default=None
     )
-    # Nothing is known until Neutron has been read and the hosts have answered.
+    # Nothing is known until Neutron has been read and the hosts have answered, nor of what amphorae serve.
     is_unknown = any(each.report is None and each.is_admitted for each in working) or not (crew.needs or crew.instances)
+    is_unknown |= bool(crew.legacy.holders) or turn.is_rehearsal
     crew.unserved_since = NEVER if speaker or is_unknown else min(crew.unserved_since, turn.now)
     if speaker is None or speaker.report is None:
         if turn.wanted:

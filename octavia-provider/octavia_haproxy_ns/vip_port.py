@@ -1,12 +1,13 @@
 """The tenant's VIP port, which only reserves the addresses. Every method can be repeated after dying half way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
-from . import Json, conversion, groups, marks, neutron
+from . import Json, conversion, groups, marks, neutron, notice
 from .marks import DEVICE, HOST, LENT_OWNER, LOAN_OWNER, NOTE, PROFILE, VIP_OWNER
 from .needs import Needs
 
+AMPHORA_OWNER = "Octavia"
 BORROWED = ("admin_state_up", "device_owner", HOST)
 
 
@@ -42,7 +43,15 @@ class VipPorts:
         }
         return self._client.create("port", fields)
 
-    def hold(self, needs: Needs) -> Reservation:
+    def inspect(self, needs: Needs, amphora_groups: set[str]) -> Reservation:
+        """For as long as amphorae serve through the port, which a change might disturb."""
+        port = self._client.show("port", needs.vip_port_id)
+        if _is_anothers(port, needs.id):
+            raise Taken(f"the VIP port is in use by device {port['device_id']}")
+        on_port = conversion.tenants_groups(port, amphora_groups, needs)
+        return Reservation(port, groups.restriction(self._client, needs.own_groups, on_port), set(), False)
+
+    def hold(self, needs: Needs, amphora_groups: Set[str] = frozenset()) -> Reservation:
         """Borrows the port, undoes the tenant's edits but for its groups, or makes it again under a new id."""
         id, addresses = needs.id, [{"subnet_id": subnet, "ip_address": address} for subnet, address in needs.vips]
         found = self._client.find("port", id=needs.vip_port_id) or self._made_for(id)
@@ -64,9 +73,18 @@ class VipPorts:
             if error.status == 409 and (holder := self._other_holder(needs)):
                 raise Taken(f"port {holder} has the VIP's address") from error
             raise
-        on_port = conversion.tenants_groups(port, old_groups, needs)
+        on_port = conversion.tenants_groups(port, old_groups | amphora_groups, needs)
         restriction = groups.restriction(self._client, needs.own_groups, on_port)
         return Reservation(port, restriction, old_groups, bool(changes or not found))
+
+    def post(self, port: Json, reasons: list[str]) -> bool:
+        """Says whether it changed the port."""
+        if notice.appended(port["description"], reasons) == port["description"]:
+            return False
+        now = self._client.show("port", port["id"])
+        description = notice.appended(now["description"], reasons)
+        port |= self._client.update("port", port["id"], {"description": description}, now["revision_number"])
+        return True
 
     def _other_holder(self, needs: Needs) -> str | None:
         addresses = [f"ip_address={address}" for _, address in needs.vips]
@@ -112,6 +130,7 @@ class VipPorts:
                 continue
             elif port["id"] in earlier or port["device_owner"] == LENT_OWNER:
                 changes |= self._as_before(port | changes, earlier.get(port["id"]) or _before(port), old_groups)
+                changes["description"] = notice.without(port["description"])
             if changes:
                 self._client.update("port", port["id"], changes)
         for group in old_groups:
@@ -137,8 +156,9 @@ def _name(id: str) -> str:
 
 
 def _is_ours(port: Json, id: str) -> bool:
-    """Whether the provider made it. The tenant may have edited its name or its owner."""
-    return bool(port["name"] == _name(id) or (port["device_owner"], port["device_id"]) == (VIP_OWNER, DEVICE + id))
+    """Whether this provider or the amphora's made it. The tenant may have edited its name or its owner."""
+    is_marked = port["device_owner"] in (VIP_OWNER, AMPHORA_OWNER) and port["device_id"] == DEVICE + id
+    return bool(port["name"] == _name(id) or is_marked)
 
 
 def _is_anothers(port: Json, id: str) -> bool:

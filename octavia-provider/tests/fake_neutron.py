@@ -10,6 +10,8 @@ CIDRS = {"front": "192.0.2", "back": "203.0.113", "full": "198.51.100"}
 LENT = {
     "id": "vip-port",
     "name": "mine",
+    "description": "",
+    "revision_number": 1,
     "network_id": "front",
     "fixed_ips": [{"subnet_id": "front", "ip_address": "192.0.2.10"}],
     "device_id": "",
@@ -50,6 +52,8 @@ class Neutron:
             raise Crash
 
     def show(self, kind, id):
+        if kind == "port":
+            return copy.deepcopy(self.objects[kind][id])
         return {"network_id": id, "cidr": f"{CIDRS[id]}.0/24", "gateway_ip": None, "host_routes": [], "mtu": 1450}
 
     def find(self, kind, fields=None, **filters):
@@ -71,7 +75,8 @@ class Neutron:
     def create(self, kind, fields):
         if kind == "security_group_rule":
             return {}
-        made = {"id": fields["name"], "project_id": "service", "created_at": "", "security_group_rules": []} | fields
+        made = {"id": fields["name"], "project_id": "service", "created_at": "", "security_group_rules": []}
+        made |= {"description": "", "revision_number": 1, "allowed_address_pairs": []} | fields
         with self._lock:
             if kind == "port" and made["fixed_ips"]:
                 made = self._port(made)
@@ -95,7 +100,7 @@ class Neutron:
             "binding:vif_details": {},
         }
 
-    def update(self, kind, id, fields):
+    def update(self, kind, id, fields, revision=None):
         self.objects[kind][id] |= copy.deepcopy(fields) | ({"binding:vif_type": "unbound"} if HOST in fields else {})
         self._wrote()
         return copy.deepcopy(self.objects[kind][id])

@@ -2,7 +2,7 @@
 
 import pytest
 import trees
-from octavia_haproxy_ns import database, driver, limits, sizes
+from octavia_haproxy_ns import database, driver, limits, release, sizes
 from octavia_haproxy_ns.circles import Paths
 from octavia_lib.api.drivers import data_models, exceptions
 
@@ -68,6 +68,7 @@ def test_each_call_is_counted_with_what_exists_and_only_growth_is_refused(monkey
     tree = sizes.node("loadbalancers", sized(past) | {"vips": [{}]})
     monkeypatch.setattr(database, "read_around", lambda _: tree)
     monkeypatch.setattr(database, "pool_protocol_and_vips", lambda _: ("HTTP", ["192.0.2.10"]))
+    monkeypatch.setattr(release, "check", lambda: "")
     api, models = driver.Driver(), data_models
 
     def member(id):

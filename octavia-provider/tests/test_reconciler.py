@@ -122,7 +122,10 @@ def test_a_leader_may_die_at_any_write_or_step_of_a_move(clock, topology):
         (lambda world: world.deaf.add("b"), "on b does not hear its peer"),
         (lambda world: world.neutron.unwired.add("b"), "L2 agent on b has not connected"),
         (lambda world: world.neutron.unbindable.add(("b", "front")), "cannot bind a port of network front to b"),
-        (lambda world: world.neutron.unbindable.add(("b", "back")), "cannot bind a port of network back to b"),
+        (
+            lambda world: world.neutron.unbindable.add(("b", "back")),
+            "b has no port on subnet back: the host does not reach",
+        ),
         (lambda world: world.amendments.update(b={"failure": "no haproxy"}), "b cannot serve it: no haproxy"),
         (lambda world: world.amendments.update(b={"operating": {"one": "ERROR"}}), "b reaches no member of pool web"),
     ],

@@ -21,6 +21,7 @@ def node(kind, id, *children, status="ACTIVE", **fields):
 
 def balancer(*children, **fields):
     usual = {
+        "provider": "haproxy_ns",
         "project_id": "shop",
         "topology": "SINGLE",
         "vip_network_id": "front",
@@ -121,5 +122,11 @@ def shop():
         ),
         pool("old", status="PENDING_DELETE"),
         name="shop",
-        flavor={"loadbalancer_topology": "SINGLE", "threads": 2, "max_connections": 1000, "memory_mib": 64},
+        flavor={
+            "loadbalancer_topology": "SINGLE",
+            "threads": 2,
+            "max_connections": 1000,
+            "memory_mib": 64,
+            "access_log": True,
+        },
     )

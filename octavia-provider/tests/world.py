@@ -5,6 +5,7 @@ import copy
 import threading
 
 from fake_neutron import Neutron
+from octavia_haproxy_ns.errand import Errand, Wish
 from octavia_haproxy_ns.fleet import GRACE, Fleet, Heartbeat
 from octavia_haproxy_ns.hosts import Hosts
 from octavia_haproxy_ns.reconciler import Reconciler
@@ -28,6 +29,7 @@ class World:
         # Each host's last snapshot, and the one that has the VIPs.
         self.copies, self.active = {}, None
         self.orders, self.events, self.counted, self.was_unserved = [], [], {}, False
+        self.capacities, self.amphorae, self.servers, self.nova_fault = {}, [], set(), None
         self.elect()
 
     def elect(self):
@@ -58,6 +60,26 @@ class World:
     def notify(self, event, tree):
         self.events.append(event)
 
+    def amphorae_of(self, id):
+        return list(self.amphorae)
+
+    def claim(self, id):
+        self.tree.fields["provider"], self.tree.provisioning = "haproxy_ns", "PENDING_UPDATE"
+        return True
+
+    def delete_servers(self, id):
+        if self.nova_fault:
+            raise self.nova_fault
+        self.servers = set()
+
+    def forget_amphorae(self, id):
+        self.amphorae = []
+
+    def ask(self, *wish):
+        """As a command does."""
+        errand = self.reconciler.errands["lb"] = Errand(Wish(*wish), set())
+        return errand
+
     def fail_over(self):
         self.reconciler.ports.ask_to_move("lb")
         self.tree.provisioning = "PENDING_UPDATE"
@@ -78,7 +100,7 @@ class World:
                     False,
                     self.formats.get(host, FORMAT),
                 )
-                self.fleet.hear_host(Heartbeat(*beat), Clock.now)
+                self.fleet.hear_host(Heartbeat(*beat, capacity=self.capacities.get(host)), Clock.now)
             self.fleet.echo = Clock.now
             self.fleet.tick(Clock.now, self.hosts.holders())
             self.reconciler.step("lb")

@@ -8,7 +8,7 @@ use super::{AgentArgs, counted, print};
 use crate::admin::status::LoadBalancerStatus;
 use crate::admin::{About, Client, Request};
 use crate::model::{ListenerProtocol, Role};
-use crate::store::{self, Durability, drain_marker};
+use crate::store;
 
 const POLL: Duration = Duration::from_millis(500);
 const MOST_NAMED: usize = 10;
@@ -27,12 +27,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let agent = args.agent.find()?;
-    let marker = drain_marker(&agent.state_directory);
-    if args.cancel {
-        store::remove_if_present(&marker)?;
-    } else {
-        store::write_atomically(&marker, b"", 0o644, Durability::PowerLoss)?;
-    }
+    store::mark_draining(&agent.state_directory, !args.cancel)?;
     let About { is_standalone, .. } = agent.ask(&Request::Drain { is_on: !args.cancel })?;
     let countdown = Countdown { agent: &agent, patience: Duration::from_secs(args.timeout) };
     if args.cancel {

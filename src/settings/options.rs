@@ -105,6 +105,8 @@ options! {
         [agent] report_interval: Duration = "30", seconds_or_off;
         /// The Octavia availability zone that this host serves.
         [agent] availability_zone: String = "nova", text;
+        /// The most that the Octavia provider places here, as the sum of the flavors' sizes. If empty, there is no limit.
+        [agent] capacity: Option<u32> = "", optional(number(1..=1_000_000));
     }
 
     logging: Logging {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
-use super::file::{create_directory, remove_tree};
+use super::file::{Durability, create_directory, remove_if_present, remove_tree, write_atomically};
 use crate::model::Id;
 
 const LOCK: &str = "agent.lock";
@@ -23,6 +23,11 @@ pub struct StateDirectory {
 /// While this file exists, the host hands what it can to other hosts, and is given nothing.
 pub fn drain_marker(state_directory: &Path) -> PathBuf {
     state_directory.join("draining")
+}
+
+pub fn mark_draining(state_directory: &Path, is_on: bool) -> Result<()> {
+    let marker = drain_marker(state_directory);
+    if is_on { write_atomically(&marker, b"", 0o644, Durability::PowerLoss) } else { remove_if_present(&marker) }
 }
 
 /// A place in memory for the load balancer whose directory is `home`. Two agents may have one id, but not one directory.

@@ -8,7 +8,7 @@ mod mode;
 mod record;
 mod socket;
 
-pub use directory::{StateDirectory, drain_marker, run_directory};
+pub use directory::{StateDirectory, drain_marker, mark_draining, run_directory};
 #[cfg(test)]
 pub use file::load;
 pub use file::{

@@ -248,9 +248,9 @@ class Cloud:
         fields |= {"network_id": network["id"], "ip_version": 4, "cidr": cidr, "enable_dhcp": False}
         return dict(self.demo.create("subnets", "subnet", **fields))
 
-    def offer(self, kind: str, name: str, **metadata: Any) -> Json:
+    def offer(self, kind: str, name: str, provider: str = "haproxy_ns", **metadata: Any) -> Json:
         """A new flavor or availability_zone."""
-        path, data = kind.replace("_", ""), {"name": name, "provider_name": "haproxy_ns"}
+        path, data = kind.replace("_", ""), {"name": name, "provider_name": provider}
         envelope = "flavorprofile" if kind == "flavor" else f"{kind}_profile"
         profile = self.admin.create(f"lbaas/{path}profiles", envelope, **data, **{f"{kind}_data": json.dumps(metadata)})
         return dict(self.admin.create(f"lbaas/{path}s", kind, name=name, **{f"{kind}_profile_id": profile["id"]}))

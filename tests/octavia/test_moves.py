@@ -2,6 +2,7 @@
 
 import pytest
 from cloud import PATIENCE, kill, log_of, service, wait_for
+from command import fleet
 
 
 def provisioning(cloud, path):
@@ -29,12 +30,21 @@ def test_the_last_good_version_of_a_refused_object_moves_along(cloud):
     (policy,) = cloud.demo.get(f"lbaas/l7policies?listener_id={lb['listeners'][0]['id']}")
     path = f"l7policies/{policy['id']}/rules/{policy['rules'][0]['id']}"
     # Python, which the API asks, takes this. haproxy's PCRE2 does not.
-    cloud.change(lb, "PUT", path, {"rule": {"value": "(?u)x"}})
-    assert provisioning(cloud, path) == "ERROR"
+    vip_port = f"ports/{lb['vip_port_id']}"
+    cloud.demo.call("PUT", vip_port, {"port": {"description": "mine"}})
+    with cloud.gaps(lb) as gaps:
+        cloud.change(lb, "PUT", path, {"rule": {"value": "(?u)x"}})
+        assert provisioning(cloud, path) == "ERROR"
+        told = cloud.demo.get(vip_port)["description"]
+        (error,) = fleet("show", lb["id"])["errors"]
+    print(f"gaps while the VIP port was updated: {gaps}")
+    assert told == f"mine [haproxy_ns: l7rule {error['id']}: {error['reason']}]" and error["id"] in path
     cloud.move_to(cloud.b if cloud.a.is_active(lb) else cloud.a, lb)
     cloud.wait_until_serving(lb)
     assert "403" in cloud.guest.curl(f"http://{lb['vip_address']}/private", timeout=30)
     assert provisioning(cloud, path) == "ERROR"
+    cloud.change(lb, "PUT", path, {"rule": {"value": "^/secret"}})
+    assert cloud.demo.get(vip_port)["description"] == "mine"
     cloud.delete(lb)
 
 

@@ -126,6 +126,12 @@ impl Octavia {
                 }
             }
             Message::Announce { id } => successors::announce(&self.engine, &self.holdings, &id).await,
+            Message::Drain { clock, is_on } => {
+                ensure!(self.holdings.lock().renew(clock), "it was delayed");
+                let directory = self.engine.state_directory().to_owned();
+                disk::within(disk::PATIENCE, move || store::mark_draining(&directory, is_on)).await??;
+                self.engine.set_draining(is_on);
+            }
             Message::Ask { id } => {
                 let mut holdings = self.holdings.lock();
                 // One that is not here is forgotten again, as after a removal.

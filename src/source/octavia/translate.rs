@@ -32,7 +32,7 @@ pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<(Dra
             Content::Identity => &secrets.identities,
             Content::Trust => &secrets.trust,
         };
-        let missing = || Problem::new(format!("{reference}: the provider could not fetch it; its log says why"), "");
+        let missing = || Problem::new(format!("{reference}: it cannot be fetched, or Octavia may not read it"), "");
         let pem = section.get(reference).ok_or_else(missing)?;
         let too_much = || Problem::new(Limit::CertificateBytes.to_string(), "");
         bytes_left = bytes_left.checked_sub(pem.len()).ok_or_else(too_much)?;
@@ -59,7 +59,8 @@ pub fn draft(snapshot: &Snapshot, secrets: &Secrets, plug: &Plug) -> Result<(Dra
         admin_state_up: wire.admin_state_up,
         listeners: wire.listeners.iter().map(|listener| walk.listener(listener)).collect(),
         pools: wire.pools.iter().map(|pool| walk.pool(pool)).collect(),
-        tuning: wire.flavor,
+        tuning: wire.flavor.tuning,
+        access_log: wire.flavor.access_log,
         ..LoadBalancer::new(snapshot.id.clone(), usable(wire.vips))
     };
     let alone = Instance::alone(port(vip_port), member_ports.into_iter().map(port).collect());

@@ -24,7 +24,9 @@ pub struct Heartbeat<'a> {
     pub key: &'a str,
     /// [`FORMAT`], so that the provider moves nothing here that this host could not read.
     pub format: u32,
+    pub version: &'a str,
     pub zone: &'a str,
+    pub capacity: Option<u32>,
     pub is_draining: bool,
     pub is_stopping: bool,
     /// The highest that it has seen, which a new leader must pass.
@@ -101,6 +103,11 @@ pub enum Message {
     Announce {
         id: Id,
     },
+    /// As `lbaas-agent drain` does on this host.
+    Drain {
+        clock: u64,
+        is_on: bool,
+    },
     /// For a report.
     Ask {
         id: Id,
@@ -138,10 +145,18 @@ impl Snapshot {
 pub struct LoadBalancer {
     pub name: Option<Label>,
     pub admin_state_up: bool,
-    pub flavor: Tuning,
+    pub flavor: Flavor,
     pub vips: Vec<Address>,
     pub listeners: Vec<Object>,
     pub pools: Vec<Object>,
+}
+
+#[derive(Deserialize)]
+pub struct Flavor {
+    #[serde(default)]
+    pub access_log: bool,
+    #[serde(flatten)]
+    pub tuning: Tuning,
 }
 
 #[derive(Deserialize)]

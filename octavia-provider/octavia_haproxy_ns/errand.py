@@ -1,0 +1,36 @@
+"""What an operator's command has asked for. The command repeats it, so it needs no store to outlast a leader."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# An errand whose command has been silent for this long is dropped, and what it had begun is undone.
+ATTENTION = 30.0
+
+
+class Wish(NamedTuple):
+    # The host to leave. None stands for the amphorae.
+    source: str | None = None
+    # None leaves the choice to placement.
+    target: str | None = None
+    # The target has the standby, so only the VIPs move.
+    is_swap: bool = False
+
+
+@dataclass
+class Errand:
+    wish: Wish
+    # The commands that wait for it.
+    askers: set[str]
+    asked_at: float = field(default_factory=lambda: time.monotonic())
+    has_begun: bool = False
+    is_over: bool = False
+    failure: str | None = None
+
+    @property
+    def is_abandoned(self) -> bool:
+        return time.monotonic() - self.asked_at >= ATTENTION
+
+    def end(self, failure: str | None = None) -> None:
+        if not self.is_over:
+            self.failure, self.is_over = failure, True

@@ -1,0 +1,25 @@
+"""Tells a tenant why an object is in ERROR. Octavia has no field for that, so it follows the VIP port's description."""
+
+import re
+import textwrap
+
+LONGEST_DESCRIPTION = 255
+OPENING = "[haproxy_ns: "
+NOTICE = re.compile(f" ?{re.escape(OPENING)}.*?]", re.DOTALL)
+
+
+def without(description: str) -> str:
+    return NOTICE.sub("", description)
+
+
+def appended(description: str, found: list[str]) -> str:
+    """The tenant's own text stays whole."""
+    own = without(description)
+    if not found:
+        return own
+    start = f"{own} {OPENING}" if own else OPENING
+    end = f" (and {len(found) - 1} more)]" if found[1:] else "]"
+    # Neutron's database takes no character of four bytes.
+    plain = re.sub(r"[^ -\uffff]", "?", found[0]).translate(str.maketrans("[]", "()"))
+    room = LONGEST_DESCRIPTION - len(start) - len(end)
+    return start + textwrap.shorten(plain, room, placeholder="...") + end if room > len("...") else own
