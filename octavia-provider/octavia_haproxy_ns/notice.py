@@ -1,7 +1,6 @@
 """Tells a tenant why an object is in ERROR. Octavia has no field for that, so it follows the VIP port's description."""
 
 import re
-import textwrap
 
 LONGEST_DESCRIPTION = 255
 OPENING = "[haproxy_ns: "
@@ -22,4 +21,6 @@ def appended(description: str, found: list[str]) -> str:
     # Neutron's database takes no character of four bytes.
     plain = re.sub(r"[^ -\uffff]", "?", found[0]).translate(str.maketrans("[]", "()"))
     room = LONGEST_DESCRIPTION - len(start) - len(end)
-    return start + textwrap.shorten(plain, room, placeholder="...") + end if room > len("...") else own
+    if len(plain) <= room:
+        return start + plain + end
+    return start + plain[: room - len("...")] + "..." + end if room > len("...") else own

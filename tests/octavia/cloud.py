@@ -113,7 +113,7 @@ class User:
 
     def call(self, method: str, path: str, body: Json | None = None) -> Any:
         """Gives what is inside the answer's envelope."""
-        root = {"lbaas": "9876/v2", "secrets": "9311/v1"}.get(path.split("/")[0], "9696/v2.0")
+        root = {"lbaas": "9876/v2", "octavia": "9876/v2", "secrets": "9311/v1"}.get(path.split("/")[0], "9696/v2.0")
         with self._open(method, f"{root}/{path}", body) as response:
             answer = json.loads(response.read() or "{}") or {}
         return next((value for key, value in answer.items() if not key.endswith("_links")), None)

@@ -40,7 +40,7 @@ def worker():
 
 
 def amphorae(cloud, lb):
-    return [it for it in cloud.admin.get(f"lbaas/amphorae?load_balancer_id={lb['id']}") if it["status"] != "DELETED"]
+    return [it for it in cloud.admin.get(f"octavia/amphorae?loadbalancer_id={lb['id']}") if it["status"] != "DELETED"]
 
 
 def on_amphorae(cloud, **fields):

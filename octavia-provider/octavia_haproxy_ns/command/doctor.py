@@ -179,5 +179,5 @@ def of_hosts(fleet: Json, known_to_neutron: set[str]) -> Findings:
             others = [other for other in members if other is not host]
             room = sum(max(0, (it["capacity"] or float("inf")) - it["load"]) for it in others)
             if host["load"] > room:
-                yield WARNING, f"if {host['name']} fails, zone {zone} has no room for all of its instances"
+                yield WARNING, f"if {host['name']} fails, there is no room for all its instances within zone {zone}"
                 break

@@ -17,5 +17,5 @@ def attach(self, compute_id, network_id=None, ip_address=None, port_id=None):
     return SimpleNamespace(net_id=port.network_id, port_id=port.id, fixed_ips=port.fixed_ips)
 
 
-driver.NoopManager.attach_network_or_port = attach
+driver.NoopComputeDriver.attach_network_or_port = attach
 sys.exit(octavia_worker.main())
