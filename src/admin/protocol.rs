@@ -26,6 +26,13 @@ pub enum Request {
     Plan {
         model: Box<Model>,
     },
+    /// Answered with their usage, or with why that cannot be told just now.
+    Usage {
+        target: String,
+        members: Vec<String>,
+        /// A standalone file is applied first.
+        resyncs: bool,
+    },
     About,
     /// Says what the marker in the state directory now is.
     Drain {

@@ -13,12 +13,12 @@ use futures_util::{StreamExt, TryFutureExt, stream};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
 use super::protocol::{About, Answer, Request, SOCKET, at_socket};
 use super::status::LoadBalancerStatus;
-use crate::engine::{Engine, Plan, View};
-use crate::model::{Id, Model, Printable};
+use crate::engine::{Engine, Plan, Usage, View};
+use crate::model::{Id, Model, Printable, Role};
 use crate::settings::{Mode, Settings};
 use crate::source::files;
 use crate::store::{self, disk};
@@ -135,6 +135,7 @@ impl Handler {
             Ok(Request::Resync { target }) => encode(self.resync(target.as_deref()).await),
             Ok(Request::Release { target }) => encode(self.release(&target).await),
             Ok(Request::Plan { model }) => encode(self.plan(*model).await),
+            Ok(Request::Usage { target, members, resyncs }) => encode(self.usage(&target, members, resyncs).await),
             Ok(Request::About) => encode(Ok(self.about())),
             Ok(Request::Drain { is_on }) => {
                 self.engine.set_draining(is_on);
@@ -198,6 +199,32 @@ impl Handler {
             status.error = engine.failure(&status.id);
         }
         Ok(statuses)
+    }
+
+    async fn usage(&self, target: &str, members: Vec<String>, resyncs: bool) -> Result<Answer<Usage>> {
+        let (engine, deadline) = (&self.engine, Instant::now() + POLL_PATIENCE);
+        let id = find(&engine.views(), target)?;
+        let catch_up = async {
+            let source = engine.started().await;
+            if resyncs && self.mode == Mode::Standalone {
+                source.resync_one(engine, &id).await?;
+                engine.settled(Some(&id)).await;
+            }
+            anyhow::Ok(())
+        };
+        let Ok(caught_up) = timeout_at(deadline.into(), catch_up).await else {
+            return Ok(Err("haproxy does not answer, or a change is still under way".to_owned()));
+        };
+        caught_up?;
+        let usage = engine.usage(&id, members, deadline).await?;
+        if let (Ok(usage), Some(view)) = (&usage, engine.view(&id)) {
+            if let (Some(member), Some(error)) = (usage.in_service.first(), view.error()) {
+                bail!("{member} is still in service, and {id} is not served as asked: {error}");
+            }
+            let is_elsewhere = usage.open == 0 && view.pair.is_some() && view.role() != Role::Active;
+            ensure!(!is_elsewhere, "this host does not have the VIPs of {id}; run this on the one that does");
+        }
+        Ok(usage.map_err(|cause| format!("{cause:#}")))
     }
 
     async fn release(&self, target: &str) -> Result<Id> {

@@ -8,7 +8,7 @@ use super::{AgentArgs, counted, print};
 use crate::admin::status::LoadBalancerStatus;
 use crate::admin::{About, Client, Request};
 use crate::model::{ListenerProtocol, Role};
-use crate::store;
+use crate::{settings, store};
 
 const POLL: Duration = Duration::from_millis(500);
 const MOST_NAMED: usize = 10;
@@ -19,8 +19,8 @@ pub struct Args {
     #[arg(long)]
     cancel: bool,
     /// Give up waiting when nothing has moved or ended for this long; the host goes on draining
-    #[arg(long, value_name = "SECONDS", default_value_t = 120, conflicts_with = "cancel")]
-    timeout: u64,
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = settings::duration, conflicts_with = "cancel")]
+    timeout: Duration,
     #[command(flatten)]
     agent: AgentArgs,
 }
@@ -29,7 +29,7 @@ pub fn run(args: &Args) -> Result<()> {
     let agent = args.agent.find()?;
     store::mark_draining(&agent.state_directory, !args.cancel)?;
     let About { is_standalone, .. } = agent.ask(&Request::Drain { is_on: !args.cancel })?;
-    let countdown = Countdown { agent: &agent, patience: Duration::from_secs(args.timeout) };
+    let countdown = Countdown { agent: &agent, patience: args.timeout };
     if args.cancel {
         print("This host takes load balancers again.\n")
     } else if is_standalone {

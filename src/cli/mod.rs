@@ -12,6 +12,7 @@ mod resync;
 mod service;
 mod status;
 mod validate;
+mod wait;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -55,6 +56,8 @@ enum Command {
     Drain(drain::Args),
     /// Show what the running agent serves
     Status(status::Args),
+    /// Wait until members have no connections
+    Wait(wait::Args),
     /// Check this host, and give a remedy for each fault
     Doctor(doctor::Args),
     /// Check standalone files, and name the place, cause and remedy of each fault
@@ -84,12 +87,24 @@ pub fn main() -> ExitCode {
         // As with `lbaas-agent status | head`.
         Err(cause) if cause.is::<OutputClosed>() => ExitCode::SUCCESS,
         Err(cause) => {
-            let prefix = if cause.is::<files::Refused>() { "" } else { "lbaas-agent: " };
-            let lines: Vec<_> = format!("{cause:#}").lines().map(|line| Printable(line).to_string()).collect();
-            logging::print_error(format!("{prefix}{}\n", lines.join("\n")));
-            ExitCode::FAILURE
+            let ExitWith { code, cause } = cause.downcast().unwrap_or_else(|it| ExitWith { code: 1, cause: Some(it) });
+            if let Some(cause) = cause {
+                let prefix = if cause.is::<files::Refused>() { "" } else { "lbaas-agent: " };
+                let lines: Vec<_> = format!("{cause:#}").lines().map(|line| Printable(line).to_string()).collect();
+                logging::print_error(format!("{prefix}{}\n", lines.join("\n")));
+            }
+            code.into()
         }
     }
+}
+
+/// A failure that scripts tell from others by its exit code.
+#[derive(Debug, thiserror::Error)]
+#[error("exit code {code}")]
+struct ExitWith {
+    code: u8,
+    /// `None` if the command has said it all.
+    cause: Option<anyhow::Error>,
 }
 
 fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
@@ -104,6 +119,7 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
         Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, Mode::Octavia, octavia::run),
         Command::Drain(args) => drain::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Wait(args) => wait::run(&args),
         Command::Doctor(args) => doctor::run(args),
         Command::Validate(args) => validate::run(&args),
         Command::Plan(args) => plan::run(&args),

@@ -14,7 +14,7 @@ use super::{Engine, Shared, Source, View};
 use crate::model::Id;
 use crate::task::spawn_vital;
 
-/// Between the polls of an instance that waits for a peer's word.
+/// Between the polls of an instance that waits for a peer's word, or for haproxy's verdict on a member.
 const HURRIED: Duration = Duration::from_secs(1);
 
 pub struct Keeper {

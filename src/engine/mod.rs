@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -32,7 +32,7 @@ use self::balancer::Balancer;
 use self::keeper::Keeper;
 pub use self::source::{ApplyError, Report, Source, Want};
 use self::timetable::Timetable;
-pub use self::view::{PeerView, Plan, View};
+pub use self::view::{PeerView, Plan, Usage, View};
 use self::workers::Workers;
 use crate::haproxy::Installation;
 use crate::model::{Fault, Id, LoadBalancer, Model};
@@ -287,6 +287,24 @@ impl Engine {
         self.view(id)
     }
 
+    /// Counts the connections to the members that `names` stand for. The outer error is final, and the inner one says
+    /// why they cannot be counted by the deadline.
+    pub async fn usage(&self, id: &Id, names: Vec<String>, deadline: Instant) -> Result<Result<Usage>> {
+        let keeper = self.held(id).context("it has just been removed")?;
+        let count = async move {
+            let mut balancer = tokio::time::timeout_at(deadline.into(), keeper.balancer.lock()).await.ok()?;
+            Some(match balancer.endpoints_of(&names) {
+                Ok(members) => Ok(Box::pin(balancer.usage(members)).await),
+                Err(cause) => Err(cause),
+            })
+        };
+        let counting = self.0.workers.spawn(count.instrument(span(id, None)));
+        match tokio::time::timeout_at(deadline.into(), counting).await {
+            Ok(Ok(Some(outcome))) => outcome,
+            _ => Ok(Err(anyhow!("haproxy does not answer, or a change is still under way"))),
+        }
+    }
+
     /// Adds pass durations, and counts of changes, respawns and repairs.
     pub fn register_metrics(&self, registry: &mut prometheus_client::registry::Registry) {
         self.0.metrics.register(registry);
@@ -332,8 +350,8 @@ impl Pass {
             engine.0.keepers.lock().remove(&id);
             keeper.wake.notify_one();
         } else {
-            if keeper.publish(&engine.0, &balancer).pair.is_some() {
-                // It may be asleep for a lone instance's interval.
+            if keeper.publish(&engine.0, &balancer).pair.is_some() || balancer.is_hurried() {
+                // It may be asleep for a longer interval.
                 keeper.wake.notify_one();
             }
         }

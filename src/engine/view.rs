@@ -1,6 +1,7 @@
 //! What the engine shows of a load balancer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -150,4 +151,14 @@ pub struct Plan {
     pub method: Method,
     /// Why it needs a reload.
     pub reason: Option<String>,
+}
+
+/// How much some members are in use.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Usage {
+    pub members: BTreeSet<SocketAddr>,
+    /// Connections and UDP flows.
+    pub open: u64,
+    /// Those of the members that can still get new ones.
+    pub in_service: BTreeSet<SocketAddr>,
 }

@@ -89,6 +89,12 @@ impl<'a> Layout<'a> {
         http.filter_map(|(name, section)| Some((name.to_owned(), section.lines.iter().find_map(port)?))).collect()
     }
 
+    /// Whether two backends have a server at the same address and port.
+    pub fn shares_an_endpoint(&self) -> bool {
+        let mut seen = BTreeSet::new();
+        self.servers.values().any(|server| !seen.insert(server.endpoint()))
+    }
+
     /// Whether this file, which the Python agent wrote, has the same listeners and enabled members as `ours`.
     pub fn resembles(&self, ours: &Layout) -> bool {
         let backends: BTreeSet<_> = ours.sections.iter().filter_map(|s| s.header.strip_prefix("backend ")).collect();
@@ -133,6 +139,19 @@ impl Server {
 
     pub fn has(&self, option: &str) -> bool {
         self.options.iter().any(|word| word == option)
+    }
+
+    /// haproxy takes a server that is disabled for one that is marked down.
+    pub fn loses_connections_if_disabled(&self) -> bool {
+        self.follows("on-marked-down", "shutdown-sessions")
+    }
+
+    pub fn has_checks_that_close_connections(&self) -> bool {
+        self.loses_connections_if_disabled() || self.follows("on-marked-up", "shutdown-backup-sessions")
+    }
+
+    fn follows(&self, option: &str, value: &str) -> bool {
+        self.options.windows(2).any(|pair| pair == [option, value])
     }
 
     /// Whether traffic goes to the same place in the same way. A check's options come last.

@@ -16,6 +16,7 @@ pub enum Command {
     /// The server is born in maintenance, with its check off.
     Add(Target, Server),
     StartChecking(Target),
+    StopChecking(Target),
     /// As if it had failed its checks, or passed them.
     HoldBack(Target),
     Admit(Target),
@@ -23,6 +24,7 @@ pub enum Command {
     Enable(Target),
     Disable(Target),
     Delete(Target),
+    CloseConnections(Target),
 }
 
 impl fmt::Display for Command {
@@ -37,6 +39,8 @@ impl fmt::Display for Command {
                 words.try_for_each(|word| write!(f, " {}", escape(word)))
             }
             Self::StartChecking(target) => write!(f, "enable health {target}"),
+            Self::StopChecking(target) => write!(f, "disable health {target}"),
+            Self::CloseConnections(target) => write!(f, "shutdown sessions server {target}"),
             Self::HoldBack(target) => write!(f, "set server {target} health down"),
             Self::Admit(target) => write!(f, "set server {target} health up"),
             Self::Weigh(target, weight) => write!(f, "set server {target} weight {weight}"),
@@ -137,6 +141,14 @@ pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabi
     for (target, server) in old.servers.iter().filter(|(target, _)| !new.servers.contains_key(target)) {
         losses.extend((!server.disabled).then(|| Command::Disable(target.clone())));
         retired.insert(target.clone(), Server { disabled: true, ..server.clone() });
+    }
+    let cuts = |target| old.servers.get(target).is_some_and(Server::loses_connections_if_disabled);
+    for command in losses {
+        if let Command::Disable(target) = &*command
+            && cuts(target)
+        {
+            return Err(format!("taking member {} out while haproxy runs would end its connections", target.name));
+        }
     }
     Ok(update)
 }

@@ -11,6 +11,7 @@ mod runtime;
 mod sharing;
 mod stats;
 mod succession;
+mod unwanted;
 pub mod users;
 
 pub use proxy::{Duty, Goal, Installation, Proxy, Rejected};

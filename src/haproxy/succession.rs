@@ -34,6 +34,10 @@ pub fn plan(old: &Layout, new: &Layout, seen: &[ServerStats]) -> Succession {
         }
     }
 
+    // A member that leaves keeps its connections, so such a backend cannot be corrected.
+    let cuts = |command: &Command| matches!(command, Command::Disable(target) if old.servers.get(target).is_some_and(Server::loses_connections_if_disabled));
+    still_served.retain(|backend| !by_backend.get(backend).is_some_and(|commands| commands.iter().any(cuts)));
+
     let mut succession = Succession::default();
     let successors: BTreeMap<_, _> = new.listeners().collect();
     for (listener, section) in old.listeners() {
@@ -47,7 +51,10 @@ pub fn plan(old: &Layout, new: &Layout, seen: &[ServerStats]) -> Succession {
         }
     }
     by_backend.retain(|backend, _| still_served.contains(backend));
-    succession.corrections = by_backend.into_values().flatten().collect();
+    // It would go on closing connections by a monitor and by backups that may have changed since.
+    let closing = old.servers.iter().filter(|(_, it)| !it.disabled && it.has_checks_that_close_connections());
+    let unchecked = closing.map(|(target, _)| Command::StopChecking(target.clone()));
+    succession.corrections = unchecked.chain(by_backend.into_values().flatten()).collect();
     succession
 }
 

@@ -42,6 +42,9 @@ pub struct Listener {
     /// `None` is Octavia's -1: no limit of its own.
     pub connection_limit: Option<u32>,
     pub default_pool: Option<Id>,
+    /// In place of a default pool, requests are redirected to HTTPS on this port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub https_redirect: Option<NonZeroU16>,
     /// Empty admits everyone.
     pub allowed_cidrs: Vec<IpNetwork>,
     pub timeouts: Timeouts,
@@ -125,6 +128,7 @@ impl Listener {
             port,
             connection_limit: None,
             default_pool: None,
+            https_redirect: None,
             allowed_cidrs: Vec::new(),
             timeouts: Timeouts::default(),
             insert_headers: BTreeSet::new(),
@@ -147,6 +151,13 @@ impl Listener {
         judge.require(self.tls.is_some() || !terminates, field, "a TERMINATED_HTTPS listener needs a certificate");
         let reason = "only a TERMINATED_HTTPS or PROMETHEUS listener takes a certificate";
         judge.require(self.tls.is_none() || protocol.can_terminate(), field, reason);
+        if self.https_redirect.is_some() {
+            let field = "redirect_to_https";
+            judge.require(protocol == ListenerProtocol::Http, field, "only an HTTP listener can redirect; remove it");
+            let reason = "would get no request beside redirect_to_https; remove it, and let a policy name the pool \
+                          for the requests that stay on HTTP";
+            judge.require(self.default_pool.is_none(), "default_pool", reason);
+        }
         for header in &self.insert_headers {
             let is_plain = matches!(header, ForwardedFor | ForwardedPort | ForwardedProto);
             let allowed = if is_plain { protocol.is_http() } else { terminates };

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
+use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,12 @@ pub struct Pool {
     pub tls: Option<Box<Reencryption>>,
     pub monitor: Option<Monitor>,
     pub members: Vec<Member>,
+    /// A member's connections end when it is found dead. UDP's flows do anyway.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub close_on_failure: bool,
+    /// The backups' connections end once another member takes new ones.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub close_on_failback: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,7 +166,13 @@ impl Pool {
             tls: None,
             monitor: None,
             members: Vec::new(),
+            close_on_failure: false,
+            close_on_failback: false,
         }
+    }
+
+    pub fn closes_connections(&self) -> bool {
+        self.close_on_failure || self.close_on_failback
     }
 
     pub fn enabled_monitor(&self) -> Option<&Monitor> {
@@ -181,6 +194,8 @@ impl Pool {
         let reason = "LEAST_CONNECTIONS cannot balance UDP: nftables cannot compare members' flows; use ROUND_ROBIN";
         judge.require(!is_udp || self.algorithm != Algorithm::LeastConnections, "lb_algorithm", reason);
         judge.require(!is_udp || self.tls.is_none(), "tls_enabled", "a UDP pool cannot use TLS");
+        let reason = "session_persistence would lead the clients back to the backup; remove one of the two";
+        judge.require(!self.close_on_failback || self.persistence.is_none(), "close_on_failback", reason);
         let field = "session_persistence";
         match &self.persistence {
             None => {}

@@ -132,13 +132,15 @@ pub fn roll_up(
             Error
         } else if listener.pool_ids().next().is_none() {
             let answers_itself = listener.protocol == ListenerProtocol::Prometheus
+                || listener.https_redirect.is_some()
                 || listener.policies.iter().any(|policy| policy.admin_state_up);
             if answers_itself { Online } else { if_empty }
         } else {
             // What is sent to a disabled pool gets no member.
             let of_pool =
                 |pool| statuses.get(&Kind::Pool.of(pool)).copied().filter(|it| *it != Offline).unwrap_or(Error);
-            combine(listener.pool_ids().map(of_pool))
+            // The redirect serves whatever becomes of the pools.
+            combine(listener.pool_ids().map(of_pool).chain(listener.https_redirect.map(|_| Online)))
         };
         let status = if status == Online && carriers.is_impaired { Degraded } else { status };
         of_listeners.push(status);

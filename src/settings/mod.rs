@@ -16,7 +16,7 @@ use anyhow::Result;
 
 pub use self::options::*;
 use self::resolve::Assignments;
-pub use self::values::{CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress};
+pub use self::values::{CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress, duration};
 
 /// The flags of every command that reads settings.
 #[derive(Clone, Debug, Default, clap::Args)]

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use jiff::{Span, SpanRelativeTo};
+
 type Parsed<T> = Result<T, String>;
 
 /// Text that must not reach a log.
@@ -123,14 +125,38 @@ pub fn integer(value: &str) -> Parsed<i64> {
     number.map(|number| number as i64).ok_or_else(|| expected("a whole number", value))
 }
 
+/// A duration with its units, such as 500ms or 1h30m. Months and years have no fixed length.
+pub fn with_units(value: &str) -> Option<Duration> {
+    // Without a unit at its end, 1:30:00 would pass as well.
+    let span: Span = value.trim().ends_with(char::is_alphabetic).then(|| value.trim().parse().ok())??;
+    span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+}
+
+fn seconds(value: &str) -> Parsed<f64> {
+    let seconds = python_number(value).ok().or_else(|| Some(with_units(value)?.as_secs_f64()));
+    seconds.ok_or_else(|| expected("a number of seconds, or a duration such as 500ms, 30s or 1h", value))
+}
+
+fn seconds_within(range: RangeInclusive<f64>, value: &str) -> Parsed<f64> {
+    let seconds = Some(seconds(value)?).filter(|seconds| range.contains(seconds));
+    seconds.ok_or_else(|| expected(format!("a number from {} to {} seconds", range.start(), range.end()), value))
+}
+
+/// How long a command waits.
+pub fn duration(value: &str) -> Parsed<Duration> {
+    let seconds =
+        Some(seconds(value)?).filter(|seconds| *seconds >= 0.0).ok_or_else(|| expected("0 or more", value))?;
+    Ok(Duration::from_secs_f64(seconds.min(MAX_SECONDS)))
+}
+
 /// Seconds for which zero would mean a busy loop or an instant failure.
 pub fn interval(value: &str) -> Parsed<Duration> {
-    number(SHORTEST_INTERVAL..=MAX_SECONDS)(value).map(Duration::from_secs_f64)
+    seconds_within(SHORTEST_INTERVAL..=MAX_SECONDS, value).map(Duration::from_secs_f64)
 }
 
 /// Seconds that VRRP can carry.
 pub fn hundredths(value: &str) -> Parsed<Duration> {
-    let hundredths = number(0.01..=10.0)(value).map(|seconds: f64| seconds * 100.0)?;
+    let hundredths = seconds_within(0.01..=10.0, value)? * 100.0;
     let is_whole = (hundredths - hundredths.round()).abs() < 1e-6;
     is_whole
         .then(|| Duration::from_millis(hundredths.round() as u64 * 10))
@@ -140,14 +166,14 @@ pub fn hundredths(value: &str) -> Parsed<Duration> {
 /// Seconds of an option that OpenStack lets be any number. Zero or less stands for `otherwise` seconds.
 pub fn seconds_or(otherwise: f64) -> impl Fn(&str) -> Parsed<Duration> {
     move |value| {
-        let seconds = Some(python_number(value)?).filter(|seconds| *seconds > 0.0);
+        let seconds = Some(seconds(value)?).filter(|seconds| *seconds > 0.0);
         Ok(Duration::from_secs_f64(seconds.map_or(otherwise, |seconds| seconds.clamp(SHORTEST_INTERVAL, MAX_SECONDS))))
     }
 }
 
 /// The seconds of something that Neutron turns off for zero or no value, but not for a negative one.
 pub fn seconds_or_off(value: &str) -> Parsed<Duration> {
-    match optional(python_number)(value)? {
+    match optional(seconds)(value)? {
         None => Ok(Duration::ZERO),
         Some(seconds) if seconds < 0.0 => Ok(AS_OFTEN_AS_SENSIBLE),
         Some(_) => seconds_or(0.0)(value),

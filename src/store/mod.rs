@@ -16,5 +16,5 @@ pub use file::{
 };
 pub use ledger::{Ledger, Reading};
 pub use mode::check_mode;
-pub use record::{Change, HealthChange, Leftover, RECORD, Record};
+pub use record::{Change, HealthChange, KnownMember, Leftover, RECORD, Record};
 pub use socket::socket_path;

@@ -1,13 +1,14 @@
 //! What this host last served for one load balancer.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Versioned;
-use crate::model::{Id, Method, Model, Port, Refusal};
+use crate::model::{Id, Label, Method, Model, Port, Refusal};
 
 pub const RECORD: &str = "record.json";
 
@@ -40,6 +41,17 @@ pub struct Record {
     /// A peer has had the VIPs since this instance last did.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_stood_by: bool,
+    /// Those that were removed last, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_members: Vec<KnownMember>,
+}
+
+/// What an operator may call a member by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownMember {
+    pub id: Id,
+    pub name: Label,
+    pub endpoint: SocketAddr,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

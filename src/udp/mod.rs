@@ -9,6 +9,7 @@ mod service;
 mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -104,6 +105,18 @@ impl Forwarder {
         self.gauge = gauge;
         Ok(Traffic { members: traffic::of_members(lb, &shares), ..traffic })
     }
+}
+
+/// The flows that are forwarded to these members now.
+pub async fn flows_to(namespace: &Namespace, members: BTreeSet<SocketAddr>) -> Result<u64> {
+    let count = move || {
+        let mut flows = 0;
+        conntrack::for_each(&open()?, |flow, _| {
+            flows += u64::from(flow.is_forwarded() && members.contains(&flow.responder));
+        })?;
+        Ok(flows)
+    };
+    namespace.run(count).await
 }
 
 /// These run inside the namespace, and say what they did.

@@ -110,9 +110,10 @@ impl Balancing {
         // A VIP can use only the members of its own family, so each family falls back on its backups by itself.
         let primaries = alive().filter(|member| !member.backup && member.weight > 0);
         let served_families: BTreeSet<bool> = primaries.map(|member| member.address.is_ipv6()).collect();
-        let weights = alive().map(|member| {
+        let weights = alive().filter_map(|member| {
             let is_standing_by = member.backup && served_families.contains(&member.address.is_ipv6());
-            (member.endpoint(), if is_standing_by { 0 } else { member.weight })
+            let keeps_flows = !(is_standing_by && pool.close_on_failback);
+            keeps_flows.then(|| (member.endpoint(), if is_standing_by { 0 } else { member.weight }))
         });
         let stickiness = match pool.persistence {
             Some(Persistence::SourceIp { timeout, granularity }) => {

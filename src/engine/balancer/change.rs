@@ -225,6 +225,7 @@ impl Balancer {
         }
         if self.record.model.as_deref() != Some(&model) || self.record.is_changing {
             self.ledger.retain(&model.load_balancer.listeners.iter().map(|listener| &listener.id).collect());
+            self.remember_former_members(&model.load_balancer);
             let record = self.edit_record();
             record.tentative_ports.retain(|tentative| model.instance.ports().all(|port| port != tentative));
             (record.model, record.is_changing) = (Some(Arc::new(model)), false);

@@ -9,6 +9,7 @@ mod pairing;
 mod probing;
 mod transitions;
 mod upkeep;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -140,6 +141,7 @@ impl Balancer {
 
     pub fn is_hurried(&self) -> bool {
         self.pair.as_ref().is_some_and(|pair| pair.is_hurried())
+            || self.record.model.as_ref().is_some_and(|model| self.proxy.relays_verdicts(&model.load_balancer))
     }
 
     pub async fn carry_out(&mut self, shared: &Shared, report: Report) -> Result<(), ApplyError> {

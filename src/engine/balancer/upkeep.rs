@@ -122,7 +122,7 @@ impl Balancer {
         let unread = |cause: &anyhow::Error| debug!("{cause:#}");
         let udp = self.forwarder.traffic(namespace, lb).await.inspect_err(unread).unwrap_or_default();
         let mut readings = udp.readings;
-        let observation = self.proxy.observe(lb).await;
+        let observation = self.proxy.observe(lb, &self.record.probed_down).await;
         readings.extend(observation.readings);
         let before = std::mem::replace(&mut self.members, observation.members);
         for (member, traffic) in udp.members {

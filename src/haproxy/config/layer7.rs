@@ -24,6 +24,8 @@ pub struct Layer7View<'a> {
     readings: Vec<Reading>,
     /// A redirect has no host of its own, and must not get one from the path.
     redirects_to_own_path: bool,
+    /// The port for requests that no policy matches.
+    https_redirect: Option<u16>,
 }
 
 /// A batch of policies.
@@ -79,7 +81,9 @@ impl<'a> Layer7View<'a> {
         }
         let readings = if needs.path { readings::all(needs.parameters) } else { Vec::new() };
         let (header_aliases, cookie_aliases) = (needs.header_aliases(), needs.cookie_aliases());
-        Layer7View { policies, header_aliases, cookie_aliases, needs, readings, redirects_to_own_path }
+        let https_redirect = listener.https_redirect.map(u16::from);
+        needs.host |= https_redirect.is_some();
+        Layer7View { policies, header_aliases, cookie_aliases, needs, readings, redirects_to_own_path, https_redirect }
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Needs {
     folded_path: Option<String>,
     path_on_one_line: bool,
     pub parameters: bool,
-    host: bool,
+    pub host: bool,
     port: bool,
     verify_result: bool,
     /// By name.

@@ -98,6 +98,12 @@ fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut 
     }
     if let Some(monitor) = pool.monitor_of_haproxy() {
         words += &format!(" check inter {}s rise {} fall {}", monitor.delay, monitor.rise, monitor.fall);
+        if pool.close_on_failure {
+            words += " on-marked-down shutdown-sessions";
+        }
+        if pool.close_on_failback {
+            words += " on-marked-up shutdown-backup-sessions";
+        }
         match (&monitor.check, &pool.tls) {
             (Check::Https(_), None) => words += " check-ssl verify none",
             // haproxy itself uses the pool's TLS for checks, except on a monitor address or port.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
-const BUILT_IN: [(&str, &str); 11] = [
+const BUILT_IN: [(&str, &str); 12] = [
     ("global.j2", include_str!("../../../templates/global.j2")),
     ("defaults.j2", include_str!("../../../templates/defaults.j2")),
     ("peers.j2", include_str!("../../../templates/peers.j2")),
@@ -18,6 +18,7 @@ const BUILT_IN: [(&str, &str); 11] = [
     ("request.j2", include_str!("../../../templates/request.j2")),
     ("verdict.j2", include_str!("../../../templates/verdict.j2")),
     ("readings.j2", include_str!("../../../templates/readings.j2")),
+    ("https.j2", include_str!("../../../templates/https.j2")),
     ("backend.j2", include_str!("../../../templates/backend.j2")),
 ];
 

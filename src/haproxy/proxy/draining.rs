@@ -1,6 +1,7 @@
 //! A replaced process, from the signal that closes its listeners to its last connection.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,12 +100,16 @@ impl Old {
         Busy::parse(at, &self.talk(async |session| session.ask("show sess").await).await?)
     }
 
+    async fn last_known_busy(&self) -> Option<Busy> {
+        self.busy().await.or_else(|| self.noted.clone())
+    }
+
     /// Gives the number of idle connections that are left, because they have not paused for so long yet.
     async fn close_idle(&self, ports: BTreeSet<u16>, pause: Duration, begun: Begun) -> usize {
         if ports.is_empty() || self.process.has_exited() {
             return 0;
         }
-        let Some(busy) = self.busy().await.or_else(|| self.noted.clone()) else { return 0 };
+        let Some(busy) = self.last_known_busy().await else { return 0 };
         let pid = self.process.pid();
         idle::close(self.process.clone(), ports, busy, pause, begun)
             .await
@@ -198,6 +203,11 @@ impl Draining {
     /// Closes the connections that are idle, without waiting for any to become so.
     pub async fn close_idle(&self) {
         self.old.close_idle(self.old.all_ports(), SHORT_PAUSE, Begun::Spared).await;
+    }
+
+    /// The pool of each connection to a member, by descriptor, as far as that is known.
+    pub async fn pools_of_connections(&self) -> BTreeMap<RawFd, String> {
+        self.old.last_known_busy().await.map(|busy| busy.pools).unwrap_or_default()
     }
 
     /// `None` if it cannot be asked.

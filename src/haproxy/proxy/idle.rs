@@ -1,6 +1,6 @@
 //! Closing the HTTP connections of a process that are between requests. haproxy has no command for it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use rustix::net::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
 
 use super::sockets;
+use crate::haproxy::config::names::pool_of;
 use crate::net::tcp;
 use crate::supervise::Process;
 
@@ -23,6 +24,9 @@ const CLOCK_TICK: Duration = Duration::from_millis(10);
 pub struct Busy {
     at: Timestamp,
     clients: BTreeSet<SocketAddr>,
+    /// The pool that each of their connections to members was for, by descriptor.
+    #[serde(default)]
+    pub pools: BTreeMap<RawFd, String>,
 }
 
 impl Busy {
@@ -32,8 +36,18 @@ impl Busy {
             let (address, port) = line.split(' ').find_map(|field| field.strip_prefix("src="))?.rsplit_once(':')?;
             Some((address.trim_matches(['[', ']']).parse::<IpAddr>().ok()?, port.parse().ok()?).into())
         };
+        let pool = |line: &str| {
+            let field = |name: &str| line.split(' ').find_map(|field| field.strip_prefix(name));
+            let member_side = field("scb=").or_else(|| field("s1="))?;
+            let descriptor = member_side.split([',', ']']).find_map(|part| part.strip_prefix("fd="))?.parse().ok()?;
+            Some((descriptor, pool_of(field("be=")?).to_owned()))
+        };
         // A true list has the session that asked for it.
-        reply.contains("proto=unix").then(|| Self { at, clients: reply.lines().filter_map(client).collect() })
+        reply.contains("proto=unix").then(|| Self {
+            at,
+            clients: reply.lines().filter_map(client).collect(),
+            pools: reply.lines().filter_map(pool).collect(),
+        })
     }
 }
 

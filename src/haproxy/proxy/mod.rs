@@ -7,6 +7,7 @@
 mod access_log;
 mod change;
 mod checks;
+mod closing;
 mod draining;
 mod files;
 mod growth;

@@ -74,10 +74,11 @@ impl Proxy {
         }
         is_corrected &= session.is_some();
         let (name, ports) = (replaced.name(), self.http_ports());
-        let serves_http = !ports.is_empty();
+        let is_worth_noting =
+            !ports.is_empty() || Layout::parse(self.files.config().unwrap_or_default()).shares_an_endpoint();
         let old = Old::new(replaced, ports, session, None);
         let was_idle = old.stop_accepting().await;
-        if serves_http
+        if is_worth_noting
             && !was_idle
             && let Some(busy) = old.busy().await
         {

@@ -1,6 +1,7 @@
 //! What happens between changes: reading statistics, replacing what has died or hangs, and repairing files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use crate::haproxy::config::names::{ACCESS_LOG_SOCKET, JAIL};
 use crate::haproxy::layout::{Layout, Server};
 use crate::haproxy::runtime::RuntimeError;
 use crate::haproxy::stats::{self, ServerStats, State, Stats};
-use crate::model::{Counters, Id, ListenerProtocol, LoadBalancer, Member, MemberHealth, Method, PoolProtocol};
+use crate::model::{Counters, Id, ListenerProtocol, LoadBalancer, Member, MemberHealth, Method, Pool, PoolProtocol};
 use crate::net::Namespace;
 use crate::store::{Reading, remove_if_present};
 use crate::supervise::Supervised;
@@ -64,11 +65,14 @@ impl Proxy {
         Ok(Tended { respawned: false, repaired })
     }
 
-    /// What cannot be read keeps its last value.
-    pub async fn observe(&mut self, lb: &LoadBalancer) -> Observation {
+    /// What cannot be read keeps its last value. `failed` are the members that have failed the agent's probes.
+    pub async fn observe(&mut self, lb: &LoadBalancer, failed: &[Id]) -> Observation {
         let mut readings = Vec::new();
         if let Ok(listeners) = self.read_servers().await {
             readings = self.serving().map_or(readings, |s| draining::readings(&s.process, listeners));
+            if lb.pools.iter().any(Pool::closes_connections) {
+                Box::pin(self.close_unwanted(lb, failed)).await;
+            }
         }
         readings.append(&mut self.last_readings);
         for draining in &self.draining {
@@ -95,6 +99,25 @@ impl Proxy {
                 .unwrap_or_else(|cause| debug!("{cause}"));
         }
         observation
+    }
+
+    /// The connections that any process has to these members now, whether or not they are still in a pool.
+    pub async fn connections_to(&mut self, namespace: &Namespace, members: &BTreeSet<SocketAddr>) -> Result<u64> {
+        self.catch_up(namespace).await?;
+        let mut unasked: Vec<_> = self.draining.iter().map(|old| old.process().clone()).collect();
+        let mut open = 0;
+        if let Some(serving) = self.serving().map(|serving| serving.process.clone()) {
+            // Its sockets would include checks, and connections that only wait to be reused.
+            let Stats { servers, .. } = self.read_stats().await?;
+            if servers.iter().all(|server| server.endpoint.is_some()) {
+                let theirs = servers.iter().filter(|server| server.endpoint.is_some_and(|at| members.contains(&at)));
+                open = theirs.map(|server| server.traffic.active_connections).fold(0, u64::saturating_add);
+            } else {
+                unasked.push(serving);
+            }
+        }
+        let by_peer = sockets::connections(unasked, members.iter().copied()).await?.by_peer;
+        Ok(by_peer.into_values().fold(open, u64::saturating_add))
     }
 
     /// A replaced process cannot always be asked, but its sockets can be counted.

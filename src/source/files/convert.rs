@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use super::format;
 use super::ports::{Ports, short_digest};
+use super::{format, redirect};
 use crate::model::{
     Fault, Id, Kind, Label, Listener, ListenerProtocol, LoadBalancer, Member, Model, ObjectRef, PerRequest, Policy,
     Pool, surplus,
@@ -66,7 +66,8 @@ impl Walk<'_> {
         let networks = Ports { converter: &mut self.converter, owner: id, ovs_use_veth, host }.convert(file);
         let mut pools = self.each(&top.field("pools"), &file.pools, Self::pool);
         pools.sort_by(|a, b| a.id.cmp(&b.id));
-        let mut listeners = self.each(&top.field("listeners"), &file.listeners, Self::listener);
+        let mut listeners =
+            self.each(&top.field("listeners"), &file.listeners, |this, at, it| this.listener(at, it, &file.listeners));
         listeners.sort_by_key(|listener| (listener.protocol == ListenerProtocol::Udp, listener.port));
 
         let (vips, instance) = networks?;
@@ -83,10 +84,11 @@ impl Walk<'_> {
         Some(Model { load_balancer, instance })
     }
 
-    fn listener(&mut self, at: &Route, file: &spec::Listener) -> Option<Listener> {
+    fn listener(&mut self, at: &Route, file: &spec::Listener, all: &[spec::Listener]) -> Option<Listener> {
         let id =
             self.identify(Kind::Listener, at, &format!("{}_{}", file.protocol, file.protocol_port).to_lowercase())?;
         let mut listener = self.converter.listener(at, &id, file);
+        listener.https_redirect = redirect::https_port(&mut self.converter, at, file, all);
         listener.allowed_cidrs.sort();
         listener.allowed_cidrs.dedup();
         listener.policies = self.policies(&at.field("l7policies"), &id, &file.l7policies);
@@ -154,6 +156,16 @@ impl Walk<'_> {
             let id = self.identify(Kind::Monitor, &at, &format!("{id}_monitor"))?;
             self.converter.monitor(&at, &id, monitor)
         });
+        if file.close_on_failback && !members.iter().any(|member| member.backup) {
+            self.converter.refuse_given(at, "a member with backup: true", &[("close_on_failback", true)]);
+        }
+        if file.healthmonitor.is_none() {
+            self.converter.refuse_given(
+                at,
+                "healthmonitor",
+                &[("close_on_failure", file.close_on_failure == Some(true))],
+            );
+        }
         Some(Pool { members, monitor, ..self.converter.pool(at, &id, file) })
     }
 

@@ -17,7 +17,8 @@ pub fn unfinished_listener(document: &Node, file: &format::LoadBalancer) -> Opti
 
     let has_no_braces = position(last.referenced) == position(fields.first()?.0.referenced);
     let leads_nowhere = !fields.iter().any(|(key, _)| is_named(key, "default_pool") || is_named(key, "l7policies"));
-    let answers_itself = file.listeners.last()?.protocol == ListenerProtocol::Prometheus;
+    let listener = file.listeners.last()?;
+    let answers_itself = listener.protocol == ListenerProtocol::Prometheus || listener.redirect_to_https;
     (has_no_braces && leads_nowhere && !answers_itself).then(|| {
         let cause = "the file ends before this listener has a pool or a policy, as if it were cut short";
         let at = Route::default().field("listeners").item(listeners.len() - 1);

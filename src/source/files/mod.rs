@@ -16,6 +16,7 @@ mod load;
 mod membership;
 mod ports;
 mod reach;
+mod redirect;
 mod refused;
 mod subnet;
 #[cfg(test)]

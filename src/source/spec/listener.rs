@@ -22,6 +22,12 @@ object! {
         pub protocol_port: NonZeroU16,
         /// The name of the pool for requests that no policy matches.
         pub default_pool: Option<String>,
+        /// On an HTTP listener, in place of `default_pool`: redirects the requests that no policy matches to the same
+        /// host, path and query over HTTPS.
+        #[serde(default)]
+        pub redirect_to_https: bool,
+        /// The port in that redirect. By default, that of the HTTPS listener, or else 443.
+        pub redirect_https_port: Option<NonZeroU16>,
         /// -1, the default, is no limit.
         pub connection_limit: Option<i64>,
         /// If given, only these clients may connect.

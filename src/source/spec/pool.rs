@@ -38,6 +38,11 @@ object! {
         /// In order of preference; for an HTTP pool, h2, http/1.1 and http/1.0 by default.
         pub alpn_protocols: Option<Vec<model::Alpn>>,
         pub healthmonitor: Option<Monitor>,
+        /// Ends a member's connections when its checks take it out. UDP's flows always end then.
+        pub close_on_failure: Option<bool>,
+        /// Ends the connections to backups once another member takes new ones again.
+        #[serde(default)]
+        pub close_on_failback: bool,
         /// Write [] for none.
         #[serde(default)]
         pub members: Vec<Member>,
@@ -119,7 +124,12 @@ impl Converter<'_> {
     /// Without its members and its monitor.
     pub fn pool(&mut self, at: &Route, id: &Id, spec: &Pool) -> model::Pool {
         let persistence = spec.session_persistence.as_ref();
+        if spec.protocol == PoolProtocol::Udp && spec.close_on_failure == Some(false) {
+            self.refuse::<()>(&at.field("close_on_failure"), "UDP flows to a dead member always end", "remove it");
+        }
         model::Pool {
+            close_on_failure: spec.close_on_failure.unwrap_or(false),
+            close_on_failback: spec.close_on_failback,
             name: Label::new(&spec.name),
             admin_state_up: spec.admin_state_up,
             persistence: persistence.and_then(|it| self.persistence(&at.field("session_persistence"), it)),

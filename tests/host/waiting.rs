@@ -1,0 +1,78 @@
+//! `wait`
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::closing::session;
+use crate::support::*;
+
+const BLUE: &str = "192.0.2.21:8000";
+
+fn file(members: Value, version: u32) -> String {
+    balancer(json!({
+        "listeners": [listener("TCP", 80, "app", json!({"timeout_client_data": 600_000 + version}))],
+        "pools": [pool("app", "TCP", &[], json!({"members": members}))],
+    }))
+}
+
+fn blue(weight: u16) -> Value {
+    json!([member(BLUE, json!({"name": "blue", "weight": weight}))])
+}
+
+#[track_caller]
+fn assert_look(agent: &Agent, member: &str, code: i32, text: &str) {
+    let Finished { code: got, stdout, stderr } = agent.cli(&["wait", "web", member, "--timeout", "0"]);
+    assert!(got == Some(code) && format!("{stdout}{stderr}").contains(text), "{got:?} {stdout}{stderr}");
+}
+
+#[test]
+fn a_member_is_idle_only_once_no_process_has_a_connection_to_it() {
+    isolated(|host| {
+        let _blue = host.tcp_member("blue", BLUE);
+        let agent = Agent::start("");
+        agent.apply("web", &file(blue(1), 0));
+        assert_look(&agent, "blue", 0, "192.0.2.21:8000 can still get new connections");
+        for typo in ["bleu", "", "192.0.2.21:8001"] {
+            assert_look(&agent, typo, 1, "web has no member");
+        }
+        agent.write("web", &file(blue(0), 0).replace("weight", "wieght"));
+        assert_look(&agent, "blue", 1, "did you mean weight?");
+
+        let replaced = session(host, 80, "blue");
+        agent.apply("web", &file(blue(1), 1));
+        let serving = session(host, 80, "blue");
+        agent.write("web", &file(json!([]), 1));
+        assert_look(&agent, BLUE, 3, "2 connections to 192.0.2.21:8000 did not end");
+        agent.restart();
+        assert_look(&agent, "192.0.2.21", 3, "2 connections");
+
+        drop(serving);
+        let look = || agent.cli(&["wait", "web", "blue", "--timeout", "10ms"]).stdout;
+        wait_for_eq("the count", look, "1 connection to finish\n");
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| agent.cli(&["wait", "web", "blue", "--timeout", "1m"]));
+            assert_look(&agent, "blue", 3, "1 connection");
+            drop(replaced);
+            assert!(waiting.join().unwrap().ok().unwrap().ends_with("192.0.2.21:8000 has no connections.\n"));
+        });
+    });
+}
+
+#[test]
+fn flows_count_and_a_silent_haproxy_is_not_taken_for_an_idle_one() {
+    isolated(|host| {
+        let _members = [host.tcp_member("blue", BLUE), host.udp_member("dns", "192.0.2.22:53")];
+        let agent = Agent::start("");
+        let file = balancer(json!({
+            "listeners": [listener("TCP", 80, "app", json!({})), listener("UDP", 53, "dns", json!({}))],
+            "pools": [pool("app", "TCP", &[BLUE], json!({})), pool("dns", "UDP", &["192.0.2.22:53"], json!({}))],
+        }));
+        agent.apply("web", &file);
+        let flow = host.client.udp_flow(&vip(53));
+        eventually("an answer", || flow.ask());
+        assert_look(&agent, "192.0.2.22:53", 3, "1 connection");
+
+        signal(agent.only_haproxy("web"), Signal::SIGSTOP);
+        assert_look(&agent, BLUE, 1, "haproxy does not answer");
+    });
+}
