@@ -9,8 +9,8 @@ use crate::model::Model;
 
 pub const SOCKET: &str = "control.sock";
 
-/// A `target` is an id, a name, or the start of an id. `Release` is answered with the id, `Plan` with a plan, `About`
-/// and `Drain` with what the agent is, and the others with a list of statuses.
+/// A `target` is an id, a name, a VIP, or the start of an id. `Release` is answered with the id, `Plan` with a plan,
+/// `About` and `Drain` with what the agent is, and the others with a list of statuses.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
@@ -44,6 +44,9 @@ pub enum Request {
 pub struct About {
     pub host: String,
     pub is_standalone: bool,
+    /// Of the standalone files.
+    #[serde(default)]
+    pub directory: Option<String>,
 }
 
 pub type Answer<T> = Result<T, String>;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fs::{self, Permissions};
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -147,7 +148,8 @@ impl Handler {
     }
 
     fn about(&self) -> About {
-        About { host: self.host.to_string(), is_standalone: self.mode == Mode::Standalone }
+        let directory = self.engine.source().and_then(|source| Some(source.directory()?.to_str()?.to_owned()));
+        About { host: self.host.to_string(), is_standalone: self.mode == Mode::Standalone, directory }
     }
 
     async fn status(&self, target: Option<&str>) -> Result<Vec<LoadBalancerStatus>> {
@@ -234,7 +236,9 @@ impl Handler {
         let id = find(&self.engine.views(), target)?;
         // Unlike a UUID, one file's name is often the start of another's.
         let is_start = *id != *target && id.starts_with(target) && self.mode == Mode::Standalone;
-        ensure!(!is_start, "nothing was removed; if you mean that one, give the whole id, {id}");
+        // And a VIP may have passed to another load balancer.
+        let is_vip = *id != *target && address_in(target).is_some();
+        ensure!(!is_start && !is_vip, "nothing was removed; if you mean that one, give the whole id, {id}");
         self.engine.release(&id).await?;
         Ok(id)
     }
@@ -250,12 +254,18 @@ fn encode<T: Serialize>(result: Result<T>) -> serde_json::Result<Vec<u8>> {
     serde_json::to_vec(&answer)
 }
 
-/// An id wins over a name, and a name over the start of an id.
+fn address_in(target: &str) -> Option<IpAddr> {
+    target.trim_matches(['[', ']']).parse().ok()
+}
+
+/// An id wins over a name, a name over a VIP, and that over the start of an id.
 fn find(views: &[Arc<View>], target: &str) -> Result<Id> {
     const SHOWN: usize = 10;
-    let tests: [&dyn Fn(&View) -> bool; 3] = [
+    let address = address_in(target);
+    let tests: [&dyn Fn(&View) -> bool; 4] = [
         &|view| *view.id == *target,
         &|view| view.load_balancer().is_some_and(|lb| lb.name.as_str() == target),
+        &|view| view.load_balancer().is_some_and(|lb| lb.vip_addresses().any(|vip| Some(vip) == address)),
         &|view| view.id.starts_with(target),
     ];
     let shown = Printable(target);
@@ -271,5 +281,6 @@ fn find(views: &[Arc<View>], target: &str) -> Result<Id> {
             }
         }
     }
-    bail!("no load balancer here has the id or name \"{shown}\"; `lbaas-agent status` lists them")
+    let what = if address.is_some() { "VIP" } else { "id or name" };
+    bail!("no load balancer here has the {what} \"{shown}\"; `lbaas-agent status` lists them")
 }

@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{PeerView, View};
-use crate::model::{self, Counters, HostName, Id, Kind, Label, Method, OperatingStatus, Role, Statuses, keywords};
+use crate::model::{
+    self, Counters, HostName, Id, Kind, Label, Line, Method, OperatingStatus, Role, Statuses, keywords,
+};
+use crate::source::spec::Action;
 
 keywords!(ProvisioningStatus { Active = "ACTIVE", PendingCreate = "PENDING_CREATE", Error = "ERROR" });
 
@@ -69,8 +72,39 @@ pub struct ListenerStatus {
     pub operating_status: OperatingStatus,
     /// The ids of its default pool and of those that its policies name.
     pub pools: Vec<Id>,
+    /// In the order in which they are tried.
+    #[serde(default)]
+    pub l7policies: Vec<PolicyStatus>,
+    /// What no policy matches goes to this pool, or is redirected to HTTPS on this port.
+    pub default_pool: Option<Id>,
+    pub redirect_https_port: Option<u16>,
     pub certificates: Vec<CertificateStatus>,
     pub stats: Counters,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PolicyStatus {
+    pub id: Id,
+    pub name: Label,
+    pub operating_status: OperatingStatus,
+    pub action: Action,
+    pub redirect_pool: Option<Id>,
+    pub redirect_url: Option<Line>,
+    pub redirect_prefix: Option<Line>,
+    pub redirect_http_code: Option<u16>,
+    pub rules: Vec<RuleStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RuleStatus {
+    pub id: Id,
+    pub operating_status: OperatingStatus,
+    #[serde(rename = "type")]
+    pub kind: model::RuleType,
+    pub compare_type: model::Comparison,
+    pub key: Option<model::Token>,
+    pub value: Line,
+    pub invert: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -180,8 +214,40 @@ impl Describer<'_> {
             protocol_port: listener.port.get(),
             operating_status: self.status(Kind::Listener, &listener.id),
             pools: listener.pool_ids().filter(|pool| seen.insert(*pool)).cloned().collect(),
+            l7policies: listener.policies.iter().map(|policy| self.policy(policy)).collect(),
+            default_pool: listener.default_pool.clone(),
+            redirect_https_port: listener.https_redirect.map(u16::from),
             certificates: identities.map(certificate).collect(),
             stats: self.view.listeners.get(&listener.id).copied().unwrap_or_default(),
+        }
+    }
+
+    fn policy(&self, policy: &model::Policy) -> PolicyStatus {
+        let (action, url, prefix, code) = match &policy.action {
+            model::Action::Reject => (Action::Reject, None, None, None),
+            model::Action::RedirectToPool(_) => (Action::RedirectToPool, None, None, None),
+            model::Action::RedirectToUrl { url, code } => (Action::RedirectToUrl, Some(url), None, Some(*code)),
+            model::Action::RedirectPrefix { prefix, code } => (Action::RedirectPrefix, None, Some(prefix), Some(*code)),
+        };
+        let rule = |rule: &model::Rule| RuleStatus {
+            id: rule.id.clone(),
+            operating_status: self.status(Kind::Rule, &rule.id),
+            kind: rule.kind,
+            compare_type: rule.comparison,
+            key: rule.key.clone(),
+            value: rule.value.clone(),
+            invert: rule.invert,
+        };
+        PolicyStatus {
+            id: policy.id.clone(),
+            name: policy.name.clone(),
+            operating_status: self.status(Kind::Policy, &policy.id),
+            action,
+            redirect_pool: policy.action.pool().cloned(),
+            redirect_url: url.cloned(),
+            redirect_prefix: prefix.cloned(),
+            redirect_http_code: code,
+            rules: policy.rules.iter().map(rule).collect(),
         }
     }
 

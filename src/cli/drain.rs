@@ -4,14 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::{AgentArgs, counted, print};
+use super::{AgentArgs, MOST_NAMED, counted, named, print};
 use crate::admin::status::LoadBalancerStatus;
 use crate::admin::{About, Client, Request};
 use crate::model::{ListenerProtocol, Role};
 use crate::{settings, store};
 
 const POLL: Duration = Duration::from_millis(500);
-const MOST_NAMED: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,12 +69,6 @@ fn hand_over(countdown: &Countdown) -> Result<()> {
         bail!("this host still serves {names}, with no peer to hand over to; add `instances` to move them");
     }
     print("Peers have every VIP. Until `lbaas-agent drain --cancel`, this host takes one only if no peer can.\n")
-}
-
-fn named<'a>(statuses: impl Iterator<Item = &'a LoadBalancerStatus>) -> Option<String> {
-    let ids: Vec<&str> = statuses.map(|status| &*status.id).collect();
-    let more = if ids.len() > MOST_NAMED { format!(" and {} more", ids.len() - MOST_NAMED) } else { String::new() };
-    (!ids.is_empty()).then(|| ids[..ids.len().min(MOST_NAMED)].join(", ") + &more)
 }
 
 struct Countdown<'a> {

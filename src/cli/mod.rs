@@ -22,6 +22,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::admin::Client;
+use crate::admin::status::LoadBalancerStatus;
 use crate::logging;
 use crate::model::Printable;
 use crate::settings::{Flags, Mode, Settings};
@@ -200,4 +201,13 @@ fn print(output: impl AsRef<[u8]>) -> Result<()> {
 /// "1 file", "2 files".
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+const MOST_NAMED: usize = 10;
+
+/// The first few ids, unless there are none.
+fn named<'a>(statuses: impl Iterator<Item = &'a LoadBalancerStatus>) -> Option<String> {
+    let ids: Vec<&str> = statuses.map(|status| &*status.id).collect();
+    let more = if ids.len() > MOST_NAMED { format!(" and {} more", ids.len() - MOST_NAMED) } else { String::new() };
+    (!ids.is_empty()).then(|| ids[..ids.len().min(MOST_NAMED)].join(", ") + &more)
 }

@@ -1,5 +1,6 @@
 //! `plan`
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -12,20 +13,22 @@ use crate::source::files::Loader;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A standalone file, named like the one that it would replace
+    /// A standalone file, named like the one that it would replace. Its certificates are read from the agent's directory
     file: PathBuf,
     #[command(flatten)]
     agent: AgentArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    // The agent applies its own settings and knows what its haproxy can do.
-    let load = |host: &str| Loader { ovs_use_veth: false, host, unsupported: &|_| Vec::new() }.load(&args.file);
-    let mut model = load("")?;
     let agent = args.agent.find()?;
-    if model.instance.host.is_some() {
-        model = load(&agent.ask::<About>(&Request::About)?.host)?;
-    }
+    let About { host, directory, .. } = agent.ask(&Request::About)?;
+    // The agent applies its own settings and knows what its haproxy can do.
+    let loader = Loader { ovs_use_veth: false, host: &host, unsupported: &|_| Vec::new() };
+    let (model, warnings) = match directory {
+        Some(directory) => loader.load_draft(&args.file, directory.as_ref())?,
+        None => (loader.load(&args.file)?, BTreeSet::new()),
+    };
+    warnings.iter().for_each(|warning| eprintln!("warning: {}", Printable(warning)));
     super::validate::warn_about(&model);
     let id = model.load_balancer.id.clone();
     let Plan { steps, method, reason } = agent.ask(&Request::Plan { model: Box::new(model) })?;

@@ -8,7 +8,7 @@ use crate::admin::status::{LoadBalancerStatus, ProvisioningStatus};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this load balancer: its id, its name, or the start of its id
+    /// Only this load balancer: its id, its name, a VIP, or the start of its id
     id: Option<String>,
     #[command(flatten)]
     agent: AgentArgs,

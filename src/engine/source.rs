@@ -1,5 +1,6 @@
 //! What the engine asks of a source, and the report that a source gives it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -32,6 +33,11 @@ pub trait Source: Send + Sync + 'static {
     fn offer_again(&self, engine: &Engine, id: &Id) -> bool {
         engine.request(id, None);
         true
+    }
+
+    /// The absolute path of the directory that it serves, if it serves one.
+    fn directory(&self) -> Option<&Path> {
+        None
     }
 
     /// Called after each report and each poll, whether or not anything differs. It must not block.

@@ -16,7 +16,9 @@ use anyhow::Result;
 
 pub use self::options::*;
 use self::resolve::Assignments;
-pub use self::values::{CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress, duration};
+pub use self::values::{
+    CertificateManager, ChildAction, InterfaceDriver, KeystoneVersion, OvsdbAddress, duration, with_units,
+};
 
 /// The flags of every command that reads settings.
 #[derive(Clone, Debug, Default, clap::Args)]

@@ -192,6 +192,19 @@ fn an_error_names_the_place_and_the_cause() {
 }
 
 #[test]
+fn seconds_may_be_written_with_units() {
+    let text = "[DEFAULT]\nperiodic_interval = 500ms\nresync_interval = 1h30m\n[agent]\nreport_interval = 0s\n\
+                [haproxy]\nmax_draining_time = 2 days\n[keepalived]\nadvert_interval = 250ms";
+    let Settings { agent, haproxy, keepalived, .. } = Settings::parse(text).unwrap();
+    let read = [agent.periodic_interval, agent.resync_interval, agent.report_interval, keepalived.advert_interval];
+    assert_eq!(read.map(|it| it.as_millis()), [500, 5_400_000, 0, 250]);
+    assert_eq!(haproxy.max_draining_time.unwrap().as_secs(), 172_800);
+    for bad in ["1 month", "1y", "-5s", "5s ago", "1:30:00", "s", "5 apples"] {
+        assert!(error(&format!("[DEFAULT]\nperiodic_interval = {bad}")).contains("such as 500ms"), "{bad}");
+    }
+}
+
+#[test]
 fn a_missing_or_endless_file_is_refused() {
     let load = |path: &str| Settings::load(&Flags { config: vec![path.into()], ..Flags::default() }, Mode::Neutron);
     assert_eq!(load("/nonexistent.conf").unwrap_err().to_string(), "cannot read /nonexistent.conf");

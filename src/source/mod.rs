@@ -3,7 +3,7 @@
 pub mod files;
 pub mod neutron;
 pub mod octavia;
-mod spec;
+pub mod spec;
 
 use anyhow::{Context, Result};
 

@@ -93,6 +93,93 @@ fn status_shows_what_is_served() {
 }
 
 #[test]
+fn status_finds_a_vip_and_shows_policies() {
+    isolated(|_| {
+        let agent = Agent::start("");
+        let rule =
+            json!({"type": "HEADER", "key": "X-Env", "compare_type": "EQUAL_TO", "value": "a b", "invert": true});
+        let policies = json!([
+            {"name": "old", "action": "REDIRECT_TO_URL", "redirect_url": "/new", "rules": [rule]},
+            {"action": "REDIRECT_TO_POOL", "redirect_pool": "app", "rules": [rule], "admin_state_up": false},
+        ]);
+        let listener =
+            json!({"protocol": "HTTP", "protocol_port": 80, "redirect_to_https": true, "l7policies": policies});
+        let file = json!({"listeners": [listener], "pools": [pool("app", "HTTP", &[], json!({}))]});
+        let status = agent.apply("web", &balancer(file));
+        let expected = json!({"redirect_https_port": 443, "l7policies": [
+            {"action": "REDIRECT_TO_URL", "redirect_url": "/new", "redirect_http_code": 302, "rules": [rule]},
+            {"action": "REDIRECT_TO_POOL", "redirect_pool": "app", "operating_status": "OFFLINE"},
+        ]});
+        assert!(includes(&status["listeners"][0], &expected), "{status}");
+        for address in [VIP, VIP6, "2001:DB8:0::10"] {
+            let tree = agent.cli(&["status", address]).ok().unwrap();
+            for line in [
+                "policy 1 \"old\"  ONLINE  REDIRECT_TO_URL  /new  302",
+                r#"if HEADER X-Env not EQUAL_TO "a b""#,
+                "policy 2  OFFLINE  REDIRECT_TO_POOL  pool app",
+                "other requests: redirect to HTTPS on port 443",
+            ] {
+                assert!(tree.contains(line), "{tree}");
+            }
+        }
+        assert_fails(agent.cli(&["status", "192.0.2.1"]), "no load balancer here has the VIP");
+        assert_fails(agent.cli(&["release", VIP]), "give the whole id, web");
+    });
+}
+
+#[test]
+fn monitoring_can_go_by_the_exit_code_of_status() {
+    isolated(|_| {
+        let agent = Agent::new("");
+        let check = |target: &[&str], code, line: &str| {
+            let finished = agent.cli(&[&["status", "--check"], target].concat());
+            assert!(finished.code == Some(code) && finished.stdout.starts_with(line), "{finished:?}");
+        };
+        check(&[], 3, "UNKNOWN: no agent is running");
+        agent.launch();
+        agent.apply("web", &http_balancer("192.0.2.10", &["192.0.2.21"]));
+        check(&[], 0, "OK: 1 load balancer\nSTATE");
+        check(&["wbe"], 3, "UNKNOWN: no load balancer");
+        agent.refuse("web", "pools: 5");
+        check(&[], 1, "WARNING: web\n");
+        agent.refuse("never", "pools: 5");
+        agent.apply("empty", &http_balancer("192.0.2.11", &[]));
+        check(&[], 2, "CRITICAL: empty, never\n");
+        check(&["web", "--json"], 1, "{");
+        agent.cli(&["status"]).ok().unwrap();
+    });
+}
+
+#[test]
+fn plan_reads_the_certificates_of_a_draft_where_the_agent_would() {
+    isolated(|_| {
+        let agent = Agent::start("");
+        let issue = |path: &str| {
+            sh(&format!(
+                "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=shop.test \
+                 -addext subjectAltName=DNS:shop.test -days 90 -keyout {path}.key -out {path}; cat {path}.key >>{path}"
+            ))
+        };
+        let file = |certificate: &str| {
+            let tls = format!("protocol: TERMINATED_HTTPS, default_tls_container_ref: {certificate}, protocol_port");
+            http_balancer("192.0.2.10", &["192.0.2.21"]).replace("protocol: HTTP, protocol_port", &tls)
+        };
+        let plan = |certificate: &str| {
+            fs::write(format!("{SCRATCH}/web.yaml"), file(certificate)).unwrap();
+            agent.cli(&["plan", &format!("{SCRATCH}/web.yaml")])
+        };
+        issue(&format!("{}/site.pem", agent.files.display()));
+        agent.apply("web", &file("site.pem"));
+        assert_eq!(plan("site.pem").ok().unwrap(), "web: no change\n");
+
+        assert_fails(plan("new.pem"), "files/new.pem: No such file");
+        issue(&format!("{SCRATCH}/new.pem"));
+        let planned = plan("new.pem");
+        assert!(planned.stdout.contains("TLS") && planned.stderr.contains("files/new.pem is missing"), "{planned:?}");
+    });
+}
+
+#[test]
 fn plan_foretells_a_change_and_makes_none() {
     isolated(|_| {
         let agent = Agent::start("");

@@ -1,5 +1,6 @@
 //! `status`
 
+mod check;
 mod style;
 mod table;
 mod traffic;
@@ -11,8 +12,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use jiff::Timestamp;
 
+use self::check::Verdict;
 use self::traffic::Meter;
-use super::{AgentArgs, print};
+use super::{AgentArgs, ExitWith, print};
 use crate::admin::status::LoadBalancerStatus;
 use crate::model::{Printable, steers};
 
@@ -21,7 +23,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show this load balancer in full: its id, its name, or the start of its id
+    /// Show this load balancer in full: its id, its name, a VIP, or the start of its id
     id: Option<String>,
     /// Print JSON: a list, or one object if ID is given
     #[arg(long)]
@@ -29,11 +31,18 @@ pub struct Args {
     /// Show it again every second, with rates. With --json, print one line each time
     #[arg(long)]
     watch: bool,
+    /// For monitoring: exit with 0 if all is well, 1 if something is amiss but it serves, 2 if it does not serve, and
+    /// 3 if that is unknown
+    #[arg(long, conflicts_with = "watch")]
+    check: bool,
     #[command(flatten)]
     agent: AgentArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.check {
+        return check(args);
+    }
     let agent = args.agent.find()?;
     let mut meter = Meter::default();
     let mut output = render(args, &agent.status(args.id.as_deref())?, &mut meter)?;
@@ -56,6 +65,22 @@ pub fn run(args: &Args) -> Result<()> {
             Err(cause) => format!("{}\n", Printable(&format!("{cause:#}"))),
         };
     }
+}
+
+fn check(args: &Args) -> Result<()> {
+    let look = || {
+        let statuses = args.agent.find()?.status(args.id.as_deref())?;
+        anyhow::Ok((check::judge(&statuses), render(args, &statuses, &mut Meter::default())?))
+    };
+    let (verdict, output, cause) = match look() {
+        Ok(((verdict, _), json)) if args.json => (verdict, json, None),
+        Ok(((verdict, line), details)) => (verdict, line + &details, None),
+        Err(cause) if args.json => (Verdict::Unknown, String::new(), Some(cause)),
+        Err(cause) => (Verdict::Unknown, format!("{}: {}\n", Verdict::Unknown, Printable(&format!("{cause:#}"))), None),
+    };
+    // The verdict stands whether or not anyone reads on.
+    let printed = print(output);
+    if verdict == Verdict::Ok { printed } else { Err(ExitWith { code: verdict as u8, cause }.into()) }
 }
 
 /// The table, for other commands to show.

@@ -10,7 +10,8 @@ use termtree::{GlyphPalette, Tree};
 use super::style::{coloured, role_of, troubles};
 use super::traffic::{Meter, Traffic};
 use crate::admin::status::{
-    CertificateStatus, ChangeStatus, ListenerStatus, LoadBalancerStatus, MemberStatus, PoolStatus,
+    CertificateStatus, ChangeStatus, ListenerStatus, LoadBalancerStatus, MemberStatus, PolicyStatus, PoolStatus,
+    RuleStatus,
 };
 use crate::cli::counted;
 use crate::model::{Counters, Id, Kind, Label, Method, ObjectRef, OperatingStatus, Printable};
@@ -66,6 +67,13 @@ impl<'a> Writer<'a> {
 
     fn listener(&mut self, listener: &'a ListenerStatus) -> Tree<String> {
         let mut children: Vec<_> = listener.certificates.iter().map(|it| self.certificate(it)).collect();
+        children.extend((1..).zip(&listener.l7policies).map(|(position, it)| self.policy(position, it)));
+        let rest = if listener.l7policies.is_empty() { "all requests" } else { "other requests" };
+        if let Some(port) = listener.redirect_https_port {
+            children.push(Tree::new(format!("{rest}: redirect to HTTPS on port {port}")));
+        } else if let Some(pool) = listener.default_pool.as_ref().filter(|_| !listener.l7policies.is_empty()) {
+            children.push(Tree::new(format!("{rest}: {}", self.title_of(pool))));
+        }
         for id in &listener.pools {
             children.extend(self.pools.get(id).copied().map(|pool| self.pool(pool)));
         }
@@ -79,10 +87,27 @@ impl<'a> Writer<'a> {
         Tree::new(line).with_leaves(children)
     }
 
-    fn pool(&mut self, pool: &'a PoolStatus) -> Tree<String> {
-        let title = if pool.name.as_str().is_empty() { pool.id.to_string() } else { pool.name.to_string() };
+    fn policy(&self, position: usize, policy: &PolicyStatus) -> Tree<String> {
+        let location = policy.redirect_url.as_ref().or(policy.redirect_prefix.as_ref());
         let line = fields([
-            format!("pool {title}"),
+            titled(format!("policy {position}"), &policy.name),
+            coloured(policy.operating_status),
+            policy.action.to_string(),
+            policy.redirect_pool.as_ref().map(|pool| self.title_of(pool)).unwrap_or_default(),
+            location.map(|location| Printable(location).to_string()).unwrap_or_default(),
+            policy.redirect_http_code.map(|code| code.to_string()).unwrap_or_default(),
+        ]);
+        Tree::new(line).with_leaves(policy.rules.iter().map(rule))
+    }
+
+    fn title_of(&self, pool: &Id) -> String {
+        let name = self.pools.get(pool).map(|it| &it.name).filter(|name| !name.as_str().is_empty());
+        name.map_or_else(|| format!("pool {pool}"), |name| format!("pool {name}"))
+    }
+
+    fn pool(&mut self, pool: &'a PoolStatus) -> Tree<String> {
+        let line = fields([
+            self.title_of(&pool.id),
             coloured(pool.operating_status),
             format!("{} {}", pool.protocol, pool.lb_algorithm),
         ]);
@@ -122,6 +147,15 @@ impl<'a> Writer<'a> {
         let Traffic { active, connections, bytes_in, bytes_out } = self.meter.read(object, counters);
         format!("connections {connections} ({active} open), in {bytes_in}, out {bytes_out}")
     }
+}
+
+fn rule(rule: &RuleStatus) -> String {
+    let key = rule.key.as_ref().map(|key| format!(" {}", Printable(key))).unwrap_or_default();
+    let not = if rule.invert { "not " } else { "" };
+    fields([
+        format!("if {}{key} {not}{} \"{}\"", rule.kind, rule.compare_type, Printable(&rule.value)),
+        if rule.operating_status == OperatingStatus::Online { String::new() } else { coloured(rule.operating_status) },
+    ])
 }
 
 fn fields<const N: usize>(fields: [String; N]) -> String {

@@ -35,6 +35,7 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
     let events = unsafe { AsyncFd::register(descriptor) }.map_err(std::io::Error::from)?;
     let follower = Arc::new(Follower {
         engine: engine.clone(),
+        directory: std::path::absolute(path)?,
         ovs_use_veth: settings.network.ovs_use_veth,
         host: settings.agent.host.clone(),
         unlisted: Mutex::default(),
@@ -71,6 +72,7 @@ pub async fn run(settings: &Settings, engine: &Engine, path: &Path) -> Result<()
 
 struct Follower {
     engine: Engine,
+    directory: PathBuf,
     ovs_use_veth: bool,
     host: String,
     /// The instances that their files no longer list, each with the addresses of those that they do.
@@ -217,6 +219,10 @@ impl Follower {
 }
 
 impl Source for Follower {
+    fn directory(&self) -> Option<&Path> {
+        Some(&self.directory)
+    }
+
     fn pass(self: Arc<Self>, pass: Pass) -> BoxFuture<'static, Result<()>> {
         Box::pin(async move {
             let (follower, id) = (self.clone(), pass.id().clone());

@@ -28,6 +28,7 @@ object! {
         /// The address that clients connect to.
         pub vip_address: IpAddr,
         /// The network that `vip_address` is on.
+        #[schemars(extend("examples" = [{"bridge": "br-lb", "cidr": "192.0.2.0/24"}]))]
         pub vip_network: Network,
         /// More addresses on the same bridge, of either family.
         #[serde(default)]

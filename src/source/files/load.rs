@@ -1,5 +1,6 @@
 //! Reading one file, with the certificates that it names, into a load balancer. It is accepted or refused whole.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{self, Read};
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use super::convert::Loader;
 use super::cut::unfinished_listener;
 use super::format::SCHEMA;
+use super::missing::add_missing_fields;
 use super::refused::Refused;
 use crate::digest::sha256;
 use crate::model::{Id, Limit, Model};
@@ -23,6 +25,29 @@ impl Loader<'_> {
         self.load_announcing(file, &mut |_| Ok(()), &mut None)
     }
 
+    /// Reads a file that is not in `served` yet, as it would be read there. Also gives warnings.
+    pub fn load_draft(&self, file: &Path, served: &Path) -> Result<(Model, BTreeSet<String>), Refused> {
+        let (beside, mut warnings) = (directory_of(file), BTreeSet::new());
+        let mut find = |name: &str| {
+            let (there, here) = (served.join(name), beside.join(name));
+            let content = |path: &Path| read_regular_file(path).ok();
+            let warning = match (content(&there), content(&here)) {
+                (None, Some(_)) => {
+                    warnings.insert(format!("{} is missing; copy {} there", there.display(), here.display()));
+                    return here;
+                }
+                (Some(a), Some(b)) if a != b => format!("{} is used, not {}", there.display(), here.display()),
+                _ => return there,
+            };
+            warnings.insert(warning);
+            there
+        };
+        let mut reader =
+            Reader { loader: self, find: &mut find, announce: &mut |_| Ok(()), bytes_left: MAX_NAMED_BYTES };
+        let model = reader.load(file, &mut None).map_err(|problems| Refused::new(file, problems))?;
+        Ok((model, warnings))
+    }
+
     /// Calls `announce` with each path before it is read, and leaves the SHA-256 of the file's bytes in `digest`.
     pub(super) fn load_announcing(
         &self,
@@ -30,15 +55,16 @@ impl Loader<'_> {
         announce: &mut dyn FnMut(&Path) -> io::Result<()>,
         digest: &mut Option<String>,
     ) -> Result<Model, Refused> {
-        let directory = file.parent().unwrap_or(Path::new(""));
-        let mut reader = Reader { loader: self, directory, announce, bytes_left: MAX_NAMED_BYTES };
+        let find = &mut |name: &str| directory_of(file).join(name);
+        let mut reader = Reader { loader: self, find, announce, bytes_left: MAX_NAMED_BYTES };
         reader.load(file, digest).map_err(|problems| Refused::new(file, problems))
     }
 }
 
 struct Reader<'a> {
     loader: &'a Loader<'a>,
-    directory: &'a Path,
+    /// The path of a file that the load balancer's file names.
+    find: &'a mut dyn FnMut(&str) -> PathBuf,
     announce: &'a mut dyn FnMut(&Path) -> io::Result<()>,
     bytes_left: usize,
 }
@@ -47,7 +73,7 @@ impl Reader<'_> {
     fn load(&mut self, file: &Path, digest: &mut Option<String>) -> Result<Model, Vec<Problem>> {
         let unreadable =
             |error| Problem::new(format!("cannot read the file: {error}"), "check its path and permissions");
-        let bytes = self.read_regular_file(file).map_err(|error| vec![unreadable(error)])?;
+        let bytes = self.read(file).map_err(|error| vec![unreadable(error)])?;
         *digest = Some(hex::encode(sha256(&bytes)));
         let name = file.file_name().unwrap_or_default();
         let syntax = syntax_of(name)
@@ -62,19 +88,18 @@ impl Reader<'_> {
         });
         let locate =
             |it: Problem| Problem { position: it.position.or(Some(document::locate(&document, &it.route))), ..it };
-        converted.map_err(|problems| problems.into_iter().take(MAX_PROBLEMS).map(locate).collect())
+        converted.map_err(|mut problems| {
+            add_missing_fields(&document, &mut problems);
+            let more = (problems.len() >= MAX_PROBLEMS).then(|| {
+                Problem::new(format!("only the first {MAX_PROBLEMS} faults are named"), "mend them, and check again")
+            });
+            problems.into_iter().take(MAX_PROBLEMS).map(locate).chain(more).collect()
+        })
     }
 
-    /// Reads one byte past the limit, so that the caller can tell. Never waits for a pipe or a device.
-    fn read_regular_file(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+    fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         (self.announce)(path)?;
-        if !fs::metadata(path)?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let mut bytes = Vec::new();
-        file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        read_regular_file(path)
     }
 
     /// A file that the load balancer's file names.
@@ -86,13 +111,28 @@ impl Reader<'_> {
         if self.bytes_left == 0 {
             return Err(too_much());
         }
-        let path = self.directory.join(name);
-        let bytes = self.read_regular_file(&path).map_err(|error| {
+        let path = (self.find)(name);
+        let bytes = self.read(&path).map_err(|error| {
             Problem::new(format!("cannot read {}: {error}", path.display()), "give a path relative to this file")
         })?;
         self.bytes_left = self.bytes_left.saturating_sub(bytes.len());
         if bytes.len() > MAX_BYTES { Err(too_much()) } else { Ok(bytes) }
     }
+}
+
+/// Reads one byte past the limit, so that the caller can tell. Never waits for a pipe or a device.
+fn read_regular_file(path: &Path) -> io::Result<Vec<u8>> {
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn directory_of(file: &Path) -> &Path {
+    file.parent().unwrap_or(Path::new(""))
 }
 
 fn syntax_of(name: &OsStr) -> Option<Syntax> {

@@ -14,6 +14,7 @@ mod homes;
 mod instances;
 mod load;
 mod membership;
+mod missing;
 mod ports;
 mod reach;
 mod redirect;

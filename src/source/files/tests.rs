@@ -205,10 +205,97 @@ fn each_fault_has_its_place_cause_and_remedy() {
 }
 
 #[test]
+fn a_body_of_octavias_api_is_told_what_a_file_has_instead() {
+    let body = r#"{"loadbalancer": {
+        "name": "shop", "project_id": "e3cd678b", "provider": "amphora", "flavor_id": "a7ae5d5a",
+        "vip_subnet_id": "d4af86e1", "vip_address": "192.0.2.10", "colour": "red",
+        "listeners": [
+            {"protocol": "HTTP", "protocol_port": 80, "default_pool": {"name": "web", "protocol": "HTTP",
+                "lb_algorithm": "ROUND_ROBIN", "members": [{"address": "192.0.2.21", "protocol_port": 80}]}},
+            {"protocol": "HTTP", "protocol_port": 81, "default_pool_id": "c8cec227", "l7policies": [
+                {"action": "REDIRECT_TO_POOL", "redirect_pool": {"name": "api"}}]}],
+        "pools": [{"name": "api", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN", "listener_id": "023f2e34",
+            "members": [{"id": "7d19ad6c", "address": "192.0.2.22", "protocol_port": 80, "subnet_id": "bbb35f84"}]}]}}"#;
+    insta::assert_snapshot!(load_as("web.json", body).unwrap_err());
+}
+
+#[test]
+fn one_run_names_every_missing_field() {
+    let file = "
+zone: a
+member_networks: [{}]
+listeners:
+  - {protocol: TERMINATED_HTTPS, client_authentication: MANDATORY, name: a, name: b}
+  - protocol: HTTP
+    l7policies: [{action: REDIRECT_TO_URL}, {action: REDIRECT_TO_POOL, redirect_pol: a, rules: [{type: HEADER}]}]
+pools:
+  - {session_persistence: {type: APP_COOKIE}, healthmonitor: {}, members: [{}, {}]}
+";
+    insta::assert_snapshot!(load(file).unwrap_err());
+    let endless = load(format!("{MINIMAL}{}", "      - {}\n".repeat(1000))).unwrap_err();
+    assert!(endless.lines().count() == 101 && endless.contains("only the first 100 faults"), "{endless}");
+}
+
+#[test]
+fn a_duration_has_units_or_is_in_those_of_its_field() {
+    let file = |timeout: &str, delay: &str| {
+        let monitor = format!("    healthmonitor: {{type: TCP, delay: {delay}, timeout: 1, max_retries: 1}}\n");
+        load(MINIMAL.replace("default_pool: web", &format!("timeout_client_data: {timeout}")) + &monitor)
+    };
+    let expected = file("5400000", "90").unwrap();
+    for (timeout, delay) in [("1h30m", "90s"), ("1.5h", "1m 30s"), ("'90 min'", "90000ms")] {
+        assert_eq!(file(timeout, delay).as_ref(), Ok(&expected), "{timeout} {delay}");
+    }
+    for (timeout, delay, expected) in [
+        ("1s", "500ms", "delay: found \"500ms\"; write a duration that comes to whole seconds"),
+        ("1y", "1", "write a whole number of milliseconds, or a duration such as"),
+        ("-1s", "1", "found \"-1s\""),
+        ("25d", "1", "about 24 days"),
+        ("5000d", "1", "5000d is too large"),
+    ] {
+        let refusal = file(timeout, delay).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+    let delay = &SCHEMA.as_value()["$defs"]["Monitor"]["properties"]["delay"];
+    assert_eq!(delay["type"], serde_json::json!(["integer", "string"]));
+}
+
+#[test]
+fn a_redirect_or_a_closing_that_could_not_work_is_refused_by_name() {
+    let (listener, pool) = ("default_pool: web", "lb_algorithm: ROUND_ROBIN");
+    let https = |ports: &[u16]| -> String {
+        let others = ports.iter().map(|port| format!("\n  - {{protocol: HTTPS, protocol_port: {port}}}"));
+        others.fold("redirect_to_https: true".to_owned(), |all, one| all + &one)
+    };
+    for (ports, expected) in [(&[][..], 443), (&[8443], 8443), (&[8443, 443], 443)] {
+        let model = load(MINIMAL.replace(listener, &https(ports))).unwrap();
+        assert_eq!(model.load_balancer.listeners[0].https_redirect.map(u16::from), Some(expected));
+    }
+    let beside = |old: &str, more: &str| MINIMAL.replace(old, &format!("{old}\n    {more}"));
+    let redirect = |more: &str| MINIMAL.replace(listener, &format!("redirect_to_https: true\n    {more}"));
+    let sticky = "close_on_failback: true\n    session_persistence: {type: SOURCE_IP}";
+    for (file, expected) in [
+        (beside(listener, "redirect_to_https: true"), "default_pool: would get no request"),
+        (beside(listener, "redirect_https_port: 443"), "redirect_https_port: has no effect"),
+        (MINIMAL.replace(listener, &https(&[8443, 9443])), "add redirect_https_port"),
+        (redirect("redirect_https_port: 80"), "speaks plain HTTP"),
+        (redirect("insert_headers: {X-Forwarded-For: true}"), "insert_headers: has no effect"),
+        (redirect("").replacen("protocol: HTTP", "protocol: TCP", 1), "redirect_to_https: only an HTTP listener"),
+        (beside(pool, "close_on_failure: true"), "close_on_failure: has no effect without healthmonitor"),
+        (beside(pool, "close_on_failure: false").replace("HTTP", "UDP"), "close_on_failure: UDP flows"),
+        (beside(pool, "close_on_failback: true"), "close_on_failback: has no effect without a member with backup"),
+        (beside(pool, sticky).replace("8000}", "8000, backup: true}"), "close_on_failback: session_persistence"),
+    ] {
+        let refusal = load(file).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}
+
+#[test]
 fn json_faults_have_their_line_and_column() {
     let refusal = |text: &str| load_as("web.json", text).unwrap_err();
     assert!(refusal("{\"name\": \"é\",\n \"pools\": [7]}").contains("web.json:2:12: pools[0]: found \"7\""));
-    assert!(refusal("{\"name\": 1,\n  \"name\": 2}").starts_with("web.json:2:3: \"name\" is given twice"));
+    assert!(refusal("{\"name\": 1,\n  \"name\": 2}").contains("\nweb.json:2:3: \"name\" is given twice"));
     assert!(refusal("{\n\"name\": \"a\",\n\"pools\": [").starts_with("web.json:3:10: invalid JSON: EOF"));
 }
 

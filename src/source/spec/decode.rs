@@ -12,9 +12,10 @@ use serde_json::{Map, Value as Json};
 use super::converter::Origin;
 use super::document::{Node, Value, position, spells};
 use super::problem::{Problem, Route, Step, quoted};
-use super::values;
+use super::{unknown, values};
+use crate::settings::with_units;
 
-pub const MAX_PROBLEMS: usize = 20;
+pub const MAX_PROBLEMS: usize = 100;
 
 /// `schema` is that of `T`.
 pub fn decode<T: DeserializeOwned>(root: &Node, schema: &Schema, origin: Origin) -> Result<T, Vec<Problem>> {
@@ -73,17 +74,19 @@ impl<'a> Decoder<'a> {
 
     fn fields(&mut self, written: &[(Node, Node)], schema: &'a Json, at: &Route) -> Map<String, Json> {
         let known = || schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
-        let (mut fields, mut lines) = (Map::new(), BTreeMap::new());
+        let (mut fields, mut lines, mut strangers, mut has_repeats) = (Map::new(), BTreeMap::new(), Vec::new(), false);
         for (key, value) in written {
             let text = if let Value::Scalar(text) = &key.value { text.as_str() } else { "" };
             let name = known().find(|name| spells(text, name));
             match (name, name.and_then(|name| lines.insert(name, key.referenced.line()))) {
                 // A field that came through `<<` gives way to one that is written out.
                 (_, Some(_)) if key.referenced != key.defined => {}
+                // One lost hyphen repeats all the fields of an item.
+                (_, Some(_)) if has_repeats => {}
                 (_, Some(line)) => {
                     let cause = format!("{} is given twice, first on line {line}", quoted(text));
                     self.problems.push(Problem::new(cause, "remove one of the two").at(position(key.referenced)));
-                    return fields;
+                    has_repeats = true;
                 }
                 // As in Octavia's API, null means that the field is not given.
                 _ if matches!(value.value, Value::Null) => {}
@@ -91,32 +94,39 @@ impl<'a> Decoder<'a> {
                     fields.insert(name.to_owned(), self.value(value, &schema["properties"][name], &at.field(name)));
                 }
                 // A later release of the provider may send more.
-                (None, _) if self.origin == Origin::Api || self.problems.len() >= MAX_PROBLEMS => {}
-                (None, _) => {
-                    let text: String = text.chars().take(60).collect();
-                    let nearest =
-                        known().map(|name| (similarity(&text, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
-                    let remedy = match nearest.unwrap_or_default() {
-                        (0.8.., name) => format!("did you mean {name}?"),
-                        (_, name) => format!("remove it; the nearest known field is {name}"),
-                    };
-                    // If that one is missing, it is the same mistake.
-                    fields.entry(nearest.unwrap_or_default().1).or_insert(Json::Null);
-                    self.problems.push(Problem::new("unknown field", remedy).in_field(&at.field(&text)));
+                (None, _) if self.origin == Origin::Api => {}
+                (None, _) if at.0.is_empty() && is_wrapper(key, value) => {
+                    let remedy = "remove this wrapper of Octavia's API, and move its fields to the top";
+                    self.problems.push(Problem::new("unknown field", remedy).in_field(&at.field(text)));
+                    self.value(value, schema, &at.field(text));
+                    return fields;
                 }
+                (None, _) => strangers.push(text),
             }
         }
         let required = schema["required"].as_array().into_iter().flatten().filter_map(Json::as_str);
-        let missing = required.filter(|name| !fields.contains_key(*name));
-        self.problems.extend(missing.map(|name| {
-            let remedy = match schema["properties"][name]["type"] == "array" {
-                true => format!("if the file is not cut short, write {name}: [] for none"),
-                false => "add it".to_owned(),
+        let mut missing: Vec<_> = required.filter(|name| !fields.contains_key(*name)).collect();
+        for text in strangers.into_iter().take(MAX_PROBLEMS.saturating_sub(self.problems.len())) {
+            let text: String = text.chars().take(60).collect();
+            let remedy = unknown::remedy(&text, &Vec::from_iter(known()), &mut missing);
+            self.problems.push(Problem::new("unknown field", remedy).in_field(&at.field(&text)));
+        }
+        self.problems.extend(missing.into_iter().map(|name| {
+            let field = &schema["properties"][name];
+            let remedy = match &field["examples"][0] {
+                _ if field["type"] == "array" => format!("if the file is not cut short, write {name}: [] for none"),
+                Json::Null => "add it".to_owned(),
+                example => format!("add it, as in {example}"),
             };
             Problem::new(format!("{name} is missing"), remedy).in_field(at)
         }));
         fields
     }
+}
+
+/// Whether this is how Octavia's API encloses a load balancer.
+pub fn is_wrapper(key: &Node, value: &Node) -> bool {
+    matches!((&key.value, &value.value), (Value::Scalar(key), Value::Mapping(_)) if spells(key, "loadbalancer"))
 }
 
 fn mismatch(node: &Node, wanted: &str) -> Problem {
@@ -160,7 +170,18 @@ fn boolean(node: &Node) -> Option<Json> {
 fn integer(node: &Node, schema: &Json) -> Result<Json, Problem> {
     let text = if let Value::Scalar(text) = &node.value { text.trim() } else { "" };
     // Generators that know only floating point write 80.0. More zeros could be a thousands separator.
-    let number: i128 = text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| mismatch(node, "a whole number"))?;
+    let number: i128 = match (text.strip_suffix(".0").unwrap_or(text).parse(), values::unit_of(schema)) {
+        (Ok(number), _) => number,
+        (Err(_), None) => return Err(mismatch(node, "a whole number")),
+        (Err(_), Some((unit, units))) => {
+            let wanted = format!("a whole number of {units}, or a duration such as 30s, 1h or 365d");
+            let nanoseconds = with_units(text).ok_or_else(|| mismatch(node, &wanted))?.as_nanos();
+            if !nanoseconds.is_multiple_of(unit.as_nanos()) {
+                return Err(mismatch(node, &format!("a duration that comes to whole {units}")));
+            }
+            (nanoseconds / unit.as_nanos()).cast_signed()
+        }
+    };
     let widest = if schema["format"] == "uint32" { u32::MAX.into() } else { i64::MAX };
     let (least, most) = (schema["minimum"].as_i64().unwrap_or(i64::MIN), schema["maximum"].as_i64().unwrap_or(widest));
     match i64::try_from(number) {
@@ -168,14 +189,7 @@ fn integer(node: &Node, schema: &Json) -> Result<Json, Problem> {
         _ if (least, most) == (1, 65535) => {
             Err(Problem::new(format!("{number} is not a port"), "write one from 1 to 65535"))
         }
-        _ if number > most.into() => Err(Problem::new(format!("{number} is too large"), "write a smaller number")),
+        _ if number > most.into() => Err(Problem::new(format!("{text} is too large"), "write a smaller number")),
         _ => Err(Problem::new(format!("{number} is too small"), format!("write {least} or more"))),
     }
-}
-
-fn similarity(written: &str, known: &str) -> f64 {
-    let written = written.to_lowercase();
-    // `port` is a better hint of `protocol_port` than their first letters suggest.
-    let as_last_word = if known.ends_with(&format!("_{written}")) { 0.9 } else { 0.0 };
-    strsim::jaro_winkler(&written, known).max(as_last_word)
 }

@@ -8,7 +8,7 @@ use super::layer7::Policy;
 use super::object;
 use super::problem::Route;
 use super::tls::ALPN;
-use super::values::{Cidr, Container};
+use super::values::{Cidr, Container, Milliseconds, Seconds};
 use crate::model::{self, Hsts, Id, Label, ListenerProtocol, Termination, Timeouts, keywords};
 
 keywords!(ClientAuthentication { None = "NONE", Optional = "OPTIONAL", Mandatory = "MANDATORY" });
@@ -33,13 +33,17 @@ object! {
         /// If given, only these clients may connect.
         #[serde(default)]
         pub allowed_cidrs: Vec<Cidr>,
-        /// Milliseconds that a client may stay silent; 50000 by default.
+        /// How long a client may stay silent, such as 1h, or in milliseconds; 50s by default.
+        #[schemars(with = "Option<Milliseconds>")]
         pub timeout_client_data: Option<u32>,
-        /// Milliseconds to connect to a member; 5000 by default.
+        /// How long connecting to a member may take, such as 2s, or in milliseconds; 5s by default.
+        #[schemars(with = "Option<Milliseconds>")]
         pub timeout_member_connect: Option<u32>,
-        /// Milliseconds that a member may stay silent; 50000 by default.
+        /// How long a member may stay silent, such as 1h, or in milliseconds; 50s by default.
+        #[schemars(with = "Option<Milliseconds>")]
         pub timeout_member_data: Option<u32>,
-        /// Milliseconds to wait for content to inspect; 0 by default.
+        /// How long to wait for content to inspect, such as 2s, or in milliseconds; 0 by default.
+        #[schemars(with = "Option<Milliseconds>")]
         pub timeout_tcp_inspect: Option<u32>,
         /// Headers to add to each request.
         #[serde(default)]
@@ -61,7 +65,8 @@ object! {
         pub client_ca_tls_container_ref: Option<String>,
         /// A file of revoked client certificates.
         pub client_crl_container_ref: Option<String>,
-        /// Seconds. Giving it switches Strict-Transport-Security on.
+        /// Such as 365d, or in seconds. Giving it switches Strict-Transport-Security on.
+        #[schemars(with = "Option<Seconds>")]
         pub hsts_max_age: Option<u32>,
         #[serde(default)]
         pub hsts_include_subdomains: bool,

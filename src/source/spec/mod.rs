@@ -11,11 +11,12 @@ mod listener;
 mod pool;
 mod problem;
 mod tls;
+mod unknown;
 mod values;
 
 pub use self::converter::{Content, Converter, Origin};
-pub use self::decode::{MAX_PROBLEMS, decode};
-pub use self::layer7::{Policy, Rule};
+pub use self::decode::{MAX_PROBLEMS, decode, is_wrapper};
+pub use self::layer7::{Action, Policy, Rule};
 pub use self::listener::Listener;
 pub use self::pool::Pool;
 pub use self::problem::{Problem, Route, quoted};

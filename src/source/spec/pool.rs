@@ -10,7 +10,7 @@ use super::converter::Converter;
 use super::object;
 use super::problem::Route;
 use super::tls::ALPN;
-use super::values::{Codes, Container, Version};
+use super::values::{Codes, Container, Seconds, Version};
 use crate::model::{
     self, Alpn, Check, HttpCheck, HttpMethod, HttpVersion, Id, Label, PoolProtocol, Reencryption, keywords,
 };
@@ -58,7 +58,8 @@ pub struct Persistence {
     pub kind: PersistenceType,
     /// For APP_COOKIE.
     pub cookie_name: Option<model::Token>,
-    /// Seconds, for SOURCE_IP in a UDP pool.
+    /// Such as 10m, or in seconds, for SOURCE_IP in a UDP pool.
+    #[schemars(with = "Option<Seconds>")]
     pub persistence_timeout: Option<u32>,
     /// A netmask that groups clients, for SOURCE_IP in a UDP pool.
     pub persistence_granularity: Option<IpAddr>,
@@ -96,9 +97,11 @@ object! {
     pub struct Monitor {
         #[serde(rename = "type")]
         pub kind: MonitorType,
-        /// Seconds between checks.
+        /// The time between checks, such as 1m, or in seconds.
+        #[schemars(with = "Seconds")]
         pub delay: u32,
-        /// Seconds that one check may take.
+        /// How long one check may take, such as 5s, or in seconds.
+        #[schemars(with = "Seconds")]
         pub timeout: u32,
         /// Successes that bring a member back, 1 to 10.
         pub max_retries: u8,

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnetwork::IpNetwork;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -65,6 +66,43 @@ macro_rules! formats {
     )*};
 }
 formats!(Cidr, Ciphers, Codes, DeviceName, HostName, Line, Mac, Token, UrlPath, Version);
+
+/// Gives each unit of time a schema: a number of that unit, or text with units of its own.
+macro_rules! units {
+    ($($type:ident),*) => {$(
+        pub struct $type;
+
+        impl JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({
+                    "type": ["integer", "string"],
+                    "format": stringify!($type),
+                    "minimum": 0,
+                    "maximum": u32::MAX,
+                    "pattern": r"^[0-9]+$|^([0-9]+(\.[0-9]+)? ?[A-Za-z]+ ?)+$",
+                })
+            }
+        }
+    )*};
+}
+units!(Milliseconds, Seconds);
+
+/// What a bare number counts, if the schema is that of a duration.
+pub fn unit_of(schema: &Json) -> Option<(Duration, &'static str)> {
+    match schema["format"].as_str()? {
+        "Milliseconds" => Some((Duration::from_millis(1), "milliseconds")),
+        "Seconds" => Some((Duration::from_secs(1), "seconds")),
+        _ => None,
+    }
+}
 
 /// Checks text against its schema, and gives it as serde expects it.
 pub fn text(text: &str, schema: &Json) -> Result<Json, Problem> {
