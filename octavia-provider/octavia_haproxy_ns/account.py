@@ -73,7 +73,7 @@ def for_tenant(turn: Turn, seen: Verdict, has_failed: bool) -> list[str] | None:
 def _instance(turn: Turn, instance: Instance) -> Json:
     base = instance.wiring.base
     fixed = base and neutron.fixed_ip(base, turn.needs.vips[0][0])
-    lack = instance.lack if instance.phase == Phase.JOINING else None
+    trouble = instance.report.trouble if instance.report and instance.is_in_touch else None
     return {
         "host": instance.host,
         # The last report of a host that is not heard may be untrue.
@@ -81,7 +81,7 @@ def _instance(turn: Turn, instance: Instance) -> Json:
         "state": "lost" if instance.is_lost else instance.phase.name.lower(),
         "address": fixed["ip_address"] if fixed else None,
         "port_id": base["id"] if base else None,
-        "trouble": lack or (instance.report.trouble if instance.report and instance.is_in_touch else None),
+        "trouble": instance.lack if instance.phase == Phase.JOINING else trouble,
     }
 
 

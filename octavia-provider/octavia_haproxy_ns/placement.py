@@ -43,7 +43,8 @@ class Placement:
 
     def arrange(self) -> None:
         turn, crew = self._turn, self._crew
-        if turn.now >= crew.pardon_at:
+        # An errand tries each host once, so that it comes to an end.
+        if turn.now >= crew.pardon_at and not turn.errand:
             crew.pardon()
             crew.pardons += 1
         if not turn.wanted:
@@ -77,7 +78,8 @@ class Placement:
         if len(crew.admitted) == len(crew.live) == turn.wanted and not crew.mover:
             crew.pardon()
             crew.pardons = 0
-        turn.again(crew.pardon_at - turn.now)
+        if not turn.errand:
+            turn.again(crew.pardon_at - turn.now)
 
     def _reason_to_move(self, instance: Instance) -> str | None:
         wiring, crew = instance.wiring, self._crew

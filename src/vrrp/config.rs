@@ -25,10 +25,12 @@ pub fn render(model: &Model, sight: &Sight, stance: Stance, interval: Duration) 
         format!("        {vip}/{rest} noprefixroute dev {device}\n")
     };
     let (vips, seconds) = (model.load_balancer.vip_addresses().map(vip).collect::<String>(), interval.as_secs_f64());
+    // Without a router_id, keepalived would look the host's name up in the tenant's network, and wait for the answer.
     Some(format!(
         "# {own} with MAC {mac} on device {index}, and lifeline {lifeline}.
 # Written by lbaas-agent, which undoes any edit.
 global_defs {{
+    router_id lbaas-agent
     vrrp_version 3
     vrrp_priority -20
     max_auto_priority -1

@@ -65,7 +65,7 @@ def on_amphorae(cloud, **fields):
 
 def everything(cloud):
     objects = cloud.admin.get("ports") + cloud.admin.get("security-groups")
-    return {each["id"] for each in objects if each["name"] != "default" and not each["name"].startswith("haproxy_ns ")}
+    return {each["id"] for each in objects if each["name"].startswith(("lb-", "octavia-lb-"))}
 
 
 def identity(cloud, lb):
@@ -175,4 +175,10 @@ def test_what_would_be_lost_stops_it_and_the_amphora_serves_on(cloud, worker):
     sql(f"UPDATE member SET operating_status = 'ONLINE' WHERE pool_id = '{lb['pools'][0]['id']}'")
     (unreached,) = refusals()
     assert "passes the amphorae's checks, but not those from" in unreached
+
+    sql(
+        f"UPDATE member SET operating_status = 'ERROR' WHERE pool_id = '{lb['pools'][0]['id']}' AND protocol_port = 8009"
+    )
+    fleet("migrate", lb["id"])
+    cloud.wait_until_serving(lb)
     cloud.delete(lb)
