@@ -20,7 +20,7 @@ listeners:
     sni_container_refs: [certs/admin.p12]
     tls_versions: [TLSv1.2, TLSv1.3]
     alpn_protocols: [h2, http/1.1]
-    hsts_max_age: 31536000
+    hsts_max_age: 365d
     client_authentication: OPTIONAL
     client_ca_tls_container_ref: certs/ca.crt
     insert_headers: {X-Forwarded-Proto: true, X-SSL-Client-CN: true}

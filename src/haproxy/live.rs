@@ -61,6 +61,12 @@ fn implied_check_options<'a>(server: &Server) -> impl Iterator<Item = &'a str> {
 }
 
 impl Command {
+    /// The server that would lose its connections as a side effect, in a process that runs `layout`.
+    pub fn cuts_in(&self, layout: &Layout) -> Option<&Target> {
+        let Self::Disable(target) = self else { return None };
+        layout.servers.get(target)?.loses_connections_if_disabled().then_some(target)
+    }
+
     /// The socket has no status codes, so any reply but the known one is a refusal.
     pub fn succeeded(&self, reply: &str) -> bool {
         match self {
@@ -142,13 +148,8 @@ pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabi
         losses.extend((!server.disabled).then(|| Command::Disable(target.clone())));
         retired.insert(target.clone(), Server { disabled: true, ..server.clone() });
     }
-    let cuts = |target| old.servers.get(target).is_some_and(Server::loses_connections_if_disabled);
-    for command in losses {
-        if let Command::Disable(target) = &*command
-            && cuts(target)
-        {
-            return Err(format!("taking member {} out while haproxy runs would end its connections", target.name));
-        }
+    if let Some(target) = losses.iter().find_map(|command| command.cuts_in(old)) {
+        return Err(format!("taking member {} out while haproxy runs would end its connections", target.name));
     }
     Ok(update)
 }

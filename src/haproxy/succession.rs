@@ -35,7 +35,7 @@ pub fn plan(old: &Layout, new: &Layout, seen: &[ServerStats]) -> Succession {
     }
 
     // A member that leaves keeps its connections, so such a backend cannot be corrected.
-    let cuts = |command: &Command| matches!(command, Command::Disable(target) if old.servers.get(target).is_some_and(Server::loses_connections_if_disabled));
+    let cuts = |command: &Command| command.cuts_in(old).is_some();
     still_served.retain(|backend| !by_backend.get(backend).is_some_and(|commands| commands.iter().any(cuts)));
 
     let mut succession = Succession::default();
@@ -120,5 +120,14 @@ mod tests {
             let [outdated, still] = [planned.outdated, planned.outdated_if_corrected].map(String::from_iter);
             assert_eq!(format!("{outdated}|{corrections}|{still}"), expected, "{to}");
         }
+    }
+
+    #[test]
+    fn a_replaced_process_closes_no_connection_by_its_checks_or_for_a_member_that_leaves() {
+        let seen = Stats::parse("# pxname,svname,type,status\nweb,a,2,UP\nweb,b,2,UP").servers;
+        let old = OLD.replace("weight 2", "check on-marked-down shutdown-sessions");
+        let planned = plan(&Layout::parse(&old), &Layout::parse(&old.replace("server b", "server z")), &seen);
+        assert_eq!(Vec::from_iter(planned.corrections.iter().map(Command::to_string)), ["disable health web/b"]);
+        assert_eq!(String::from_iter(planned.outdated_if_corrected), "shop");
     }
 }

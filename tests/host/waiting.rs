@@ -1,5 +1,7 @@
 //! `wait`
 
+use std::io::Write;
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -76,3 +78,22 @@ fn flows_count_and_a_silent_haproxy_is_not_taken_for_an_idle_one() {
         assert_look(&agent, BLUE, 1, "haproxy does not answer");
     });
 }
+
+fn a_removed_members_request_counts_and_a_connection_that_awaits_reuse_does_not(host: &Host, haproxy: &str) {
+    const MEMBER: &str = "[2001:db8::21]:8000";
+    let member = host.http_member("blue", MEMBER);
+    let agent = Agent::start(haproxy);
+    agent.apply("web", &http_balancer("2001:db8::10", &["2001:db8::21"]));
+    let mut client = host.client.connect(&format!("{VIP6}:80")).unwrap();
+    client.get("/", &[]).unwrap();
+    agent.cli(&["wait", "web", MEMBER, "--timeout", "30s"]).ok().unwrap();
+
+    client.0.get_mut().write_all(b"POST / HTTP/1.1\r\nHost: web\r\nContent-Length: 2\r\n\r\na").unwrap();
+    wait_for_eq("the exit code", || agent.cli(&["wait", "web", MEMBER, "--timeout", "0"]).code, Some(3));
+    agent.write("web", &http_balancer("2001:db8::10", &[]));
+    assert_look(&agent, MEMBER, 3, "1 connection");
+    client.0.get_mut().write_all(b"b").unwrap();
+    agent.cli(&["wait", "web", MEMBER, "--timeout", "30s"]).ok().unwrap();
+    assert_eq!(member.take_requests().len(), 2);
+}
+on_each_haproxy!(a_removed_members_request_counts_and_a_connection_that_awaits_reuse_does_not);

@@ -46,32 +46,13 @@ pub struct ContainerParts {
     pub passphrase_file: Option<String>,
 }
 
-/// Gives each type of text a schema whose `format` is the type's name, by which `text` knows how to check it.
+/// For the schema of a duration, by what a bare number counts.
+pub struct Milliseconds;
+pub struct Seconds;
+
+/// Gives each type the schema, with the type's name as its `format`, by which `text` and `unit_of` know it.
 macro_rules! formats {
-    ($($type:ident),*) => {$(
-        impl JsonSchema for $type {
-            fn inline_schema() -> bool {
-                true
-            }
-
-            fn schema_name() -> Cow<'static, str> {
-                stringify!($type).into()
-            }
-
-            // Text such as `expected_codes: 200` or `value: true` needs no quotes.
-            fn json_schema(_: &mut SchemaGenerator) -> Schema {
-                json_schema!({ "type": ["string", "number", "boolean"], "format": stringify!($type) })
-            }
-        }
-    )*};
-}
-formats!(Cidr, Ciphers, Codes, DeviceName, HostName, Line, Mac, Token, UrlPath, Version);
-
-/// Gives each unit of time a schema: a number of that unit, or text with units of its own.
-macro_rules! units {
-    ($($type:ident),*) => {$(
-        pub struct $type;
-
+    ($schema:tt for $($type:ident),*) => {$(
         impl JsonSchema for $type {
             fn inline_schema() -> bool {
                 true
@@ -82,18 +63,22 @@ macro_rules! units {
             }
 
             fn json_schema(_: &mut SchemaGenerator) -> Schema {
-                json_schema!({
-                    "type": ["integer", "string"],
-                    "format": stringify!($type),
-                    "minimum": 0,
-                    "maximum": u32::MAX,
-                    "pattern": r"^[0-9]+$|^([0-9]+(\.[0-9]+)? ?[A-Za-z]+ ?)+$",
-                })
+                let mut schema = json_schema!($schema);
+                schema.insert("format".to_owned(), stringify!($type).into());
+                schema
             }
         }
     )*};
 }
-units!(Milliseconds, Seconds);
+// Text such as `expected_codes: 200` or `value: true` needs no quotes.
+formats!({ "type": ["string", "number", "boolean"] }
+    for Cidr, Ciphers, Codes, DeviceName, HostName, Line, Mac, Token, UrlPath, Version);
+formats!({
+    "type": ["integer", "string"],
+    "minimum": 0,
+    "maximum": u32::MAX,
+    "pattern": r"^[0-9]+$|^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$",
+} for Milliseconds, Seconds);
 
 /// What a bare number counts, if the schema is that of a duration.
 pub fn unit_of(schema: &Json) -> Option<(Duration, &'static str)> {

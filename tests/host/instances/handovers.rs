@@ -7,6 +7,8 @@ fn drain_hands_over_with_no_failed_request_and_open_connections_go_on() {
     isolated(|host| {
         let (_members, [a, b]) = (members(host), nodes(""));
         serve(&[&a, &b], &web(&["a", "b"], json!({})));
+        let on_standby = b.agent.cli(&["wait", WEB, "192.0.2.21"]);
+        assert!(on_standby.code == Some(1) && on_standby.stderr.contains("does not have the VIPs"), "{on_standby:?}");
         let mut open = Vec::new();
         let loads = [("192.0.2.10", false), ("192.0.2.10", true), (VIP6, false)];
         let loads = loads.map(|(vip, keeps_alive)| Load::start(&host.client, &format!("http://{vip}/"), keeps_alive));
