@@ -1,30 +1,70 @@
-//! The commands and examples that the README and docs/standalone.md show do what they say.
-//!
-//! In docs/standalone.md, a `yaml` block whose first line is `# PATH` is saved as that file. Each `$ ` line of a
-//! `console` block is run, and must print the lines below it, give or take spacing and figures.
+//! The commands and examples that the manual shows do what they say, and its links lead somewhere.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
 use crate::support::*;
 
-const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
-const STATE: &str = "/var/lib/lbaas-agent";
+pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// The language and text of each fenced block.
-fn blocks(page: &str) -> Vec<(String, String)> {
-    let text = fs::read_to_string(Path::new(PROJECT).join(page)).unwrap();
-    let fenced = text.split("\n```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
-    fenced.map(|(language, text)| (language.to_owned(), format!("{text}\n"))).collect()
+fn read(page: impl AsRef<Path>) -> String {
+    fs::read_to_string(Path::new(PROJECT).join(page)).unwrap()
 }
 
-fn shell(script: &str) -> Command {
+/// A fenced block of a page.
+#[derive(Clone, Debug)]
+pub struct Block {
+    language: String,
+    pub text: String,
+}
+
+/// The blocks from a heading to the next `##` one, or with no heading those of the whole page.
+pub fn blocks(page: &str, heading: &str) -> Vec<Block> {
+    let text = read(page);
+    let section = match heading {
+        "" => &text,
+        _ => text.split_once(&format!("\n{heading}\n")).expect(heading).1.split("\n## ").next().unwrap(),
+    };
+    let fenced = section.split("\n```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
+    fenced.map(|(language, text)| Block { language: language.to_owned(), text: format!("{text}\n") }).collect()
+}
+
+impl Block {
+    /// For a reader whose names or addresses differ from the page's.
+    pub fn with(&self, shown: &str, own: &str) -> Self {
+        assert!(self.text.contains(shown), "{self:?}");
+        Self { language: self.language.clone(), text: self.text.replace(shown, own) }
+    }
+
+    /// Does what a reader would, and returns what that started in the background.
+    ///
+    /// A `sh` block is run once, and must succeed. Each `$ ` line of a `console` block is run, and must print the lines
+    /// below it, give or take spacing and figures. Any other block is a file, whose first line is `# PATH` or
+    /// `# At the end of PATH`.
+    pub fn follow(&self, shell: impl Fn(&str) -> Command) -> Vec<Child> {
+        let script = match self.language.as_str() {
+            "console" => return replay(&self.text, |script| shell(&format!("exec 2>&1; {script}"))),
+            "sh" => self.text.clone(),
+            _ => {
+                let place = self.text.lines().next().and_then(|line| line.strip_prefix("# ")).expect("a file's name");
+                let place = place.strip_prefix("At the end of ").map_or(place.to_owned(), |path| format!(">{path}"));
+                format!("cat >{place} <<'END'\n{}END", self.text)
+            }
+        };
+        run(&mut shell(&script)).ok().expect(&script);
+        Vec::new()
+    }
+}
+
+/// A script for the test's host, with the agent on its PATH.
+pub fn shell(script: &str) -> Command {
     let directory = Path::new(BINARY).parent().unwrap().display();
     let mut command = Command::new("sh");
-    command.args(["-ec", &format!("exec 2>&1; {script}")]).current_dir(SCRATCH);
+    command.args(["-ec", script]).current_dir(SCRATCH);
     command.env("PATH", format!("{directory}:{}", std::env::var("PATH").unwrap()));
     command
 }
@@ -37,8 +77,7 @@ fn without_figures(text: &str) -> Vec<&str> {
     text.split_whitespace().filter(|word| !is_figure(word)).collect()
 }
 
-/// Returns what it started in the background.
-fn replay(session: &str) -> Vec<Child> {
+fn replay(session: &str, shell: impl Fn(&str) -> Command) -> Vec<Child> {
     let mut started = Vec::new();
     for step in format!("\n{session}").split("\n$ ").skip(1) {
         let (command, shown) = step.split_once('\n').unwrap_or((step, ""));
@@ -57,36 +96,19 @@ fn replay(session: &str) -> Vec<Child> {
     started
 }
 
-/// The pages give no `--state-dir`, so the test has a private one in the usual place.
-fn with_usual_state_directory(test: impl FnOnce(&Host)) {
+/// The pages name the usual places for files and state, so the test has private copies of those.
+pub fn with_usual_directories(test: impl FnOnce(&Host)) {
     isolated(|host| {
-        sh(&format!("mkdir -p {STATE}; mount -t tmpfs -o mode=755 tmpfs {STATE}"));
+        sh(&format!(
+            "for place in /etc /var/lib /var/log; do
+                 own={SCRATCH}/usual$place; mkdir -p $own/changes $own/work
+                 mount -t overlay -o lowerdir=$place,upperdir=$own/changes,workdir=$own/work overlay $place
+             done
+             for place in /etc/lbaas-agent /var/lib/lbaas-agent /etc/letsencrypt; do
+                 mkdir -p $place; mount -t tmpfs -o mode=755 tmpfs $place
+             done"
+        ));
         test(host);
-    });
-}
-
-#[test]
-fn the_readme_can_be_followed() {
-    with_usual_state_directory(|host| {
-        let _members = [host.http_member("a", "192.0.2.21:8000"), host.http_member("b", "192.0.2.22:8000")];
-        let makefile = fs::read_to_string(Path::new(PROJECT).join("Makefile")).unwrap();
-        fs::create_dir(format!("{SCRATCH}/lbs")).unwrap();
-        let mut servers = Vec::new();
-        for (language, text) in blocks("README.md") {
-            if language == "yaml" {
-                fs::write(format!("{SCRATCH}/lbs/web.yaml"), &text).unwrap();
-            }
-            for line in text.lines().map(|line| line.split_once(" #").map_or(line, |(command, _)| command).trim()) {
-                match line.split_once(' ') {
-                    Some(("make", target)) => assert!(makefile.contains(&format!("\n{target}:")), "{line}"),
-                    Some(("lbaas-agent", _)) if line.ends_with('&') => servers.extend(replay(&format!("$ {line}"))),
-                    Some(("lbaas-agent", _)) => drop(eventually(line, || run(&mut shell(line)).ok())),
-                    _ => {}
-                }
-            }
-        }
-        sh(&format!("{BINARY} resync --state-dir {STATE}"));
-        assert_eq!(host.client.members_answering("192.0.2.10:80", 4), ["a", "b"]);
     });
 }
 
@@ -99,20 +121,10 @@ fn the_demo_ends_with_a_takeover_and_its_gap() {
 
 #[test]
 fn the_standalone_page_can_be_followed() {
-    with_usual_state_directory(|_| {
+    with_usual_directories(|_| {
         // The page makes its own.
         sh("ip link delete br-lb");
-        let mut servers = Vec::new();
-        for (language, text) in blocks("docs/standalone.md") {
-            match language.as_str() {
-                "console" => servers.extend(replay(&text)),
-                "yaml" => {
-                    let name = text.lines().next().and_then(|line| line.strip_prefix("# ")).expect("a file's name");
-                    fs::write(Path::new(SCRATCH).join(name), &text).unwrap();
-                }
-                other => panic!("a {other} block would go untested"),
-            }
-        }
+        let mut servers: Vec<_> = blocks("docs/standalone.md", "").iter().flat_map(|it| it.follow(shell)).collect();
         assert!(servers.iter_mut().all(|server| server.try_wait().unwrap().is_none()));
         assert!(!servers.is_empty());
     });
@@ -151,10 +163,69 @@ fn the_examples_are_served() {
 
 #[test]
 fn every_field_of_the_schema_is_on_the_standalone_page() {
-    let page = fs::read_to_string(Path::new(PROJECT).join("docs/standalone.md")).unwrap();
+    let page = read("docs/standalone.md");
     let schema: Value = serde_json::from_str(&run(Command::new(BINARY).arg("schema")).stdout).unwrap();
     let objects = schema["$defs"].as_object().unwrap().values().chain([&schema]);
     let fields = objects.flat_map(|object| object["properties"].as_object().unwrap().keys());
     let missing: Vec<_> = fields.filter(|field| *field != "$schema" && !page.contains(&format!("`{field}`"))).collect();
     assert!(missing.is_empty(), "{missing:?}");
+}
+
+#[test]
+fn every_make_target_that_the_manual_shows_exists() {
+    let (makefile, mut shown) = (read("Makefile"), BTreeSet::new());
+    for text in pages().iter().map(read) {
+        let blocks = text.split("\n```").skip(1).step_by(2).flat_map(|block| block.split("\nmake ").skip(1));
+        let targets = text.split("`make ").skip(1).chain(blocks).filter_map(|rest| rest.split([' ', '`', '\n']).next());
+        shown.extend(targets.map(str::to_owned));
+    }
+    assert!(["deb", "demo", "test"].iter().all(|target| shown.contains(*target)), "{shown:?}");
+    let rules = makefile.lines().filter(|line| !line.starts_with(['.', '#', '\t'])).filter_map(|it| it.split_once(':'));
+    let targets: BTreeSet<_> = rules.flat_map(|(targets, _)| targets.split(' ')).map(str::to_owned).collect();
+    assert!(shown.is_subset(&targets), "{:?}", shown.difference(&targets));
+}
+
+fn pages() -> Vec<PathBuf> {
+    let docs = fs::read_dir(format!("{PROJECT}/docs")).unwrap().map(|entry| entry.unwrap().path());
+    let top = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| Path::new(PROJECT).join(name));
+    docs.filter(|path| path.extension().is_some_and(|it| it == "md")).chain(top).collect()
+}
+
+/// A page without its fenced blocks.
+fn prose(page: &Path) -> String {
+    read(page).split("\n```").step_by(2).collect()
+}
+
+/// The anchors that GitHub gives to a page's headings.
+fn anchors(page: &Path) -> BTreeSet<String> {
+    let mut anchors = BTreeSet::new();
+    for heading in prose(page).lines().filter(|line| line.starts_with('#')) {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        let anchor = words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "");
+        let mut numbered = [anchor.clone()].into_iter().chain((1..).map(|repeat| format!("{anchor}-{repeat}")));
+        anchors.insert(numbered.find(|it| !anchors.contains(it)).unwrap());
+    }
+    anchors
+}
+
+#[test]
+fn every_relative_link_and_anchor_resolves() {
+    let (mut broken, mut reached) = (Vec::new(), BTreeSet::new());
+    for page in pages() {
+        let text = prose(&page);
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').map_or((link, None), |(file, anchor)| (file, Some(anchor)));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            if !target.exists() || anchor.is_some_and(|anchor| !anchors(&target).contains(anchor)) {
+                broken.push(format!("{}: {link}", page.display()));
+            } else if page.ends_with("README.md") {
+                reached.insert(target);
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
+    let unlisted: Vec<_> =
+        pages().into_iter().filter(|it| !it.ends_with("README.md") && !reached.contains(it)).collect();
+    assert!(unlisted.is_empty(), "the README does not lead to {unlisted:?}");
 }

@@ -36,6 +36,7 @@ mod ping;
 mod pools;
 mod provider;
 mod redirect;
+mod recipes;
 mod removal;
 mod stalls;
 mod standalone;

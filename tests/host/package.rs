@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
+use crate::docs::blocks;
 use crate::support::*;
 
 const UNIT: &str = "lbaas-agent-standalone";
@@ -85,7 +86,7 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
     });
 }
 
-fn build_package(directory: &Path, revision: &str) {
+pub fn build_package(directory: &Path, revision: &str) {
     let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cargo-deb"));
     build.args([BINARY, "--deb-revision", revision, "--fast", "--compress-type", "gz", "--compress-system"]);
     // cargo-deb runs cargo, which sudo has taken off the PATH.
@@ -96,8 +97,7 @@ fn build_package(directory: &Path, revision: &str) {
 
 /// The first block of commands under a heading of the manual.
 fn documented(heading: &str) -> String {
-    let (_, section) = include_str!("../../docs/operations.md").split_once(&format!("\n{heading}\n")).unwrap();
-    section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0.to_owned()
+    blocks("docs/operations.md", heading).remove(0).text
 }
 
 fn check_installation(system: &Container) {
@@ -108,6 +108,9 @@ fn check_installation(system: &Container) {
     let modes = system.sh(&format!("stat --format=%a /etc/lbaas-agent/agent.conf {FILES} /var/log/lbaas-agent"));
     assert_eq!(modes, "600\n755\n755");
     assert_eq!(system.sh("systemd-analyze verify --man=no /lib/systemd/system/lbaas-agent-*.service 2>&1"), "");
+    // Both modes start keepalived, which only the standalone unit is seen to do here.
+    let capabilities = |unit| system.property(unit, "CapabilityBoundingSet");
+    assert_eq!(capabilities("lbaas-agent-octavia"), capabilities(UNIT));
     assert!(system.sh("neutron-lbaasv2-agent --version").starts_with("lbaas-agent "));
     assert!(system.sh("zcat /usr/share/man/man8/lbaas-agent.8.gz").contains("doctor"));
     let completion =

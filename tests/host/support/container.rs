@@ -1,4 +1,4 @@
-//! A clean Debian system with a real systemd, booted on the test's network.
+//! A clean Debian system with a real systemd, booted on the test's network or as a machine of its own.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,9 +7,9 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{Finished, SCRATCH, eventually, pids, run, sh, try_sh};
+use super::{Finished, Machine, SCRATCH, eventually, pids, run, sh, try_sh};
 
-const IMAGE: &str = "/var/cache/lbaas-agent-tests/systemd";
+const IMAGE: &str = "/var/cache/lbaas-agent-tests/debian";
 
 pub struct Container {
     /// Its files. Changes are kept in memory.
@@ -20,31 +20,46 @@ pub struct Container {
 }
 
 impl Container {
+    /// A new system on the test's own network.
     pub fn boot() -> Self {
+        Self::start(Self::install("system"), &Machine::at("/proc/1/ns/net".to_owned()))
+    }
+
+    /// The files of a new system with that host name.
+    pub fn install(name: &str) -> PathBuf {
         assert!(
             Path::new(&format!("{IMAGE}.packages")).exists(),
             "run scripts/fetch-systemd-root, as `make test` does"
         );
         sh(&format!(
-            "cd {SCRATCH}; mkdir root changes work
+            "mkdir {SCRATCH}/{name}; cd {SCRATCH}/{name}; mkdir root changes work
              mount -t overlay -o lowerdir={IMAGE},upperdir=changes,workdir=work overlay root
+             echo {name} >root/etc/hostname
+             printf '127.0.0.1 localhost\\n127.0.1.1 {name}\\n' >root/etc/hosts
+             rm -f root/etc/resolv.conf
              # A timer could take apt's lock at any moment.
              rm -r root/etc/systemd/system/timers.target.wants"
         ));
-        let root = Path::new(SCRATCH).join("root");
+        Path::new(SCRATCH).join(name).join("root")
+    }
+
+    /// Boots those files with that machine's devices. Dropping it is a loss of power.
+    pub fn start(root: PathBuf, machine: &Machine) -> Self {
         let cgroups = new_cgroups();
         let join: String = cgroups.iter().map(|cgroup| format!("echo $$ >'{cgroup}/cgroup.procs'\n")).collect();
-        let nspawn = Command::new("sh")
-            .args(["-ec", &format!("{join} exec systemd-nspawn \"$@\""), "sh"])
+        let nspawn = machine
+            .command("sh")
+            .args(["-ec", &format!("{join} exec systemd-nspawn --network-namespace-path=/proc/$$/ns/net \"$@\""), "sh"])
             .args(["--quiet", "--register=no", "--keep-unit", "--link-journal=no", "--resolv-conf=off"])
             .args([
                 "--console=pipe",
                 "--capability=CAP_NET_ADMIN",
-                "--network-namespace-path=/proc/1/ns/net",
+                "--system-call-filter=pidfd_getfd",
                 "--boot",
                 "--directory",
             ])
             .arg(&root)
+            .arg(format!("--machine={}", root.parent().unwrap().file_name().unwrap().display()))
             .arg("systemd.show_status=false")
             .env("SYSTEMD_NSPAWN_API_VFS_WRITABLE", "network")
             .stdin(Stdio::null())
@@ -72,11 +87,17 @@ impl Container {
         pids().filter(is_child).collect()
     }
 
-    pub fn try_sh(&self, script: &str) -> Finished {
+    /// A script that will run as root, in root's home.
+    pub fn shell(&self, script: &str) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--target", &self.init.to_string(), "--mount", "--uts", "--ipc", "--pid", "--cgroup"]);
+        command.args(["--target", &self.init.to_string(), "--mount", "--net", "--uts", "--ipc", "--pid", "--cgroup"]);
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("DEBIAN_FRONTEND", "noninteractive");
-        run(command.args(["sh", "-ec", &format!("cd /root\n{script}")]))
+        command.args(["sh", "-ec", &format!("cd /root\n{script}")]);
+        command
+    }
+
+    pub fn try_sh(&self, script: &str) -> Finished {
+        run(&mut self.shell(script))
     }
 
     #[track_caller]
