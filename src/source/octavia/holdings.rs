@@ -55,6 +55,14 @@ impl Order {
     fn plugs_ports(&self) -> bool {
         matches!(self, Self::Apply(..) | Self::Restore)
     }
+
+    fn repeats(&self, earlier: &Self) -> bool {
+        match (self, earlier) {
+            (Self::Apply(new, secrets), Self::Apply(old, same)) => new.digest == old.digest && secrets == same,
+            (Self::Remove { .. }, Self::Remove { .. }) => true,
+            _ => false,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -145,7 +153,11 @@ impl Holdings {
         } else {
             self.confirmed.insert(id.clone());
         }
-        (holding.order, holding.newest, holding.removed_at) = (Some(Arc::new(order)), version, None);
+        // Otherwise a pass that takes longer than the provider waits would be overtaken for ever, and never reported.
+        if !holding.order.as_deref().is_some_and(|pending| order.repeats(pending)) {
+            holding.order = Some(Arc::new(order));
+        }
+        (holding.newest, holding.removed_at) = (version, None);
         true
     }
 

@@ -23,7 +23,7 @@ pub struct Sealed {
 }
 
 /// PEM by its reference in the certificate manager. What the provider could not fetch is missing.
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Secrets {
     pub identities: BTreeMap<String, String>,

@@ -288,3 +288,20 @@ async fn yielding_stays_due_without_contact_until_it_is_done_or_the_provider_say
     assert!(holdings.renew(holdings.clock.now()) && holdings.keep(&lb, true));
     assert!(matches!(holdings.due(&lb).as_deref(), Some(Order::Restore)));
 }
+
+#[test]
+fn a_slow_pass_is_overtaken_by_another_snapshot_but_not_by_a_repeat() {
+    for (digest, trust, is_overtaken) in [("same", None, false), ("other", None, true), ("same", Some("new"), true)] {
+        let apply = |digest: &str, trust: Option<&str>| {
+            let trust = trust.map(|pem| ("authority".to_owned(), pem.to_owned())).into_iter().collect();
+            Order::Apply(Box::new(snapshot(|it| it["digest"] = digest.into())), Secrets { trust, ..Secrets::default() })
+        };
+        let (mut holdings, lb) = (Holdings::default(), id("lb"));
+        holdings.renew(holdings.clock.now());
+        holdings.order(&lb, 1, apply("same", None));
+        let slow = holdings.due(&lb).unwrap();
+        holdings.order(&lb, 2, apply(digest, trust));
+        holdings.finish(&lb, &slow, Applied::default());
+        assert_eq!(holdings.due(&lb).is_some(), is_overtaken, "{digest} {trust:?}");
+    }
+}
