@@ -55,7 +55,9 @@ def start_broker():
 
 
 def connect(url, how=broker.connect):
-    conf = cfg.ConfigOpts()
+    # Octavia 17's oslo.messaging has some of its options only on the global object.
+    conf = cfg.CONF
+    conf.reset()
     Path("/run/octavia.conf").write_text(f"[DEFAULT]\ntransport_url = rabbit://guest:guest@{url}")
     conf(["--config-file", "/run/octavia.conf"])
     return how(conf)
