@@ -9,6 +9,7 @@ from .tree import ACTIVE, ERROR, SINGULAR, Node
 from .turn import PATIENCE, Turn
 
 OPERATORS_MATTER = "the cloud cannot serve it as asked at present, and keeps trying; its operator can see why"
+STAGES = {"joining": "trying an instance on", "leaving": "handing over from", "retiring": "removing the instance on"}
 FAILING = {
     "members": "it fails its health monitor",
     "pools": "none of its members can take a client",
@@ -32,7 +33,15 @@ class Account:
     pending_since: float
 
     @property
-    def progress(self) -> str | None:
+    def stage(self) -> str | None:
+        """How far a move has got."""
+        for state, words in STAGES.items():
+            if hosts := [each["host"] for each in self.instances if each["state"] == state]:
+                return f"{words} {' and '.join(hosts)}"
+        return None
+
+    @property
+    def hindrance(self) -> str | None:
         troubles = (each["trouble"] for each in self.instances if each["state"] == "joining")
         return next(filter(None, troubles), self.waits_for)
 

@@ -67,9 +67,9 @@ class Desk:
         errands = self._reconciler.errands
         errand, now = errands.get(id), time.monotonic()
         is_running = errand and not errand.is_over and now - errand.asked_at < PRECEDENCE
-        if errand and is_running and errand.wish != wish:
-            return {"is_over": True, "failure": "another command is moving it", "progress": None, "hosts": []}
-        if errand is None or not (errand.wish == wish and (is_running or asker in errand.askers)):
+        if errand and is_running and not errand.wish.covers(wish):
+            return {"is_over": True, "failure": "another command is moving it"}
+        if errand is None or not (errand.wish.covers(wish) and (is_running or asker in errand.askers)):
             errand = errands[id] = Errand(wish, set())
             self._queue.add(id)
         errand.askers.add(asker)
@@ -79,7 +79,8 @@ class Desk:
         return {
             "is_over": is_over,
             "failure": errand.failure,
-            "progress": account.progress if account and errand.has_begun else None,
+            "stage": account and account.stage,
+            "hindrance": account.hindrance if account and errand.has_begun else None,
             "hosts": [each["host"] for each in account.instances] if account else [],
         }
 

@@ -16,6 +16,9 @@ class Wish(NamedTuple):
     # The target has the standby, so only the VIPs move.
     is_swap: bool = False
 
+    def covers(self, other: "Wish") -> bool:
+        return other == self or (other == Wish(self.source) and not self.is_swap)
+
 
 @dataclass
 class Errand:

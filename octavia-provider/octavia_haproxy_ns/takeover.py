@@ -13,6 +13,7 @@ from . import legacy, neutron, trial
 from .amphorae import Amphora
 from .hosts import Hosts
 from .leadership import Deposed
+from .tree import PENDING_DELETE
 from .turn import ANNOUNCING, POLL, SLOWEST_RETRY, Turn
 
 LOG = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ class Takeover:
 
     def _claim_if_ready(self) -> None:
         turn, crew = self._turn, self._crew
+        if turn.tree.provisioning == PENDING_DELETE:
+            turn.errand_failure = "it is being deleted"
         if not turn.wanted:
             return
         if turn.tree.is_pending:

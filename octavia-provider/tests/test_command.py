@@ -1,10 +1,16 @@
 """The command's plans, and its verdicts on what it is told."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from octavia_haproxy_ns.catalogue import Entry
-from octavia_haproxy_ns.command import doctor, eligibility, plan
+from octavia_haproxy_ns.command import doctor, eligibility, follow, moves, plan
+from octavia_haproxy_ns.command.base import Failure
+from octavia_haproxy_ns.desk import Desk
+from octavia_haproxy_ns.errand import Wish
+from octavia_haproxy_ns.work import Queue
+from test_errands import serving
 from trees import balancer, listener, member, pool, shop
 
 
@@ -65,3 +71,38 @@ def test_everything_that_a_migration_would_lose_is_named_in_one_run():
     tree = balancer(listener("odd", protocol="SCTP"), udp, flavor={"sriov_vip": True})
     named = [reason.partition(":")[0] for reason in eligibility.unsupported(tree)]
     assert named[:3] == ["listener odd", "pool dns", "member far"] and "sriov_vip" in named[3]
+
+
+def test_a_wrong_column_is_refused_before_anything_moves():
+    command = moves.Move(None, None)
+    with pytest.raises(Failure, match="no column 'status'"):
+        command.take_action(command.get_parser("move").parse_args(["lb", "-c", "id", "-c", "status"]))
+
+
+def asking(world, asker, *wish):
+    desk = Desk(world.reconciler, world.hosts, Queue(), SimpleNamespace(has_run=True))
+    return desk.answer(asker, "errands", {"wishes": {"lb": wish}})["lb"]
+
+
+def test_a_drain_joins_a_move_from_its_host_and_another_move_is_refused(clock):
+    world = serving()
+    asking(world, "move", "a", "c")
+    assert not asking(world, "drain", "a")["is_over"]
+    assert asking(world, "other", "a", "b")["failure"] == "another command is moving it"
+    world.run(10)
+    for news in (asking(world, "move", "a", "c"), asking(world, "drain", "a")):
+        assert (news["is_over"], news["failure"], news["hosts"]) == (True, None, ["c"])
+
+
+def test_a_good_move_tells_of_no_fault_and_a_deleted_one_is_not_said_to_have_arrived(clock, capsys):
+    world, watch = serving(), follow.Watch(plan.Step(Entry("lb", ""), Wish("a", "c")))
+    while not (news := asking(world, "move", "a", "c"))["is_over"]:
+        watch.hear(news)
+        world.run(0.5)
+    stages = ["trying an instance on c", "handing over from a", "removing the instance on a"]
+    assert capsys.readouterr().err.splitlines() == [f"lb: {stage}" for stage in stages]
+    asking(world, "again", "c", "a")
+    world.tree.provisioning = "PENDING_DELETE"
+    world.run()
+    result = watch.result(asking(world, "again", "c", "a"))
+    assert (result["to"], result["reason"]) == (None, "it has been deleted")

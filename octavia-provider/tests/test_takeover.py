@@ -93,3 +93,13 @@ def test_servers_that_cannot_be_deleted_hold_nothing_up_and_go_later(clock):
     world.nova_fault = None
     run_watched(world, SLOWEST_RETRY + 5)
     check_that_it_is_ours(world, "a")
+
+
+def test_one_that_its_tenant_deletes_meanwhile_is_left_to_the_amphora_provider(clock):
+    world = on_an_amphora()
+    errand = world.ask()
+    world.run(0.5)
+    world.tree.provisioning = "PENDING_DELETE"
+    run_watched(world, 5)
+    assert errand.failure == "it is being deleted" and world.tree.provisioning == "PENDING_DELETE"
+    assert not world.copies and world.neutron.vip_port and world.servers

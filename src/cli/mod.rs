@@ -82,7 +82,15 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let CommandLine { neutron, command } = CommandLine::parse();
+    let CommandLine { neutron, command } = match CommandLine::try_parse() {
+        Ok(line) => line,
+        // Monitoring would take clap's 2 for CRITICAL.
+        Err(usage) if usage.use_stderr() && std::env::args_os().any(|word| word == "--check") => {
+            drop(usage.print());
+            return (status::Verdict::Unknown as u8).into();
+        }
+        Err(usage) => usage.exit(),
+    };
     match run(command, neutron) {
         Ok(()) => ExitCode::SUCCESS,
         // As with `lbaas-agent status | head`.
@@ -161,7 +169,7 @@ fn manual() -> Result<Vec<u8>> {
 }
 
 /// How the commands that talk to a running agent find it.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 struct AgentArgs {
     /// The agent's state directory, if it is not the usual one
     #[arg(long, value_name = "DIR")]

@@ -140,6 +140,8 @@ fn monitoring_can_go_by_the_exit_code_of_status() {
         agent.apply("web", &http_balancer("192.0.2.10", &["192.0.2.21"]));
         check(&[], 0, "OK: 1 load balancer\nSTATE");
         check(&["wbe"], 3, "UNKNOWN: no load balancer");
+        check(&["--bogus"], 3, "");
+        agent.while_paused(|| check(&[], 3, "UNKNOWN: the agent does not answer"));
         agent.refuse("web", "pools: 5");
         check(&[], 1, "WARNING: web\n");
         agent.refuse("never", "pools: 5");

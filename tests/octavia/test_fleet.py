@@ -132,7 +132,9 @@ def test_a_pair_changes_sides_and_failures_of_a_host_and_the_leader_show(cloud, 
 
     service("stop", active.agent)
     wait_for("the alerts", lambda: alerts() >= {"HostDown", "PairWithoutStandby"})
-    assert by_name(fleet("hosts"))[active.name]["state"] == "stopped" and roles()[active.name] == "unknown"
+    assert by_name(fleet("hosts"))[active.name]["state"] == "stopped"
+    # Its instance goes once the time for a restart has passed.
+    assert roles() in ({standby.name: "active", active.name: "unknown"}, {standby.name: "active"})
     assert "cannot be told now" in fleet("drain", active.name, status=1, form=None)
     active.start()
 

@@ -176,9 +176,7 @@ def test_what_would_be_lost_stops_it_and_the_amphora_serves_on(cloud, worker):
     (unreached,) = refusals()
     assert "passes the amphorae's checks, but not those from" in unreached
 
-    sql(
-        f"UPDATE member SET operating_status = 'ERROR' WHERE pool_id = '{lb['pools'][0]['id']}' AND protocol_port = 8009"
-    )
+    sql("UPDATE member SET operating_status = 'ERROR' WHERE protocol_port = 8009")
     fleet("migrate", lb["id"])
     cloud.wait_until_serving(lb)
     cloud.delete(lb)

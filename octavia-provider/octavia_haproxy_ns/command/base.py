@@ -73,6 +73,9 @@ class Table(lister.Lister):
         return False
 
     def take_action(self, options: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
+        # cliff would find that out only after the work is done.
+        if unknown := [name for name in options.columns + (options.sort_columns or []) if name not in self.COLUMNS]:
+            raise Failure(f"there is no column {unknown[0]!r}; use {', '.join(self.COLUMNS)}")
         rows = list(self.rows(options))
         self._has_failed = any(map(self.is_failure, rows))
         return self.COLUMNS, [[cell(row.get(column), options) for column in self.COLUMNS] for row in rows]

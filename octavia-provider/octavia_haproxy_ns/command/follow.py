@@ -11,6 +11,7 @@ from .line import PAUSE, Line
 from .plan import Step
 
 DONE, FAILED, PLANNED = "done", "failed", "planned"
+LASTING = 8.0
 
 
 def positive(text: str) -> int:
@@ -49,36 +50,60 @@ class Moving(Table):
         return bool(row["result"] == FAILED)
 
 
+class Watch:
+    """Tells of one step's progress."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.hindrance: str | None = None
+        self._hindered_at = 0.0
+        self._said: set[str] = set()
+        self._first_hosts: set[str] | None = None
+
+    def hear(self, news: Json) -> bool:
+        """Says whether it has got on."""
+        if self._first_hosts is None:
+            self._first_hosts = set(news["hosts"])
+        if news["hindrance"] != self.hindrance:
+            self.hindrance, self._hindered_at = news["hindrance"], time.monotonic()
+        # Every move passes through states that would read as faults.
+        is_lasting = time.monotonic() - self._hindered_at >= LASTING
+        new = [it for it in (news["stage"], is_lasting and self.hindrance) if it and it not in self._said]
+        for note in new:
+            say(f"{self.step.entry.id}: {note}")
+        self._said.update(new)
+        return bool(new)
+
+    def result(self, news: Json) -> Json:
+        if news["failure"]:
+            return row(self.step, FAILED, news["failure"])
+        if not news["hosts"]:
+            return row(self.step, DONE, "it has been deleted") | {"to": None}
+        gained = sorted({*news["hosts"]} - (self._first_hosts or set())) if self.step.wish.source else []
+        return row(self.step, DONE, target=self.step.wish.target or " and ".join(gained or news["hosts"]))
+
+
 def follow(line: Line, steps: list[Step], patience: float, at_once: int | None = None) -> Iterator[Json]:
     """Gives a row for each step, also if the leader stops answering."""
     waiting, ended, got_on_at = deque(steps), 0, time.monotonic()
-    running: dict[str, Step] = {}
-    # What has been said of each, and where it was at first.
-    notes: dict[str, list[str]] = {step.entry.id: [] for step in steps}
-    homes: dict[str, set[str]] = {}
+    running: dict[str, Watch] = {}
     try:
         while waiting or running:
             while waiting and len(running) < (at_once or len(steps)):
                 step = waiting.popleft()
-                running[step.entry.id] = step
-            wishes = {id: list(step.wish) for id, step in running.items()}
+                running[step.entry.id] = Watch(step)
+            wishes = {id: list(watch.step.wish) for id, watch in running.items()}
             for id, news in line.ask("errands", patience, wishes=wishes).items():
-                homes.setdefault(id, set(news["hosts"]))
                 if news["is_over"]:
-                    ended, got_on_at, step = ended + 1, time.monotonic(), running.pop(id)
-                    gained = " and ".join(sorted({*news["hosts"]} - homes[id]) or news["hosts"])
-                    target = step.wish.target or (None if news["failure"] else gained)
-                    outcome = news["failure"] or (f"it is on {target}" if target else "it has been deleted")
-                    say(f"{id}: {outcome} ({ended} of {len(steps)})")
-                    yield row(step, FAILED if news["failure"] else DONE, news["failure"], target)
-                elif note := news["progress"]:
-                    if note not in notes[id]:
-                        got_on_at = time.monotonic()
-                        say(f"{id}: {note}")
-                    notes[id] = [each for each in notes[id] if each != note] + [note]
+                    ended, got_on_at, result = ended + 1, time.monotonic(), running.pop(id).result(news)
+                    say(f"{id}: {result['reason'] or 'it is on ' + result['to']} ({ended} of {len(steps)})")
+                    yield result
+                elif running[id].hear(news):
+                    got_on_at = time.monotonic()
             if running and time.monotonic() - got_on_at >= patience:
                 raise Failure(f"nothing has got on for {patience:.0f} s")
             time.sleep(PAUSE if running else 0)
     except Failure as error:
-        yield from (row(step, FAILED, ": ".join([str(error), *notes[id][-1:]])) for id, step in running.items())
+        for watch in running.values():
+            yield row(watch.step, FAILED, ": ".join(filter(None, [str(error), watch.hindrance])))
         yield from (row(step, FAILED, "it was not tried") for step in waiting)

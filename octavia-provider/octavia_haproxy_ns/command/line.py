@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import oslo_messaging as messaging
@@ -44,15 +45,14 @@ class Line:
         self._client = messaging.get_rpc_client(transport, messaging.Target(topic=CONTROLLERS, fanout=True), retry=0)
         target = messaging.Target(topic=ANSWERS, server=self._asker)
         server = messaging.get_rpc_server(transport, target, [Endpoint(self._asker, self._replies)])
-        # oslo would try for ever.
-        starting = threading.Thread(target=server.start, daemon=True)
-        starting.start()
-        starting.join(BROKER_PATIENCE)
-        if starting.is_alive():
-            places = ", ".join(
-                f"{it.hostname}:{it.port or 5672}" for it in messaging.TransportURL.parse(cfg.CONF).hosts
-            )
-            raise Failure(f"the broker at {places} is down, or refuses the login or TLS; --debug says which")
+        try:
+            # In a thread, because oslo may try for ever.
+            ThreadPoolExecutor(1).submit(server.start).result(BROKER_PATIENCE)
+        except Exception as error:
+            hosts = messaging.TransportURL.parse(cfg.CONF).hosts
+            places = ", ".join(f"{it.hostname}:{it.port or 5672}" for it in hosts)
+            reason = str(error) or "it is down, or refuses the login or TLS; --debug says which"
+            raise Failure(f"the broker at {places} cannot be used: {reason}") from error
 
     def ask(self, subject: str, patience: float = LEADER_PATIENCE, **arguments: Any) -> Any:
         number, began = next(self._numbers), time.monotonic()

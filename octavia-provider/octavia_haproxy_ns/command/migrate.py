@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Iterable
 
-from .. import PROVIDER, Json, database, neutron
+from .. import PROVIDER, Json, amphorae, database, neutron
 from ..errand import Wish
 from . import eligibility
 from .base import Failure, find, say
-from .follow import FAILED, PLANNED, Moving, follow, row
+from .follow import DONE, FAILED, PLANNED, Moving, follow, row
 from .line import Line
 from .plan import Board, Step
 
@@ -27,6 +27,8 @@ class Migrate(Moving):
             raise Failure(f"{entry.id} is of the provider {entry.provider}, not the amphora's")
         line = Line()
         if tree.fields["provider"] == PROVIDER:
+            if not amphorae.read(entry.id) and not tree.is_pending:
+                return [row(step, DONE, "it is this provider's already") | {"from": None}]
             say(f"{entry.id} is this provider's already, so only what an earlier run left is done.")
             return [row(step, PLANNED)] if options.dry_run else follow(line, [step], options.timeout)
 

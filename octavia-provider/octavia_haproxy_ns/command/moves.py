@@ -43,17 +43,19 @@ class Drain(Moving):
             yield from forecast(steps())
             return
         # Before they begin to leave, so that none is missing from the result.
-        due, stay = steps(), []
+        due = steps()
         self._tell(line, name, is_on=not options.cancel)
         if options.cancel:
             return say(f"{name} takes instances again.")
-        while due := due or [step for step in steps() if step.entry.id not in stay]:
+        results: dict[str, str] = {}
+        while due := due or [step for step in steps() if step.entry.id not in results]:
             say(f"Moving {len(due)} from {name}")
             for result in follow(line, [*map(_anywhere, due)], options.timeout):
-                stay += [result["id"]] if result["result"] == FAILED else []
+                results[result["id"]] = result["result"]
                 yield result
             due = []
-        ending = f"still has {len(stay)}, and goes on draining" if stay else "is empty, and takes nothing"
+        is_empty = FAILED not in results.values()
+        ending = "is empty, and takes nothing" if is_empty else "is not empty, and goes on draining"
         say(f"{name} {ending} until `drain --cancel {name}`.")
 
     def _tell(self, line: Line, name: str, is_on: bool) -> None:

@@ -7,18 +7,22 @@ mod traffic;
 mod tree;
 
 use std::io::{self, IsTerminal};
+use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use self::check::Verdict;
+pub use self::check::Verdict;
 use self::traffic::Meter;
 use super::{AgentArgs, ExitWith, print};
 use crate::admin::status::LoadBalancerStatus;
 use crate::model::{Printable, steers};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// Nagios gives a plugin ten seconds by default.
+const CHECK_PATIENCE: Duration = Duration::from_secs(9);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
@@ -56,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
             (false, false) => ("", "\n"),
         };
         print(format!("{before}{output}{after}"))?;
-        std::thread::sleep(WATCH_INTERVAL);
+        thread::sleep(WATCH_INTERVAL);
         meter.next_frame(Instant::now());
         output = match agent.status(args.id.as_deref()) {
             Ok(statuses) => render(args, &statuses, &mut meter)?,
@@ -69,7 +73,10 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn check(args: &Args) -> Result<()> {
     let look = || {
-        let statuses = args.agent.find()?.status(args.id.as_deref())?;
+        let (agent, id, (sender, answer)) = (args.agent.clone(), args.id.clone(), mpsc::channel());
+        // Even connecting can block, to an agent that has stopped accepting.
+        thread::spawn(move || sender.send(agent.find().and_then(|agent| agent.status(id.as_deref()))));
+        let statuses = answer.recv_timeout(CHECK_PATIENCE).context("the agent does not answer")??;
         anyhow::Ok((check::judge(&statuses), render(args, &statuses, &mut Meter::default())?))
     };
     let (verdict, output, cause) = match look() {
