@@ -5,6 +5,7 @@ import re
 LONGEST_DESCRIPTION = 255
 OPENING = "[haproxy_ns: "
 NOTICE = re.compile(f" ?{re.escape(OPENING)}.*?]", re.DOTALL)
+UUID = re.compile(r"\b([0-9a-f]{8})(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 
 
 def without(description: str) -> str:
@@ -21,6 +22,8 @@ def appended(description: str, found: list[str]) -> str:
     # Neutron's database takes no character of four bytes.
     plain = re.sub(r"[^ -\uffff]", "?", found[0]).translate(str.maketrans("[]", "()"))
     room = LONGEST_DESCRIPTION - len(start) - len(end)
+    if len(plain) > room:
+        plain = UUID.sub(r"\1", plain)
     if len(plain) <= room:
         return start + plain + end
     return start + plain[: room - len("...")] + "..." + end if room > len("...") else own

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .closures import closed_listeners
 from .crew import NEVER, Instance
 from .hosts import Hosts
-from .tree import ERROR, SINGULAR, Node
+from .tree import SINGULAR, Node
 from .turn import DEADLINE, PATIENCE, Turn
 
 
@@ -51,8 +51,9 @@ def _lack_beside_amphorae(new: Instance, turn: Turn) -> Lack | None:
     """It must serve all that they do, as their statuses in Octavia tell it."""
     assert new.report
     refusals = new.report.refusals | closed_listeners(turn, new)
+    # An object in ERROR is no exception: the amphorae may serve its last good version.
     for node in turn.tree.walk():
-        if node.id in refusals and node.provisioning != ERROR:
+        if node.id in refusals:
             return Lack(f"{new.host} cannot serve {SINGULAR[node.kind]} {node.id}: {refusals[node.id]}", 0)
     for pool in turn.tree.kept("pools"):
         for member in pool.kept("members"):

@@ -96,3 +96,8 @@ def test_a_notice_fits_can_be_repeated_and_comes_off_again(own, reasons):
     assert posted.startswith(own) and len(posted) <= 255 and max(posted, default=" ") <= "\uffff"
     assert notice.appended(posted, reasons) == posted and notice.appended(posted, []) == own
     assert len(own) > 200 or reasons[0][0] in posted.removeprefix(own).partition(":")[2]
+
+
+def test_ids_give_way_before_the_reason_does():
+    posted = notice.appended("x" * 190, ["l7rule ab34f98a-169b-4e19-b130-83d0c1a2b3c4: the pattern is not valid"])
+    assert posted.endswith(" [haproxy_ns: l7rule ab34f98a: the pattern is not valid]")

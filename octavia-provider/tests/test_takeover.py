@@ -67,6 +67,7 @@ def test_it_can_be_repeated_after_a_crash_at_any_write(clock, topology, hosts):
 )
 def test_instances_that_serve_less_are_removed_and_nothing_else_has_changed(clock, amendment, reason):
     world = on_an_amphora()
+    world.tree.children[0].provisioning = "ERROR"
     before = copy.deepcopy((world.tree, world.neutron.objects["port"]))
     world.amendments = dict.fromkeys("abc", amendment)
     errand = world.ask()

@@ -20,7 +20,7 @@ pub struct Draft {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
     pub object: ObjectRef,
-    /// The listener of a policy or rule that is missing from the draft, so that it can be closed.
+    /// In a draft, the listener of a policy or rule that is missing from it. Afterwards, the listener that it has closed.
     pub listener: Option<Id>,
     pub reason: String,
 }
@@ -51,9 +51,12 @@ pub fn effective(
     // Spares `stand_in` a search for each of any number of new objects.
     let served = LazyCell::new(|| last_good.map(|old| objects(&old.load_balancer)).unwrap_or_default());
     let mut per_request = PerRequest::Both;
+    let disabled = model.load_balancer.listeners.iter().filter(|it| !it.admin_state_up);
+    let disabled: BTreeSet<Id> = disabled.map(|it| it.id.clone()).collect();
+    let mut closed = BTreeMap::new();
     // Each round stands an object in for the first time, removes it or lowers `per_request`, so the loop ends.
     loop {
-        let (known, mut absent) = (refusals.len(), BTreeMap::new());
+        let mut absent = BTreeMap::new();
         for refusal in pending {
             let is_first = refused.insert(refusal.object.clone());
             let last_good = last_good.filter(|_| is_first && served.contains(&refusal.object));
@@ -69,11 +72,11 @@ pub fn effective(
                 refusals.push(refusal);
             }
         }
-        let closed = leave_out(&mut model.load_balancer, &absent);
-        for refusal in &mut refusals[known..] {
-            if let Some(listener) = closed.get(&refusal.object) {
-                refusal.reason += &format!("; listener {listener} is closed until this is corrected");
-            }
+        closed.extend(leave_out(&mut model.load_balancer, &absent));
+        // In every round, because a listener's stand-in would open it again.
+        let closed_listeners: BTreeSet<&Id> = closed.values().collect();
+        for listener in &mut model.load_balancer.listeners {
+            listener.admin_state_up &= !closed_listeners.contains(&listener.id);
         }
         forget_pools(&mut model.load_balancer, &refused);
 
@@ -88,6 +91,12 @@ pub fn effective(
             found = unsupported(&model.load_balancer);
         }
         if found.is_empty() {
+            for refusal in &mut refusals {
+                refusal.listener = closed.remove(&refusal.object).filter(|it| !disabled.contains(it));
+                if let Some(listener) = &refusal.listener {
+                    refusal.reason += &format!("; listener {listener} is closed until this is corrected");
+                }
+            }
             return Ok(Effective { model, refusals });
         }
         // This host's haproxy copies pools more often than was counted, and only `surplus` knows who must give way.
@@ -186,7 +195,7 @@ fn stand_in(model: &mut Model, last_good: &Model, object: &ObjectRef) -> Option<
     Some(())
 }
 
-/// `absent` has each object with its `Refusal::listener`. Returns the policies and rules that closed a listener, with it.
+/// `absent` has each object with its `Refusal::listener`. Returns the policies and rules that close a listener, with it.
 fn leave_out(lb: &mut LoadBalancer, absent: &BTreeMap<ObjectRef, Option<Id>>) -> BTreeMap<ObjectRef, Id> {
     let is_absent = |kind: Kind, id: &Id| absent.contains_key(&kind.of(id));
     lb.listeners.retain(|listener| !is_absent(Kind::Listener, &listener.id));
@@ -209,12 +218,11 @@ fn leave_out(lb: &mut LoadBalancer, absent: &BTreeMap<ObjectRef, Option<Id>>) ->
             !goes(Kind::Policy.of(&policy.id), decides)
         });
     }
-    let mut listeners: BTreeMap<_, _> = lb.listeners.iter_mut().map(|it| (&it.id, &mut it.admin_state_up)).collect();
-    let close = |(object, listener): (ObjectRef, Option<Id>)| {
-        **listeners.get_mut(listener.as_ref()?)? = false;
-        Some((object, listener?))
-    };
-    deciders.into_iter().filter_map(close).collect()
+    let present: BTreeSet<&Id> = lb.listeners.iter().map(|it| &it.id).collect();
+    deciders
+        .into_iter()
+        .filter_map(|(object, listener)| Some((object, listener.filter(|it| present.contains(it))?)))
+        .collect()
 }
 
 /// Drops references to pools that were left out, and those of stand-ins to pools that have since been deleted.
@@ -294,6 +302,29 @@ mod tests {
         assert!(!settle(with_rule(None), &[], None).model.load_balancer.listeners[0].admin_state_up);
         let good = with_rule(Some("X"));
         assert_eq!(settle(with_rule(None), &[], Some(&good)).model.load_balancer, good);
+    }
+
+    #[test]
+    fn a_listener_that_a_rule_has_closed_is_in_error_and_its_stand_in_does_not_open_it() {
+        let draft = Draft { model: example::model(with_rule(None)), refusals: Vec::new() };
+        let (mut old, listener) = (draft.model.clone(), Kind::Listener.of(&draft.model.load_balancer.listeners[0].id));
+        old.load_balancer.listeners[0].policies.clear();
+        old.load_balancer.listeners[0].port = example::port_number(81);
+        let unsupported = |lb: &LoadBalancer| {
+            let is_new = lb.listeners[0].port != example::port_number(81);
+            Vec::from_iter(is_new.then(|| Fault {
+                object: listener.clone(),
+                field: "protocol_port",
+                reason: "no".into(),
+            }))
+        };
+        let Effective { model, refusals } = effective(draft, Some(&old), unsupported).unwrap();
+        assert!(!model.load_balancer.listeners[0].admin_state_up);
+        let closed_listeners = refusals.into_iter().filter_map(|it| it.listener).collect();
+        let carriers = Carriers { closed_listeners, ..Carriers::default() };
+        let statuses = roll_up(&model.load_balancer, &BTreeMap::new(), &carriers, OperatingStatus::Online);
+        assert_eq!(statuses[&listener], OperatingStatus::Error);
+        assert_eq!(statuses[&Kind::LoadBalancer.of(&model.load_balancer.id)], OperatingStatus::Error);
     }
 
     #[test]

@@ -79,6 +79,8 @@ pub struct Carriers {
     pub is_impaired: bool,
     /// The pools in which lately no request has reached a member.
     pub failing_pools: BTreeSet<Id>,
+    /// Those that are disabled in the model only because a policy or rule was refused.
+    pub closed_listeners: BTreeSet<Id>,
 }
 
 pub type Statuses = BTreeMap<ObjectRef, OperatingStatus>;
@@ -126,22 +128,25 @@ pub fn roll_up(
         }
         let is_carried =
             if listener.protocol == ListenerProtocol::Udp { carriers.is_built } else { carriers.haproxy_serves };
-        let status = if !(lb.admin_state_up && listener.admin_state_up) {
-            Offline
-        } else if !is_carried || carriers.is_cut_off {
-            Error
-        } else if listener.pool_ids().next().is_none() {
-            let answers_itself = listener.protocol == ListenerProtocol::Prometheus
-                || listener.https_redirect.is_some()
-                || listener.policies.iter().any(|policy| policy.admin_state_up);
-            if answers_itself { Online } else { if_empty }
-        } else {
-            // What is sent to a disabled pool gets no member.
-            let of_pool =
-                |pool| statuses.get(&Kind::Pool.of(pool)).copied().filter(|it| *it != Offline).unwrap_or(Error);
-            // The redirect serves whatever becomes of the pools.
-            combine(listener.pool_ids().map(of_pool).chain(listener.https_redirect.map(|_| Online)))
-        };
+        let status =
+            if lb.admin_state_up && !listener.admin_state_up && carriers.closed_listeners.contains(&listener.id) {
+                Error
+            } else if !(lb.admin_state_up && listener.admin_state_up) {
+                Offline
+            } else if !is_carried || carriers.is_cut_off {
+                Error
+            } else if listener.pool_ids().next().is_none() {
+                let answers_itself = listener.protocol == ListenerProtocol::Prometheus
+                    || listener.https_redirect.is_some()
+                    || listener.policies.iter().any(|policy| policy.admin_state_up);
+                if answers_itself { Online } else { if_empty }
+            } else {
+                // What is sent to a disabled pool gets no member.
+                let of_pool =
+                    |pool| statuses.get(&Kind::Pool.of(pool)).copied().filter(|it| *it != Offline).unwrap_or(Error);
+                // The redirect serves whatever becomes of the pools.
+                combine(listener.pool_ids().map(of_pool).chain(listener.https_redirect.map(|_| Online)))
+            };
         let status = if status == Online && carriers.is_impaired { Degraded } else { status };
         of_listeners.push(status);
         statuses.insert(Kind::Listener.of(&listener.id), status);

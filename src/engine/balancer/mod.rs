@@ -242,6 +242,7 @@ impl Balancer {
                 || (barred.is_some() && pair.as_ref().is_some_and(|it| it.role == Role::Fault)),
             is_impaired: (self.is_impaired && self.upkeep_error.is_some()) || !self.faults.causes.is_empty(),
             failing_pools: self.proxy.failing_pools(),
+            closed_listeners: self.record.refusals.iter().filter_map(|it| it.listener.clone()).collect(),
         };
         let failing =
             carriers.failing_pools.iter().map(|pool| format!("no recent request to the pool {pool} reached a member"));
