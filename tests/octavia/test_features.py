@@ -39,6 +39,7 @@ def assert_nothing_is_left(cloud, lb, ports):
     assert lb["id"] not in run("ps", "-eww", "-o", "args")
 
 
+@pytest.mark.once("ovn")
 def test_the_cli_builds_http_tls_layer7_and_udp_that_survive_a_failover_and_a_cascade_delete_leaves_nothing(cloud):
     reference = cloud.store_certificate("www.example")
     member = f"--address {cloud.member_address} --subnet-id {cloud.back['id']} --protocol-port"

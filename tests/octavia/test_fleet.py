@@ -55,7 +55,7 @@ def alerts():
             server.kill()
 
 
-@pytest.mark.once("ovn")
+@pytest.mark.once("openvswitch")
 def test_an_operator_looks_moves_drains_and_rebalances(cloud, lb):
     checks = fleet("doctor")
     assert {row["check"] for row in checks if row["result"] == "ok"} >= {"octavia", "roles", "coordination", "hosts"}

@@ -108,6 +108,7 @@ def test_a_host_whose_traffic_link_is_down_is_emptied_and_given_nothing(cloud, l
     cloud.wait_until_serving(lb)
 
 
+@pytest.mark.once("openvswitch")
 def test_a_host_whose_l2_agent_is_dead_takes_nothing_and_is_emptied(cloud, lb):
     """Neutron takes 75 s to notice, and until then binds ports to the host."""
     other = cloud.serving()

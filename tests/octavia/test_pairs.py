@@ -31,6 +31,7 @@ def count_some(cloud, lb):
     return wait_for("statistics", lambda: (count := cloud.connections(lb)) >= before + 10 and count)
 
 
+@pytest.mark.once("openvswitch")
 def test_a_lost_instance_is_replaced_in_the_background_and_a_failover_moves_the_active_one(cloud, pair):
     cloud.c.start()
     counted, by_a = count_some(cloud, pair), cloud.a.status(pair)["stats"]["total_connections"]

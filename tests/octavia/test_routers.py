@@ -26,6 +26,7 @@ def site(cloud):
 
 
 @pytest.mark.last(1)
+@pytest.mark.once("ovn")
 def test_routed_clients_follow_a_move_and_the_death_of_a_host(cloud, site, pair_flavor):
     def wait_until_serving(*lbs):
         for lb in lbs:

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from cloud import HERE, User, backend, kill, run, service, wait_for
 
 
@@ -45,6 +46,7 @@ def take_back_to_format_1(cloud, lb, before):
     run(sys.executable, str(HERE / "format_1.py"), lb["id"], base["binding:host_id"], json.dumps(instance))
 
 
+@pytest.mark.once("openvswitch")
 def test_a_load_balancer_of_format_1_keeps_its_addresses_floating_ip_and_totals_and_gives_its_port_back(cloud):
     group = cloud.demo.create("security-groups", "security_group", name="earlier")
     port = cloud.demo.create("ports", "port", network_id=cloud.inner["network_id"], security_groups=[group["id"]])

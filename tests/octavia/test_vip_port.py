@@ -8,6 +8,7 @@ def edit(cloud, lb, **fields):
     cloud.demo.call("PUT", f"ports/{lb['vip_port_id']}", {"port": fields})
 
 
+@pytest.mark.once("ovn")
 def test_edits_stop_neither_traffic_nor_a_move_and_deleted_ports_are_made_again(cloud):
     lb = cloud.serving()
     pair = {"allowed_address_pairs": [{"ip_address": lb["vip_address"]}]}
