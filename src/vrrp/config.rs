@@ -73,3 +73,20 @@ pub fn seat(config: &str) -> &str {
 pub fn priority(config: &str) -> Option<u8> {
     config.lines().find_map(|line| line.trim().strip_prefix("priority ")?.parse().ok())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::example;
+
+    #[test]
+    fn keepalived_is_given_a_name_so_that_it_asks_no_name_server() {
+        let mut model = example::model(example::web());
+        model.instance.vip_port.addresses = vec![example::address("192.0.2.11/24")];
+        model.instance.peers = vec![example::peer("b", "192.0.2.12")];
+        let (port, vips) = (Some(("port".to_owned(), 2)), [].into());
+        let sight = Sight { port, has_link: true, vips, lifeline: Some(3), is_lifeline_up: true };
+        let stance = Stance { can_serve: true, priority: 100, keeps_announcing: false };
+        assert!(render(&model, &sight, stance, Duration::from_secs(1)).unwrap().contains("\n    router_id "));
+    }
+}
