@@ -11,9 +11,6 @@ from .reconciler import Reconciler
 from .survey import Survey
 from .work import Queue
 
-# A command that has been silent for this long makes way for another's errand.
-PRECEDENCE = 5.0
-
 
 class Desk:
     def __init__(self, reconciler: Reconciler, hosts: Hosts, queue: Queue, survey: Survey) -> None:
@@ -66,7 +63,7 @@ class Desk:
     def _follow(self, asker: str, id: str, wish: Wish) -> Json:
         errands = self._reconciler.errands
         errand, now = errands.get(id), time.monotonic()
-        is_running = errand and not errand.is_over and now - errand.asked_at < PRECEDENCE
+        is_running = errand and errand.is_attended
         if errand and is_running and not errand.wish.covers(wish):
             return {"is_over": True, "failure": "another command is moving it"}
         if errand is None or not (errand.wish.covers(wish) and (is_running or asker in errand.askers)):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # An errand whose command has been silent for this long is dropped, and what it had begun is undone.
 ATTENTION = 30.0
+# One that has asked this lately is taken to be running.
+PRESENCE = 5.0
 
 
 class Wish(NamedTuple):
@@ -29,6 +31,17 @@ class Errand:
     has_begun: bool = False
     is_over: bool = False
     failure: str | None = None
+    _ready_at: float | None = None
+
+    @property
+    def is_attended(self) -> bool:
+        return not self.is_over and time.monotonic() - self.asked_at < PRESENCE
+
+    def may_commit(self) -> bool:
+        """What cannot be undone waits for the command to ask once more, so that one which has ended causes nothing."""
+        if self._ready_at is None:
+            self._ready_at = time.monotonic()
+        return self.is_attended and self.asked_at > self._ready_at
 
     @property
     def is_abandoned(self) -> bool:

@@ -12,6 +12,7 @@ from .turn import ANNOUNCING, PATIENCE, POLL, Turn
 
 LOG = logging.getLogger(__name__)
 
+ERRAND = "an operator asked for a move"
 NO_WAY = "does not reach a member's network"
 NO_HOST = "no host in its zone has room for it and reaches its networks; the cloud's operator can see more"
 # A fault of the load balancer's own would otherwise be tried on every host.
@@ -88,7 +89,7 @@ class Placement:
         if wiring.is_asked_to_move:
             return "a failover was asked for"
         if self._is_errand_for(instance):
-            return "an operator asked for a move"
+            return ERRAND
         if self._turn.now - instance.failing_since >= PATIENCE:
             return f"it does not work on {instance.host}"
         if wiring.is_hybrid and crew.reservation and crew.reservation.restriction:
@@ -246,6 +247,8 @@ class Placement:
             crew.mover = crew.remark = None
         elif is_replaced or (is_stuck and has_relief and not has_handed_over):
             if old.phase != Phase.LEAVING:
+                if turn.errand and self._reason_to_move(old) is ERRAND and not turn.errand.may_commit():
+                    return turn.again(POLL)
                 old.enter(Phase.LEAVING)
             elif turn.now - old.since >= PATIENCE:
                 old.enter(Phase.ADMITTED)

@@ -64,6 +64,8 @@ class Takeover:
         turn.wait("its instances are being tried beside the amphorae")
         if len(ready) < turn.wanted:
             return
+        if not (turn.errand and turn.errand.may_commit()):
+            return turn.again(POLL)
         if not crew.legacy.amphorae:
             # They have all failed, so nothing would remind a later leader of the group.
             legacy.remove_groups(self._client, crew.legacy, turn.needs)

@@ -101,3 +101,14 @@ def test_a_notice_fits_can_be_repeated_and_comes_off_again(own, reasons):
 def test_ids_give_way_before_the_reason_does():
     posted = notice.appended("x" * 190, ["l7rule ab34f98a-169b-4e19-b130-83d0c1a2b3c4: the pattern is not valid"])
     assert posted.endswith(" [haproxy_ns: l7rule ab34f98a: the pattern is not valid]")
+
+
+def test_a_move_whose_command_has_ended_hands_nothing_over(clock):
+    world = serving()
+    world.ask("a", "c")
+    world.command_runs = False
+    world.run(10)
+    assert world.active == "a"
+    world.reconciler.errands.clear()
+    world.run()
+    assert (world.active, world.neutron.hosts()) == ("a", "a")

@@ -104,3 +104,11 @@ def test_one_that_its_tenant_deletes_meanwhile_is_left_to_the_amphora_provider(c
     run_watched(world, 5)
     assert errand.failure == "it is being deleted" and world.tree.provisioning == "PENDING_DELETE"
     assert not world.copies and world.neutron.vip_port and world.servers
+
+
+def test_nothing_is_taken_over_for_a_command_that_has_ended(clock):
+    world = on_an_amphora()
+    world.ask()
+    world.command_runs = False
+    run_watched(world, 10)
+    assert world.copies and world.tree.fields["provider"] == "amphora"

@@ -30,6 +30,7 @@ class World:
         self.copies, self.active = {}, None
         self.orders, self.events, self.counted, self.was_unserved = [], [], {}, False
         self.capacities, self.amphorae, self.servers, self.nova_fault = {}, [], set(), None
+        self.command_runs = True
         self.elect()
 
     def elect(self):
@@ -90,6 +91,8 @@ class World:
     def run(self, seconds=5):
         for _ in range(int(seconds * 2)):
             Clock.now += 0.5
+            for errand in self.reconciler.errands.values() if self.command_runs else ():
+                errand.asked_at = Clock.now
             for host in self.alive:
                 beat = (
                     host,

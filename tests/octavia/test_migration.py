@@ -123,6 +123,13 @@ def test_a_pair_is_taken_over_although_the_command_and_the_leader_die(cloud, wor
     known = identity(cloud, lb)
     assert results(fleet("migrate", "--dry-run", lb["id"]))[0][3] == "planned" and cloud.base_ports(lb) == []
 
+    with subprocess.Popen([*COMMAND, "migrate", lb["id"]]) as command:
+        wait_for("the first port", lambda: cloud.base_ports(lb), 0.05)
+        command.send_signal(signal.SIGINT)
+    assert command.returncode == 130
+    wait_for("the instances to go", lambda: not cloud.base_ports(lb))
+    assert cloud.show(lb)["provider"] == "amphora"
+
     interrupted_when("the instances", lambda: lb["id"] in cloud.a.balancers() | cloud.b.balancers())
     service("start", "driver-agent")
     wait_for(

@@ -21,7 +21,7 @@ def main() -> None:
     except KeyboardInterrupt:
         status = INTERRUPTED
     if status == INTERRUPTED:
-        print("Interrupted. Moves that have not handed over are undone; a host goes on draining.", file=sys.stderr)
+        print("Interrupted. What had not begun to hand over is undone. A host goes on draining.", file=sys.stderr)
     sys.stdout.flush()
     # oslo's threads would wait for ever for a broker that is down.
     os._exit(status)

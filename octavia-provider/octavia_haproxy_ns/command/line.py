@@ -1,5 +1,6 @@
 """Puts questions to the leader, through the broker."""
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -77,10 +78,9 @@ class Line:
         raise Failure(_why_no_answer(heard))
 
     def _cast(self, question: Json) -> None:
-        try:
+        # It also fails while no controller listens, and is repeated.
+        with contextlib.suppress(messaging.MessagingException):
             self._client.cast({}, "question", **question)
-        except messaging.MessagingException:
-            say("The broker does not take the question")
 
     def _replies_to(self, number: int) -> Iterator[Json]:
         deadline = time.monotonic() + REPEAT

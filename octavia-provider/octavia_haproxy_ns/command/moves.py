@@ -33,8 +33,6 @@ class Drain(Moving):
         line, name = Line(), options.host
         hosts = line.ask("hosts")["hosts"]
         host = host_named(name, hosts)
-        if host["state"] not in ("up", "faulty") and host["draining"] == options.cancel:
-            raise Failure(f"{name} keeps its own drain state, and cannot be told now: {host['reason']}")
 
         def steps() -> list[Step]:
             return [] if options.cancel else plan.drain(hosts, line.ask("roles"), catalogue.ours(), name)
@@ -42,6 +40,9 @@ class Drain(Moving):
         if options.dry_run:
             yield from forecast(steps())
             return
+        if host["state"] not in ("up", "faulty") and host["draining"] == options.cancel:
+            remedy = "Start its agent; to drain it before that, create the file `draining` in its state directory"
+            raise Failure(f"{name} keeps its own drain state, and cannot be told now: {host['reason']}. {remedy}")
         # Before they begin to leave, so that none is missing from the result.
         due = steps()
         self._tell(line, name, is_on=not options.cancel)
