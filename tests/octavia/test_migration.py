@@ -142,7 +142,7 @@ def test_a_pair_is_taken_over_although_the_command_and_the_leader_die(cloud, wor
         provider = f"SELECT provider FROM load_balancer WHERE id = '{lb['id']}'"
         interrupted_when("the point of no return", lambda: sql(provider) == "haproxy_ns")
         service("start", "driver-agent")
-        assert results(fleet("migrate", lb["id"])) == [(lb["id"], "amphorae", "a and b", "done")]
+        assert [row["result"] for row in fleet("migrate", lb["id"])] == ["done"] and cloud.hosts_of(lb) == "ab"
     print(f"gaps on the subnet and through the floating IP: {gaps}")
     check_that_it_is_ours(cloud, lb)
     assert identity(cloud, lb) == known
