@@ -103,5 +103,7 @@ def _why_in_error(turn: Turn, seen: Verdict, node: Node) -> str | None:
         return None
     if turn.crew.unserved_since < NEVER:
         return turn.obstacle
+    if node.kind == "listeners" and (closers := [text for text in seen.refusals.values() if node.id in text]):
+        return closers[0]
     trouble = turn.crew.model.report.trouble if turn.crew.model and turn.crew.model.report else None
     return (node.kind in ("loadbalancers", "listeners") and trouble) or FAILING.get(node.kind)

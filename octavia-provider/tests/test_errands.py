@@ -112,3 +112,10 @@ def test_a_move_whose_command_has_ended_hands_nothing_over(clock):
     world.reconciler.errands.clear()
     world.run()
     assert (world.active, world.neutron.hosts()) == ("a", "a")
+
+
+def test_a_listener_that_a_rule_has_closed_is_explained_by_that_rule(clock):
+    world, reason = serving(), "no pattern; listener http is closed until this is corrected"
+    world.amendments["a"] = {"refusals": {"rule": reason}, "operating": {"lb": "ERROR", "http": "ERROR"}}
+    world.run()
+    assert {"type": "listener", "id": "http", "reason": reason} in world.reconciler.accounts["lb"].errors
