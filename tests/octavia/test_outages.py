@@ -83,7 +83,9 @@ def test_a_host_whose_broker_node_freezes_is_not_evacuated(cloud, lb):
 def test_a_host_that_loses_the_management_network_yields_to_the_new_copy(cloud, lb):
     if backend() == "openvswitch":
         # With l2population, a has a tunnel to b only while they share a network.
-        cloud.server("neighbour", cloud.b, cloud.inner)
+        neighbour, _ = cloud.server("neighbour", cloud.b, cloud.inner)
+        # Its port is ACTIVE before a has made the tunnel.
+        neighbour.wait_for_answer("8001", f"http://{lb['vip_address']}/")
     # Its L2 agent is cut off too, so Neutron cannot fence it.
     cloud.a.link("down", "eth0")
     wait_for("a to yield", lambda: lb["id"] not in cloud.a.balancers())
