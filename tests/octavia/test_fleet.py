@@ -161,7 +161,7 @@ def test_doctor_names_a_missing_role_a_full_quota_and_a_wrong_broker_or_lock(clo
     assert "wrong" not in found["broker"]
 
     quota = f"quotas/{User('service').project_id}"
-    cloud.admin.call("PUT", quota, {"quota": {"port": 1}})
+    cloud.admin.call("PUT", quota, {"quota": {"port": cloud.admin.get(f"{quota}/details")["port"]["used"] + 1}})
     found = failures("")
     cloud.admin.call("DELETE", quota)
     assert list(found) == ["quotas"] and "quota set --ports -1" in found["quotas"]
