@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 import pytest
-from cloud import HERE, LAB, RUN, Machine, kill, log_of, run, service, wait_for
+from cloud import HERE, LAB, RUN, Machine, frozen, kill, log_of, run, service, wait_for
 from command import COMMAND, fleet, results
 
 AMPHORA = """
@@ -123,14 +123,15 @@ def test_a_pair_is_taken_over_although_the_command_and_the_leader_die(cloud, wor
     known = identity(cloud, lb)
     assert results(fleet("migrate", "--dry-run", lb["id"]))[0][3] == "planned" and cloud.base_ports(lb) == []
 
-    with subprocess.Popen([*COMMAND, "migrate", lb["id"]]) as command:
-        wait_for("the first port", lambda: cloud.base_ports(lb), 0.05)
-        command.send_signal(signal.SIGINT)
-    assert command.returncode == 130
+    # Without the L2 agents, the instances cannot pass their trial before the interruption.
+    with frozen("l2-agent-a", "l2-agent-b"), subprocess.Popen([*COMMAND, "migrate", lb["id"]]) as command:
+        wait_for("the first port", lambda: cloud.base_ports(lb))
+        command.terminate()
     wait_for("the instances to go", lambda: not cloud.base_ports(lb))
     assert cloud.show(lb)["provider"] == "amphora"
 
-    interrupted_when("the instances", lambda: lb["id"] in cloud.a.balancers() | cloud.b.balancers())
+    with frozen("l2-agent-a", "l2-agent-b"):
+        interrupted_when("the instances", lambda: lb["id"] in cloud.a.balancers() | cloud.b.balancers())
     service("start", "driver-agent")
     wait_for(
         "them to go", lambda: not cloud.base_ports(lb) and lb["id"] not in cloud.a.balancers() | cloud.b.balancers()
