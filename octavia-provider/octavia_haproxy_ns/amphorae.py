@@ -9,10 +9,11 @@ from oslo_config import cfg
 from stevedore import driver
 
 from . import AMPHORA_PROVIDERS, PROVIDER
+from .database import BALANCER
 from .tree import ACTIVE, DELETED, ERROR
 
 AMPHORA, HEALTH = models.Amphora.__table__, models.AmphoraHealth.__table__
-BALANCER, VRRP_GROUP = models.LoadBalancer.__table__, models.VRRPGroup.__table__
+VRRP_GROUP = models.VRRPGroup.__table__
 
 
 class Amphora(NamedTuple):

@@ -7,10 +7,10 @@ import sqlalchemy as sa
 from octavia.db import api, models
 
 from . import AMPHORA_PROVIDERS, PROVIDER
+from .database import BALANCER
 from .limits import size_of
 from .tree import DELETED
 
-BALANCER = models.LoadBalancer.__table__
 FLAVOR, FLAVOR_PROFILE = models.Flavor.__table__, models.FlavorProfile.__table__
 ZONE, ZONE_PROFILE = models.AvailabilityZone.__table__, models.AvailabilityZoneProfile.__table__
 
@@ -60,5 +60,7 @@ def ours() -> dict[str, Entry]:
 
 def called(id_or_name: str) -> list[Entry]:
     """Of any provider."""
-    by_name = (entry for entry in _entries(BALANCER.c.name == id_or_name) if entry.name == id_or_name)
-    return _entries(BALANCER.c.id == id_or_name) or list(by_name)
+    if by_id := _entries(BALANCER.c.id == id_or_name):
+        return by_id
+    # The database ignores letter case.
+    return [entry for entry in _entries(BALANCER.c.name == id_or_name) if entry.name == id_or_name]

@@ -1,7 +1,7 @@
 """The listeners that are closed because a tenant's security groups would not protect them."""
 
 from .crew import Instance
-from .groups import PEERS_PORT
+from .groups import PEERS_PORT, is_open_to_peers
 from .turn import Turn
 
 HYBRID = "uses the iptables_hybrid firewall, which cannot apply security groups to a load balancer"
@@ -17,5 +17,5 @@ def closed_listeners(turn: Turn, instance: Instance) -> dict[str, str]:
     return {
         listener.id: for_all or for_peers
         for listener in turn.tree.kept("listeners")
-        if for_all or (listener.fields["protocol_port"] == PEERS_PORT and listener.fields["protocol"] != "UDP")
+        if for_all or is_open_to_peers(listener.fields)
     }

@@ -28,7 +28,7 @@ def before_loan(vip_port: Json) -> Json | None:
 
 
 def tenants_groups(vip_port: Json, groups: set[str], needs: Needs) -> frozenset[str]:
-    """Format 1 put its own `groups` on the port, or the load balancer's."""
+    """Format 1, like the amphora provider, put its own `groups` on the port, or the load balancer's."""
     return frozenset(vip_port["security_groups"]) - (groups | needs.own_groups if groups else set())
 
 

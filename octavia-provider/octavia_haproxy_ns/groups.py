@@ -17,6 +17,14 @@ RULES: dict[str, list[Rule]] = {
 }
 
 
+def shared_name(kind: str, deployment: str) -> str:
+    return f"haproxy_ns {kind} {deployment}"
+
+
+def is_open_to_peers(listener: Json) -> bool:
+    return bool(listener["protocol_port"] == PEERS_PORT and listener["protocol"] != "UDP")
+
+
 class Restriction(NamedTuple):
     """The tenant's groups, which alone say who may reach the VIPs."""
 
@@ -64,7 +72,7 @@ class SharedGroups:
     def _id(self, kind: str) -> str:
         with self._lock:
             if kind not in self._ids:
-                named = {"name": f"haproxy_ns {kind} {self._deployment()}", "project_id": self._client.project_id}
+                named = {"name": shared_name(kind, self._deployment()), "project_id": self._client.project_id}
                 found = self._client.find("security_group", **named) or [self._client.create("security_group", named)]
                 group = min(found, key=lambda group: (group["created_at"], group["id"]))
                 self._complete(group, RULES[kind])

@@ -30,6 +30,12 @@ def fullness(load: int, capacity: int | None, capacities: Iterable[int | None]) 
     return load / (capacity or max(filter(None, capacities), default=1))
 
 
+def lack_of_room(host: str, load: int, capacity: int | None, size: int) -> str | None:
+    if capacity is None or load + size <= capacity:
+        return None
+    return f"{host} has a load of {load} of {capacity}, and no room for {size} more"
+
+
 class Hosts:
     def __init__(self, fleet: Fleet, lock: threading.RLock, cast: Cast) -> None:
         """`lock` guards the fleet, which outlives a leader's term."""
@@ -115,12 +121,10 @@ class Hosts:
                 return f"{host} is not in zone {demand.zone}"
             if not condition.takes_instances:
                 return condition.unfit or f"on {host}, {self._fleet.state(host, time.monotonic())[1]}"
-            if self._lacks_room(beat, demand):
-                return f"{host} has a load of {self._load[host]} of {beat.capacity}, and no room for {demand.size} more"
-            return None
+            return self._lack_of_room(beat, demand)
 
-    def _lacks_room(self, beat: Heartbeat, demand: Demand) -> bool:
-        return beat.capacity is not None and self._load[beat.host] + demand.size > beat.capacity
+    def _lack_of_room(self, beat: Heartbeat, demand: Demand) -> str | None:
+        return lack_of_room(beat.host, self._load[beat.host], beat.capacity, demand.size)
 
     def _considered(self, demand: Demand) -> list[Heartbeat]:
         beats = self._fleet.reachable(time.monotonic()).values()
@@ -129,7 +133,7 @@ class Hosts:
     def is_any_full(self, demand: Demand) -> bool:
         with self._lock:
             return any(
-                demand.zone in (None, it.zone) and self._lacks_room(it, demand) for it in self._considered(demand)
+                demand.zone in (None, it.zone) and self._lack_of_room(it, demand) for it in self._considered(demand)
             )
 
     def candidates(self, demand: Demand) -> list[str]:

@@ -3,7 +3,7 @@
 import ipaddress
 from dataclasses import dataclass, field
 
-from . import Json, neutron
+from . import Json, conversion, neutron
 from .amphorae import Amphora
 from .needs import Needs
 
@@ -41,7 +41,7 @@ def remove_groups(client: neutron.Client, legacy: Legacy, needs: Needs) -> None:
     """The amphora provider also put `vip_sg_ids` on the VIP port, where they would outlast a change of that list."""
     for port in client.find("port", id=needs.vip_port_id):
         if legacy.groups & set(port["security_groups"]):
-            kept = set(port["security_groups"]) - legacy.groups - needs.own_groups
+            kept = conversion.tenants_groups(port, legacy.groups, needs)
             client.update("port", port["id"], {"security_groups": sorted(kept)})
     for group in legacy.groups:
         client.delete("security_group", group)

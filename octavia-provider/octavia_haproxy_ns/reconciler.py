@@ -255,11 +255,12 @@ class Reconciler:
             crew.is_stale, crew.announce_until = True, time.monotonic() + ANNOUNCING
 
     def _add_up(self, turn: Turn) -> None:
+        if turn.is_rehearsal:
+            return
         instances = turn.crew.instances.values()
         down = {each.host for each in instances if self._hosts.of(each.host).down}
         recorded = {listener.id: listener.fields["totals"] for listener in turn.tree.kept("listeners")}
-        if not turn.is_rehearsal:
-            self._octavia.count(turn.crew.totals.expect({each.host for each in instances}, down, recorded))
+        self._octavia.count(turn.crew.totals.expect({each.host for each in instances}, down, recorded))
 
     def _tell_tenant(self, turn: Turn, reasons: list[str] | None) -> None:
         crew = turn.crew

@@ -46,8 +46,7 @@ class VipPorts:
     def inspect(self, needs: Needs, amphora_groups: set[str]) -> Reservation:
         """For as long as amphorae serve through the port, which a change might disturb."""
         port = self._client.show("port", needs.vip_port_id)
-        if _is_anothers(port, needs.id):
-            raise Taken(f"the VIP port is in use by device {port['device_id']}")
+        _require_no_other_device(port, needs.id)
         on_port = conversion.tenants_groups(port, amphora_groups, needs)
         return Reservation(port, groups.restriction(self._client, needs.own_groups, on_port), set(), False)
 
@@ -57,8 +56,7 @@ class VipPorts:
         found = self._client.find("port", id=needs.vip_port_id) or self._made_for(id)
         try:
             port = found[0] if found else self.create(id, needs.project_id, needs.network_id, addresses)
-            if _is_anothers(port, id):
-                raise Taken(f"the VIP port is in use by device {port['device_id']}")
+            _require_no_other_device(port, id)
             old_groups = conversion.old_groups(self._client, id, port)
             wanted = {"device_id": DEVICE + id, "device_owner": LENT_OWNER if self._borrow(port, id) else VIP_OWNER}
             changes: Json = wanted if old_groups else wanted | {"admin_state_up": False}
@@ -167,6 +165,11 @@ def _is_anothers(port: Json, id: str) -> bool:
     has_real_owner = owner.startswith(("compute:", "network:")) or marks.is_bound(port)
     is_real = device.startswith(DEVICE) or (has_real_owner and owner not in (VIP_OWNER, LENT_OWNER))
     return bool(is_real and device not in ("", DEVICE + id))
+
+
+def _require_no_other_device(port: Json, id: str) -> None:
+    if _is_anothers(port, id):
+        raise Taken(f"the VIP port is in use by device {port['device_id']}")
 
 
 def _before(port: Json) -> Json:

@@ -11,7 +11,7 @@ from octavia.common import keystone
 from octavia.db import api
 from oslo_config import cfg
 
-from .. import PROVIDER, Json, database, neutron, options, release
+from .. import PROVIDER, Json, database, groups, neutron, options, release
 from ..leadership import Lock
 from ..survey import L2_AGENTS
 from .base import Table
@@ -137,7 +137,8 @@ def _extensions() -> Findings:
 def _quotas() -> Findings:
     client = neutron.connect()
     quotas = client.request("GET", f"quotas/{client.project_id}/details")["quota"]
-    names = [f"{PROVIDER} {kind} {database.deployment()}" for kind in ("open", "peers")]
+    deployment = database.deployment()
+    names = [groups.shared_name(kind, deployment) for kind in groups.RULES]
     has_groups = len(client.find("security_group", name=names, project_id=client.project_id, fields=["id"])) >= 2
     for kind in ["port"] if has_groups else NEEDED:
         limit, used = quotas[kind]["limit"], quotas[kind]["used"]

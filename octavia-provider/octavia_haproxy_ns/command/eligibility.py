@@ -7,7 +7,7 @@ from functools import partial
 from .. import Json, amphorae, database, legacy, limits, neutron, sizes
 from ..certificates import Secrets, references
 from ..circles import Paths
-from ..groups import PEERS_PORT
+from ..groups import PEERS_PORT, is_open_to_peers
 from ..legacy import Legacy
 from ..needs import Needs, needs_of
 from ..tree import SINGULAR, Node
@@ -76,7 +76,7 @@ def _of_the_vip_port(tree: Node, client: neutron.Client, needs: Needs, found: Le
     for group in sorted(restriction.groups - needs.own_groups):
         yield f"the security group {group} on its VIP port does nothing under the amphora, but would restrict clients"
     for listener in tree.kept("listeners") if restriction else []:
-        if listener.fields["protocol_port"] == PEERS_PORT and listener.fields["protocol"] != "UDP":
+        if is_open_to_peers(listener.fields):
             yield f"listener {listener.id}: security groups cannot restrict TCP port {PEERS_PORT}"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .. import Json
 from ..catalogue import Entry
 from ..errand import Wish
-from ..hosts import fullness
+from ..hosts import fullness, lack_of_room
 
 # By load balancer and host: "active", "standby", a word for one that is neither, or None if that is not known yet.
 Roles = dict[str, dict[str, str | None]]
@@ -39,9 +39,7 @@ class Board:
             return f"{name} is not in zone {entry.zone}"
         if name in self._roles.get(entry.id, ()):
             return f"{name} has an instance of it already"
-        if host["capacity"] is not None and host["load"] + entry.size > host["capacity"]:
-            return f"{name} has a load of {host['load']} of {host['capacity']}, and no room for {entry.size} more"
-        return None
+        return lack_of_room(name, host["load"], host["capacity"], entry.size)
 
     def emptiest(self, entry: Entry, names: Iterable[str]) -> str | None:
         able = (name for name in names if not self.objection(name, entry))
