@@ -148,6 +148,10 @@ class Host:
     def is_active(self, lb: Json) -> bool:
         return lb["id"] in self.balancers() and self.status(lb)["role"] == "active"
 
+    def wait_for_role(self, lb: Json, role: str) -> None:
+        """keepalived moves the traffic, and the agent sees that a moment later."""
+        wait_for(f"{self.name} to be {role}", lambda: lb["id"] in self.balancers() and self.status(lb)["role"] == role)
+
     def is_in_contact(self) -> bool:
         log = log_of(self.agent)
         return log.rfind("in contact with") > max(log.rfind("out of contact"), log.rfind("keeps its state in"))

@@ -8,7 +8,7 @@ from cloud import CONTROLLER, LAB, RUN, backend, frozen, kill, log_of, run, serv
 
 def wait_until_served_by_b(cloud, lb):
     wait_for("its ports to move", lambda: {port["binding:host_id"] for port in cloud.ports(lb)} - {""} == {"b"})
-    assert cloud.b.is_active(lb)
+    cloud.b.wait_for_role(lb, "active")
     cloud.wait_until_serving(lb)
     cloud.wait_for_status(lb, "ONLINE")
 

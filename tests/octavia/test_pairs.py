@@ -37,10 +37,10 @@ def test_a_lost_instance_is_replaced_in_the_background_and_a_failover_moves_the_
     counted, by_a = count_some(cloud, pair), cloud.a.status(pair)["stats"]["total_connections"]
     cloud.a.lose_power()
     cloud.wait_until_serving(pair)
-    assert cloud.b.is_active(pair)
+    cloud.b.wait_for_role(pair, "active")
     cloud.wait_for_hosts(pair, "bc")
     cloud.wait_for_status(pair, "ONLINE")
-    assert cloud.c.status(pair)["role"] == "standby"
+    cloud.c.wait_for_role(pair, "standby")
     assert counted + 10 <= count_some(cloud, pair) <= by_a + cloud.b.status(pair)["stats"]["total_connections"]
 
     cloud.a.boot()
@@ -69,8 +69,8 @@ def test_a_takeover_needs_neither_neutron_nor_the_broker_nor_a_controller(cloud,
     with frozen(*control_plane()):
         cloud.a.lose_power()
         cloud.wait_until_serving(pair)
-        assert cloud.b.is_active(pair)
+        cloud.b.wait_for_role(pair, "active")
     cloud.a.boot()
-    wait_for("a to stand by", lambda: pair["id"] in cloud.a.balancers() and cloud.a.status(pair)["role"] == "standby")
+    cloud.a.wait_for_role(pair, "standby")
     cloud.wait_for_status(pair, "ONLINE")
     assert count_some(cloud, pair) >= counted + 10 and cloud.b.is_active(pair)
