@@ -46,6 +46,10 @@ def service(action: str, name: str) -> None:
     run(LAB, "service", action, name)
 
 
+def sql(statement: str) -> str:
+    return run("mariadb", "--no-defaults", f"--socket={RUN}/db.sock", "-N", "octavia", "-e", statement)
+
+
 def pid_of(name: str) -> int:
     return int((RUN / "pid" / name).read_text().split()[0])
 
@@ -129,6 +133,7 @@ class Host:
     def __init__(self, name: str) -> None:
         self.name = name
         self.agent = f"lbaas-agent-{name}"
+        self.settings = RUN / f"{self.agent}.ini"
         self.records = f"/run/{name}/lbaas/v2"
         self.enter = ("nsenter", "--target", str(pid_of(f"host-{name}")), "--net", "--mount", "--uts")
 
@@ -136,7 +141,7 @@ class Host:
         return run(*self.enter, *command)
 
     def command(self, *arguments: str) -> str:
-        return self.run("lbaas-agent", *arguments, "--config-file", str(RUN / f"{self.agent}.ini"))
+        return self.run("lbaas-agent", *arguments, "--config-file", str(self.settings))
 
     def balancers(self) -> set[str]:
         names = self.run("ls", "/run/netns").split()
@@ -145,12 +150,15 @@ class Host:
     def status(self, lb: Json) -> Json:
         return dict(json.loads(self.command("status", lb["id"], "--json")))
 
+    def has_role(self, lb: Json, role: str) -> bool:
+        return lb["id"] in self.balancers() and self.status(lb)["role"] == role
+
     def is_active(self, lb: Json) -> bool:
-        return lb["id"] in self.balancers() and self.status(lb)["role"] == "active"
+        return self.has_role(lb, "active")
 
     def wait_for_role(self, lb: Json, role: str) -> None:
         """keepalived moves the traffic, and the agent sees that a moment later."""
-        wait_for(f"{self.name} to be {role}", lambda: lb["id"] in self.balancers() and self.status(lb)["role"] == role)
+        wait_for(f"{self.name} to be {role}", lambda: self.has_role(lb, role))
 
     def is_in_contact(self) -> bool:
         log = log_of(self.agent)
@@ -162,6 +170,11 @@ class Host:
     def start(self) -> None:
         service("start", self.agent)
         self.wait_for_contact()
+
+    def restart_with(self, settings: str) -> None:
+        service("stop", self.agent)
+        self.settings.write_text(settings)
+        self.start()
 
     def has_plugged(self, port_id: str) -> bool:
         return f"tap{port_id[:11]}" in self.run("ovs-vsctl", "list-ports", "br-int").split()

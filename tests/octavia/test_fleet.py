@@ -17,16 +17,10 @@ def by_name(rows):
 
 @contextlib.contextmanager
 def capacity(host, most):
-    def restart_with(text):
-        settings.write_text(text)
-        service("stop", host.agent)
-        host.start()
-
-    settings = RUN / f"{host.agent}.ini"
-    usual = settings.read_text()
-    restart_with(f"{usual}capacity = {most}\n")
+    usual = host.settings.read_text()
+    host.restart_with(f"{usual}capacity = {most}\n")
     yield
-    restart_with(usual)
+    host.restart_with(usual)
 
 
 @pytest.fixture

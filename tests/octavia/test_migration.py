@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 import pytest
-from cloud import HERE, LAB, RUN, Machine, frozen, kill, log_of, run, service, wait_for
+from cloud import HERE, LAB, RUN, Machine, frozen, kill, log_of, run, service, sql, wait_for
 from command import COMMAND, fleet, results
 
 AMPHORA = """
@@ -21,10 +21,6 @@ frontend vip
     bind {vip}:80
     http-request return status 200 content-type text/plain string "amphora 8001"
 """
-
-
-def sql(statement):
-    return run("mariadb", "--no-defaults", f"--socket={RUN}/db.sock", "-N", "octavia", "-e", statement)
 
 
 @pytest.fixture(scope="module")

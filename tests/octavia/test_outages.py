@@ -49,13 +49,8 @@ def test_a_host_whose_agent_alone_dies_is_fenced_by_the_deletion_of_its_ports(cl
 
 @pytest.mark.backend("ovn")
 def test_a_host_whose_broker_node_freezes_is_not_evacuated(cloud, lb):
-    def restart_a(content):
-        service("stop", cloud.a.agent)
-        settings.write_text(content)
-        cloud.a.start()
-
     def uses_the_second_node():
-        restart_a(usual.replace("5672/", f"5672,lab:lab@{CONTROLLER}:5673/"))
+        cloud.a.restart_with(usual.replace("5672/", f"5672,lab:lab@{CONTROLLER}:5673/"))
         # Of its connections, only the one that takes orders has queues that bear its name.
         return (
             "second@"
@@ -64,8 +59,7 @@ def test_a_host_whose_broker_node_freezes_is_not_evacuated(cloud, lb):
             .splitlines()[0]
         )
 
-    settings = RUN / f"{cloud.a.agent}.ini"
-    usual, ports, log = settings.read_text(), cloud.base_ports(lb), log_of("driver-agent")
+    usual, ports, log = cloud.a.settings.read_text(), cloud.base_ports(lb), log_of("driver-agent")
     service("start", "second-rabbitmq")
     wait_for("a to pick the second node", uses_the_second_node)
     with frozen("second-rabbitmq"):
@@ -73,7 +67,7 @@ def test_a_host_whose_broker_node_freezes_is_not_evacuated(cloud, lb):
         wait_for("a lapse", lambda: not cloud.a.is_in_contact())
         wait_for("the freeze to outlast the silence of a dead host", lambda: time.monotonic() > end)
         cloud.wait_until_serving(lb)
-    restart_a(usual)
+    cloud.a.restart_with(usual)
     service("stop", "second-rabbitmq")
     cloud.rename(lb, "after the freeze")
     assert "is dead" not in log_of("driver-agent").removeprefix(log)

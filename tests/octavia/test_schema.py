@@ -4,15 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 import pytest
-from cloud import RUN, Cloud, Json, Refused, log_of, run, wait_for
+from cloud import Cloud, Json, Refused, log_of, sql, wait_for
 
 pytestmark = [pytest.mark.backend("ovn"), pytest.mark.lengthy]
 
 UNKNOWN = "0123456789ab"
-
-
-def sql(statement: str) -> str:
-    return run("mariadb", "--no-defaults", f"--socket={RUN}/db.sock", "-N", "octavia", "-e", statement)
 
 
 @contextlib.contextmanager
