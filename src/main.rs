@@ -13,6 +13,7 @@ mod model;
 mod net;
 mod oslo;
 mod settings;
+mod small_map;
 mod source;
 mod store;
 mod supervise;

@@ -3,6 +3,7 @@
 use super::BadCertificate::{self, KeyMismatch, NoCertificate, Unrelated, UnusableCurve, WrongPassphrase};
 use super::bundle::Bundle;
 use super::chain::{self, Certificate};
+use super::memory;
 use crate::model::x509::{self, without_stray_errors};
 use crate::model::{Identity, Label, PrivateKey};
 
@@ -30,16 +31,22 @@ type Blame = (Part, BadCertificate);
 
 impl Parts {
     pub fn identity(&self) -> Result<Identity, Blame> {
+        let key = memory::key(self);
+        if let Some(known) = memory::recall(&key) {
+            return Ok(known);
+        }
         let passphrase = self.passphrase.as_deref();
         // A passphrase from a file usually ends in a line break that is no part of it.
         let line = passphrase.and_then(|text| text.strip_suffix(b"\n")).map(|it| it.strip_suffix(b"\r").unwrap_or(it));
-        without_stray_errors(|| match self.assemble(passphrase) {
+        let (identity, depends_on_time) = without_stray_errors(|| match self.assemble(passphrase) {
             Err((_, WrongPassphrase)) if line.is_some() => self.assemble(line),
             result => result,
-        })
+        })?;
+        Ok(if depends_on_time { identity } else { memory::keep(key, identity) })
     }
 
-    fn assemble(&self, passphrase: Option<&[u8]>) -> Result<Identity, Blame> {
+    /// Also says whether the key has several certificates, among which the time chooses.
+    fn assemble(&self, passphrase: Option<&[u8]>) -> Result<(Identity, bool), Blame> {
         let read = |part, bytes: &[u8]| Bundle::read(bytes, passphrase).map_err(|cause| (part, cause));
         let main = read(Part::Certificate, &self.certificate)?;
         let beside_key = self.key.as_deref().map(|bytes| read(Part::Key, bytes)).transpose()?;
@@ -80,12 +87,16 @@ impl Parts {
         if let Some(stranger) = strangers.iter().find(|it| !is_namesake(it)).filter(|_| path.is_empty()) {
             return Err((part_with(stranger), Unrelated));
         }
-        Ok(Identity {
+        let is_rival = |it: &Certificate| it.pem != leaf.pem && is_own(it);
+        let has_rival = given.iter().any(|(_, bundle)| bundle.certificates.iter().any(is_rival));
+        let identity = Identity {
             subject: Label::new(&x509::name(&leaf.parsed).unwrap_or_default()),
             not_after: leaf.period.until,
             chain_pem: chain.iter().map(|certificate| certificate.pem.as_str()).collect(),
             key_pem: PrivateKey(key.pem),
             credential: Default::default(),
-        })
+            original: Default::default(),
+        };
+        Ok((identity, has_rival))
     }
 }

@@ -9,6 +9,7 @@ mod bundle;
 mod chain;
 mod decrypt;
 mod key;
+mod memory;
 mod pem;
 mod pkcs12;
 #[cfg(test)]

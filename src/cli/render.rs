@@ -42,6 +42,7 @@ pub fn run(args: &Args) -> Result<()> {
         gid: group.map_or(uid, |group| group.gid.as_raw()),
         max_descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.1,
         carries_clients: false,
+        has_lists: false,
         peering: Peering::of(&instance),
         ..Site::imaginary(haproxy.loadbalancer_state_path.join("v2").join(&*lb.id))
     };

@@ -27,11 +27,17 @@ pub async fn report(engine: &Engine) -> Infallible {
     let (began, watchdog) = (Instant::now(), sd_notify::watchdog_enabled());
     let running_tick = watchdog.map_or(RUNNING_TICK, |limit| RUNNING_TICK.min(limit / 3));
     let (mut is_ready, mut last_status, terminal) = (false, String::new(), progress_on_terminal());
+    let mut next_status = began;
     loop {
         // These take the engine's locks, so the watchdog notices if one is stuck.
-        let (waiting, status) = (engine.queue_depth(), status(engine));
-        if status != last_status && notify(NotifyState::Status(&status)) {
-            last_status = status;
+        let waiting = engine.queue_depth();
+        // It looks at every load balancer, which a cold start should not pay for at each tick.
+        if waiting == 0 || Instant::now() >= next_status {
+            next_status = Instant::now() + running_tick / 8;
+            let status = status(engine);
+            if status != last_status && notify(NotifyState::Status(&status)) {
+                last_status = status;
+            }
         }
         if watchdog.is_some() {
             notify(NotifyState::Watchdog);

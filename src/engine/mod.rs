@@ -6,12 +6,14 @@
 
 mod balancer;
 mod keeper;
+mod memory;
 mod metrics;
 mod queue;
 mod source;
 #[cfg(test)]
 mod tests;
 mod timetable;
+mod turns;
 mod view;
 mod workers;
 
@@ -38,8 +40,11 @@ use crate::haproxy::Installation;
 use crate::model::{Fault, Id, LoadBalancer, Model};
 use crate::settings::Settings;
 use crate::store::{StateDirectory, drain_marker};
+use crate::task::spawn_vital;
 use crate::{net, vrrp};
 
+/// Deleting a device blocks a thread. With none left, the disk could not be asked and would be taken for stalled.
+const REMOVALS_AT_ONCE: usize = 24;
 /// A load balancer that is busy for longer is taken to be in a change.
 const LONGEST_POLL: Duration = Duration::from_millis(20);
 /// Instances learn of each other as they poll, so they do so at least this often.
@@ -61,6 +66,7 @@ struct Shared {
     builds: Semaphore,
     /// A queue apart from the builds', so that addresses are probed for before the bridge has filled with ports.
     inquiries: Semaphore,
+    removals: Semaphore,
     keepers: Mutex<BTreeMap<Id, Arc<Keeper>>>,
     queue: Arc<queue::Queue>,
     source: SetOnce<Arc<dyn Source>>,
@@ -86,6 +92,7 @@ impl Engine {
             pair_polls: Timetable::new(settings.agent.periodic_interval.min(BETWEEN_PAIR_POLLS)),
             builds: Semaphore::new(settings.agent.parallelism),
             inquiries: Semaphore::new(settings.agent.parallelism),
+            removals: Semaphore::new(REMOVALS_AT_ONCE),
             keepers: Mutex::default(),
             queue: Arc::default(),
             source: SetOnce::new(),
@@ -95,6 +102,7 @@ impl Engine {
         for id in engine.0.state.claimed()? {
             engine.adopt(&id);
         }
+        spawn_vital(memory::return_after_each_rush(engine.0.queue.clone()));
         Ok(engine)
     }
 

@@ -100,6 +100,15 @@ impl Queue {
         while is_outstanding() && depth.changed().await.is_ok() {}
     }
 
+    /// Returns once many passes have been due at once, and all have ended.
+    pub async fn after_a_rush(&self) {
+        const MANY: usize = 32;
+        let mut depth = self.depth.subscribe();
+        drop(depth.wait_for(|depth| *depth >= MANY).await);
+        drop(depth.wait_for(|depth| *depth == 0).await);
+        self.slots.lock().shrink_to_fit();
+    }
+
     async fn work(self: Arc<Self>, id: Id, wake: Arc<Notify>, pass: RunPass) {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
         let mut failing: Option<String> = None;

@@ -10,6 +10,7 @@ use crate::model::{
     self, Carriers, Counters, Id, LoadBalancer, MemberHealth, Method, Model, OperatingStatus, Peer, Port, Refusal,
     Role, Statuses,
 };
+use crate::small_map::SmallMap;
 use crate::store::{Change, HealthChange};
 
 #[derive(Clone, Debug)]
@@ -27,10 +28,10 @@ pub struct View {
     pub remarks: Remarks,
     /// Ports as earlier models had them, which stay until the connections that may use them have ended.
     pub leftover_ports: Vec<Port>,
-    pub members: BTreeMap<Id, MemberHealth>,
+    pub members: Arc<SmallMap<Id, MemberHealth>>,
     pub health_changes: BTreeMap<Id, HealthChange>,
     /// Totals by listener. They never fall.
-    pub listeners: BTreeMap<Id, Counters>,
+    pub listeners: SmallMap<Id, Counters>,
     /// The sum of all listeners, deleted ones included.
     pub total: Counters,
     pub last_change: Option<Change>,

@@ -70,6 +70,21 @@ impl Capabilities {
         self.since(3, 0)
     }
 
+    /// Certificates can be added and renewed at run time. Some releases of 2.2 go on serving the old default.
+    pub fn dynamic_certificates(&self) -> bool {
+        self.since(2, 6)
+    }
+
+    /// The statistics have every byte that is spliced. 2.2 misses some.
+    pub fn counts_spliced_bytes(&self) -> bool {
+        self.since(2, 6)
+    }
+
+    /// 2.6 stalls a spliced HTTP answer when it finds no free pipe, or when the member resets the connection.
+    pub fn splices_http(&self) -> bool {
+        self.since(3, 0)
+    }
+
     /// A process that is being replaced closes its idle connections at once unless told not to.
     pub fn idle_close_on_response(&self) -> bool {
         self.since(2, 6)

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::config::names::pool_of;
 use super::stats::{Outcomes, State, Stats};
 use crate::model::Id;
+use crate::small_map::SmallMap;
 
 /// With no further request, nothing would show that the members are back.
 const REMEMBERED: Duration = Duration::from_secs(60);
@@ -15,7 +16,7 @@ const REMEMBERED: Duration = Duration::from_secs(60);
 /// Of one process.
 #[derive(Default)]
 pub struct Failures {
-    pools: BTreeMap<String, Seen>,
+    pools: SmallMap<String, Seen>,
 }
 
 struct Seen {

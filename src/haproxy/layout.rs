@@ -107,10 +107,11 @@ impl<'a> Layout<'a> {
 }
 
 impl<'a> Section<'a> {
-    /// Those that a frontend sends traffic to.
-    pub fn backends(&self) -> impl Iterator<Item = &'a str> {
+    /// Whether a frontend may send traffic there. One that looks its backends up may send it anywhere.
+    pub fn may_use(&self, backend: &str) -> bool {
         let named = |line: &&'a str| line.strip_prefix("use_backend ").or(line.strip_prefix("default_backend "));
-        self.lines.iter().filter_map(named).filter_map(|rest| rest.split(' ').next())
+        let mut names = self.lines.iter().filter_map(named).filter_map(|rest| rest.split(' ').next());
+        names.any(|name| name == backend || name.starts_with("%["))
     }
 }
 
@@ -202,6 +203,11 @@ fn words(line: &str) -> Option<Vec<String>> {
     }
     words.extend(word);
     quote.is_none().then_some(words)
+}
+
+/// Spares reading the rest, which may be megabytes.
+pub fn global_section(config: &str) -> &str {
+    config.split("\ndefaults").next().unwrap_or_default()
 }
 
 #[cfg(test)]

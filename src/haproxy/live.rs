@@ -6,6 +6,7 @@ use std::fmt;
 use super::capabilities::Capabilities;
 use super::config::names::pool_of;
 use super::layout::{Layout, Section, Server, Target};
+use super::lists::{Differences, Read, Refill};
 
 /// Servers that have left the configuration but are still in the process, in maintenance. haproxy deletes a server
 /// only once its connections have ended, and 2.2 never does.
@@ -83,6 +84,7 @@ pub struct LiveUpdate {
     pub gains: Vec<Command>,
     /// The checked servers that are to take traffic, each through `join`.
     pub joining: BTreeMap<Target, Server>,
+    pub refills: Vec<Refill>,
     pub losses: Vec<Command>,
     /// What is retired afterwards.
     pub retired: Retired,
@@ -90,7 +92,7 @@ pub struct LiveUpdate {
 
 impl LiveUpdate {
     pub fn is_empty(&self) -> bool {
-        self.gains.is_empty() && self.joining.is_empty() && self.losses.is_empty()
+        self.gains.is_empty() && self.joining.is_empty() && self.refills.is_empty() && self.losses.is_empty()
     }
 }
 
@@ -106,12 +108,22 @@ pub fn join(target: &Target, server: &Server) -> [Command; 5] {
 }
 
 /// The commands that turn a process running `old` into one running `new`, or the reason why it takes a reload.
-pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabilities) -> Result<LiveUpdate, String> {
-    if old.sections != new.sections {
+pub fn plan(
+    old: &Layout,
+    new: &Layout,
+    retired: &Retired,
+    read: Read,
+    capabilities: &Capabilities,
+) -> Result<LiveUpdate, String> {
+    let mut lists = Differences::default();
+    if old.sections.len() != new.sections.len()
+        || !old.sections.iter().zip(&new.sections).all(|(old, new)| is_same(old, new, &mut lists))
+    {
         return Err(difference(&old.sections, &new.sections));
     }
-    let mut update = LiveUpdate { retired: retired.clone(), ..LiveUpdate::default() };
-    let LiveUpdate { gains, joining, losses, retired } = &mut update;
+    let refills = lists.plan(read, capabilities)?;
+    let mut update = LiveUpdate { refills, retired: retired.clone(), ..LiveUpdate::default() };
+    let LiveUpdate { gains, joining, losses, retired, .. } = &mut update;
     let has_defaults = new.sections.iter().flat_map(|it| &it.lines).any(|line| line.starts_with("default-server"));
 
     for (target, wanted) in &new.servers {
@@ -154,6 +166,12 @@ pub fn plan(old: &Layout, new: &Layout, retired: &Retired, capabilities: &Capabi
     Ok(update)
 }
 
+/// But for the files of its lists.
+fn is_same<'a>(old: &Section<'a>, new: &Section<'a>, lists: &mut Differences<'a>) -> bool {
+    (old.header, old.lines.len()) == (new.header, new.lines.len())
+        && old.lines.iter().zip(&new.lines).all(|(old, new)| old == new || lists.explain(old, new))
+}
+
 fn can_add(server: &Server, has_defaults: bool, capabilities: &Capabilities) -> Result<(), String> {
     let version = capabilities.version;
     if !capabilities.dynamic_servers() {
@@ -169,9 +187,8 @@ fn can_add(server: &Server, has_defaults: bool, capabilities: &Capabilities) -> 
     }
 }
 
-fn difference(old: &[Section], new: &[Section]) -> String {
-    let index = |sections| -> BTreeMap<_, _> { <[Section]>::iter(sections).map(|s| (s.header, &s.lines)).collect() };
-    let (before, after) = (index(old), index(new));
+fn difference<'a>(old: &[Section<'a>], new: &[Section<'a>]) -> String {
+    let [before, after] = [old, new].map(|sections| BTreeMap::from_iter(sections.iter().map(|it| (it.header, it))));
     let name = |section: &Section| match section.header.split_once(' ') {
         Some(("frontend", listener)) => format!("listener {listener}"),
         Some(("backend", backend)) => format!("pool {}", pool_of(backend)),
@@ -180,7 +197,8 @@ fn difference(old: &[Section], new: &[Section]) -> String {
     let added = new.iter().find(|section| !before.contains_key(section.header));
     let removed = old.iter().find(|section| !after.contains_key(section.header));
     // From the end, because a listener's change often changes the global limits too.
-    let changed = new.iter().rev().find(|section| before.get(section.header) != Some(&&section.lines));
+    let differs = |old, new| !is_same(old, new, &mut Differences::default());
+    let changed = new.iter().rev().find(|new| before.get(new.header).is_some_and(|old| differs(old, new)));
     (added.map(|section| name(section) + " was added"))
         .or_else(|| removed.map(|section| name(section) + " was removed"))
         .or_else(|| changed.map(|section| name(section) + " changed"))

@@ -5,6 +5,7 @@ mod carry;
 pub mod config;
 mod failures;
 mod layout;
+mod lists;
 mod live;
 mod proxy;
 mod runtime;

@@ -120,8 +120,9 @@ impl Session {
         self.exchange(command, Some(PROMPT)).await
     }
 
-    /// Commands whose replies do not matter, without waiting for each.
-    pub async fn tell(&mut self, commands: &[String]) -> Result<()> {
+    /// Commands that usually have no reply, without waiting for each. Gives the first line of any reply.
+    pub async fn tell(&mut self, commands: &[String]) -> Result<String> {
+        let mut first = None;
         // So few that neither direction of the socket fills up.
         for batch in commands.chunks(100) {
             within(self.patience, self.stream.write_all((batch.join("\n") + "\n").as_bytes())).await?;
@@ -131,8 +132,11 @@ impl Session {
                     return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
                 }
             }
+            let text = String::from_utf8_lossy(&replies);
+            let mut lines = text.lines().map(|line| line.trim_start_matches(['>', ' ']));
+            first = first.or_else(|| lines.find(|line| !line.is_empty()).map(str::to_owned));
         }
-        Ok(())
+        Ok(first.unwrap_or_default())
     }
 
     pub async fn info(&mut self) -> Result<Info> {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::config::names::LIST_DIRECTORY;
 use super::layout::{Layout, Section, Server, Target};
 use super::live::Command;
 use super::stats::{ServerStats, State};
@@ -42,7 +43,7 @@ pub fn plan(old: &Layout, new: &Layout, seen: &[ServerStats]) -> Succession {
     let successors: BTreeMap<_, _> = new.listeners().collect();
     for (listener, section) in old.listeners() {
         let is_changed = successors.get(listener).is_none_or(|successor| !decisions(section).eq(decisions(successor)));
-        let losing: Vec<_> = section.backends().filter(|backend| by_backend.contains_key(backend)).collect();
+        let losing: Vec<_> = by_backend.keys().copied().filter(|backend| section.may_use(backend)).collect();
         if is_changed || !losing.is_empty() {
             succession.outdated.insert(listener.to_owned());
         }
@@ -82,7 +83,7 @@ fn decisions<'a>(frontend: &'a Section) -> impl Iterator<Item = &'a str> {
     });
     let options = port_and_options.unwrap_or_default().split(' ').filter(|word| *word != "v6only");
     let lines = frontend.lines.iter().copied().filter(|line| !NEUTRAL.iter().any(|start| line.starts_with(start)));
-    options.filter(|word| !word.trim_end_matches('\'').ends_with(".list")).chain(lines)
+    options.filter(|word| !word.starts_with(LIST_DIRECTORY)).chain(lines)
 }
 
 #[cfg(test)]
@@ -91,7 +92,7 @@ mod tests {
     use crate::haproxy::stats::Stats;
 
     const OLD: &str = "
-        frontend shop\n bind :443 ssl crt-list /a.list ca-file b.ca\n timeout client 5\n default_backend web
+        frontend shop\n bind :443 ssl crt-list lists/443.a ca-file b.ca\n timeout client 5\n default_backend web
         frontend other\n use_backend api if TRUE
         backend web\n server a 192.0.2.1:80 check inter 1s\n server b 192.0.2.2:80 weight 2
         backend api\n server c 192.0.2.3:80\n server d 192.0.2.4:80 backup";
@@ -100,7 +101,7 @@ mod tests {
     fn only_what_would_be_served_wrongly_is_corrected_or_outdated() {
         let seen = Stats::parse("# pxname,svname,type,status\nweb,a,2,UP\nweb,b,2,UP\napi,c,2,UP\napi,d,2,UP").servers;
         for (from, to, expected) in [
-            ("a.list", "z.list", "||"),
+            ("443.a", "443.z", "||"),
             ("client 5", "client 6", "||"),
             ("client 5", "client 5\n tcp-request session set-var(sess.member_data) int(6)", "||"),
             ("inter 1s", "inter 2s", "||"),

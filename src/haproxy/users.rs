@@ -31,8 +31,14 @@ enum Uids {
     /// Each load balancer has a number of its own. The configuration files are the record.
     Separate {
         range: RangeInclusive<u32>,
-        given: Mutex<BTreeMap<Id, u32>>,
+        given: Mutex<Given>,
     },
+}
+
+#[derive(Default)]
+struct Given {
+    by_id: BTreeMap<Id, u32>,
+    uids: BTreeSet<u32>,
 }
 
 impl Users {
@@ -59,8 +65,11 @@ impl Users {
     pub fn reserve(&self, id: &Id, uid: u32) {
         if let Uids::Separate { range, given } = &self.uids {
             let mut given = given.lock();
-            if range.contains(&uid) && !given.values().any(|taken| *taken == uid) {
-                given.insert(id.clone(), uid);
+            if range.contains(&uid)
+                && given.uids.insert(uid)
+                && let Some(earlier) = given.by_id.insert(id.clone(), uid)
+            {
+                given.uids.remove(&earlier);
             }
         }
     }
@@ -75,23 +84,25 @@ impl Users {
             Uids::Shared(uid) => return Ok(*uid),
             Uids::Separate { range, given } => (range, given.lock()),
         };
-        if let Some(&uid) = given.get(id) {
+        if let Some(&uid) = given.by_id.get(id) {
             return Ok(uid);
         }
         // Starting from the id gives a load balancer the same number again after it was stopped or rebuilt.
         let (first, last) = (*range.start(), *range.end());
         let hash = id.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
         let preferred = first + hash % (last - first).saturating_add(1);
-        let taken: BTreeSet<u32> = given.values().copied().collect();
+        let taken = &given.uids;
         let uid = (preferred..=last).chain(first..preferred).find(|uid| !taken.contains(uid) && !has_a_process(*uid));
         let uid = uid.with_context(|| format!("every uid from {first} to {last} is taken: widen `uid_range`"))?;
-        given.insert(id.clone(), uid);
+        given.uids.insert(uid);
+        given.by_id.insert(id.clone(), uid);
         Ok(uid)
     }
 
     pub fn release(&self, id: &Id) {
         if let Uids::Separate { given, .. } = &self.uids {
-            given.lock().remove(id);
+            let mut given = given.lock();
+            given.by_id.remove(id).inspect(|uid| _ = given.uids.remove(uid));
         }
     }
 }

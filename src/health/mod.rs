@@ -18,6 +18,7 @@ pub use self::tally::Tally;
 use self::turns::Turns;
 use crate::model::{Id, LoadBalancer, Member, MemberHealth};
 use crate::net::{Identity, Namespace};
+use crate::small_map::SmallMap;
 use crate::task::Wake;
 
 /// The probes of one load balancer, a task for each member. Dropping it stops them.
@@ -139,12 +140,12 @@ impl Probes {
         self.remembered.clone().into_iter().chain(probed).collect()
     }
 
-    pub fn health(&self) -> BTreeMap<Id, MemberHealth> {
+    pub fn health(&self) -> SmallMap<Id, MemberHealth> {
         self.tallies().into_iter().map(|(member, tally)| (member, tally.health)).collect()
     }
 
     /// Waits for verdicts for as long as `patience` gives, from now, on those that there are so far.
-    pub async fn wait(&self, patience: impl Fn(&BTreeMap<Id, MemberHealth>) -> Duration) {
+    pub async fn wait(&self, patience: impl Fn(&SmallMap<Id, MemberHealth>) -> Duration) {
         let began = tokio::time::Instant::now();
         loop {
             let changed = self.changed.notified();
@@ -166,6 +167,6 @@ mod tests {
     fn members_that_an_earlier_agent_found_dead_are_down_before_any_probe_runs() {
         let remembered = [(id("a"), Tally::remembered(true, false))].into();
         let health = Probes::new(Arc::new(|| {}), |_, _| Ok(false), None, remembered).health();
-        assert_eq!(health, [(id("a"), MemberHealth { down: true, ..MemberHealth::default() })].into());
+        assert_eq!(health, [(id("a"), MemberHealth { down: true, ..MemberHealth::default() })].into_iter().collect());
     }
 }

@@ -1,5 +1,7 @@
 //! Certificates as checked, ordered PEM. `certs` builds these; times are seconds since the epoch.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::Label;
@@ -18,7 +20,30 @@ pub struct Identity {
     pub not_after: i64,
     #[serde(skip)]
     pub credential: Derived<Credential>,
+    #[serde(skip)]
+    pub original: Original,
 }
+
+/// Keeps what an identity was copied from alive, so that the same files need not be opened again. It is not compared.
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("..")]
+pub struct Original {
+    _held: Option<Arc<Identity>>,
+}
+
+impl Original {
+    pub fn new(identity: Arc<Identity>) -> Self {
+        Self { _held: Some(identity) }
+    }
+}
+
+impl PartialEq for Original {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Original {}
 
 /// Unencrypted PEM that `Debug` does not show.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, derive_more::Debug)]

@@ -322,7 +322,7 @@ mod tests {
         assert!(!model.load_balancer.listeners[0].admin_state_up);
         let closed_listeners = refusals.into_iter().filter_map(|it| it.listener).collect();
         let carriers = Carriers { closed_listeners, ..Carriers::default() };
-        let statuses = roll_up(&model.load_balancer, &BTreeMap::new(), &carriers, OperatingStatus::Online);
+        let statuses = roll_up(&model.load_balancer, &Default::default(), &carriers, OperatingStatus::Online);
         assert_eq!(statuses[&listener], OperatingStatus::Error);
         assert_eq!(statuses[&Kind::LoadBalancer.of(&model.load_balancer.id)], OperatingStatus::Error);
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Id, Kind, ListenerProtocol, LoadBalancer, Member, ObjectRef, keywords};
+use crate::small_map::SmallMap;
 
 keywords!(OperatingStatus {
     Online = "ONLINE",
@@ -89,7 +90,7 @@ pub type Statuses = BTreeMap<ObjectRef, OperatingStatus>;
 /// status of a listener with no pool and of a pool with no member.
 pub fn roll_up(
     lb: &LoadBalancer,
-    health: &BTreeMap<Id, MemberHealth>,
+    health: &SmallMap<Id, MemberHealth>,
     carriers: &Carriers,
     if_empty: OperatingStatus,
 ) -> Statuses {
@@ -232,7 +233,8 @@ mod tests {
         for (case, edit, expected) in cases {
             let (mut lb, mut carriers) = (example::web(), Carriers { haproxy_serves: true, ..Carriers::default() });
             edit(&mut lb, &mut carriers);
-            let status = |if_empty| roll_up(&lb, &BTreeMap::new(), &carriers, if_empty)[&Kind::LoadBalancer.of(&lb.id)];
+            let status =
+                |if_empty| roll_up(&lb, &SmallMap::default(), &carriers, if_empty)[&Kind::LoadBalancer.of(&lb.id)];
             assert_eq!([Error, Online].map(status), *expected, "{case}");
         }
     }
@@ -243,7 +245,8 @@ mod tests {
         lb.pools[0].monitor = Some(example::tcp_monitor());
         let untried = MemberHealth { down: true, is_untried: true, ..Default::default() };
         let carriers = Carriers { haproxy_serves: true, ..Carriers::default() };
-        let statuses = roll_up(&lb, &[(id("m1"), untried.clone()), (id("m2"), untried)].into(), &carriers, Error);
+        let statuses =
+            roll_up(&lb, &[(id("m1"), untried.clone()), (id("m2"), untried)].into_iter().collect(), &carriers, Error);
         assert_eq!(
             [Kind::Member.of(&id("m1")), Kind::LoadBalancer.of(&lb.id)].map(|it| statuses[&it]),
             [Offline, Degraded]

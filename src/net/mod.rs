@@ -1,7 +1,7 @@
 //! The network of each load balancer: its namespace, ports, addresses and routes.
 //!
 //! `layout` says what a model needs, `kernel` and `ovs` say what there is, `plan` lists the steps between the two, and
-//! `host` runs them. `watch` hears of outside changes, so that a check of an untouched load balancer asks nobody.
+//! `host` runs them. `watch` and `lookout` hear of outside changes, so that a check of an untouched one asks nobody.
 //! `probe` asks the neighbours whether an address is free, and `sentry` notices one who takes it later.
 
 mod announce;
@@ -9,6 +9,7 @@ mod frames;
 mod host;
 mod kernel;
 mod layout;
+mod lookout;
 mod namespace;
 mod neighbour;
 pub mod netlink;
@@ -19,6 +20,7 @@ mod packet;
 mod plan;
 mod probe;
 mod routing;
+mod rtnl;
 mod screen;
 mod sentry;
 mod step;

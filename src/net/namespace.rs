@@ -17,7 +17,7 @@ use nix::sys::statfs::{NSFS_MAGIC, fstatfs, statfs};
 use parking_lot::Mutex;
 use procfs::process::Process;
 
-use super::tcp;
+use super::{rtnl, tcp};
 
 const DIRECTORY: &str = "/run/netns";
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
@@ -81,8 +81,7 @@ impl Namespace {
 
     pub(super) async fn create(name: &str) -> Result<Self> {
         let name = name.to_owned();
-        on_throwaway_thread(move || {
-            unshare(CloneFlags::CLONE_NEWNET).with_context(|| format!("cannot create namespace {name}"))?;
+        in_new_namespace(move || {
             let namespace = Self::from_file(&name, File::open(OF_THIS_THREAD)?)?.lock()?;
             publish_own_namespace(&name).map(|()| namespace)
         })
@@ -175,6 +174,19 @@ impl AsFd for Namespace {
 
 fn path_of(name: &str) -> PathBuf {
     Path::new(DIRECTORY).join(name)
+}
+
+/// Runs `work` in a new namespace, which lasts for as long as something refers to it.
+pub(super) async fn in_new_namespace<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    on_throwaway_thread(move || {
+        let turn = rtnl::for_a_request();
+        unshare(CloneFlags::CLONE_NEWNET).context("cannot create a network namespace")?;
+        drop(turn);
+        work()
+    })
+    .await
 }
 
 async fn on_throwaway_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

@@ -1,13 +1,18 @@
 //! Blocking requests to the kernel over netlink. A socket speaks to the namespace that it was opened in.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
+use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 use nix::errno::Errno;
+use rustix::net::{RecvFlags, recv};
+
+use super::rtnl;
 
 const HEADER: usize = 16;
 /// The kernel sends no longer datagram.
@@ -32,14 +37,17 @@ pub fn tolerate(harmless: &[Errno], outcome: Result<(), Error>) -> Result<(), Er
     outcome.or_else(|error| if harmless.contains(&error.errno) { Ok(()) } else { Err(error) })
 }
 
-pub struct Netlink(Socket);
+pub struct Netlink {
+    socket: Socket,
+    is_for_routing: bool,
+}
 
 impl Netlink {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let socket = Socket::new(protocol)?;
         socket.set_cap_ack(true)?;
         socket.set_ext_ack(true)?;
-        Ok(Self(socket))
+        Ok(Self { socket, is_for_routing: protocol == NETLINK_ROUTE })
     }
 
     pub fn change(&self, kind: u16, flags: u16, payload: &[u8]) -> Result<(), Error> {
@@ -58,20 +66,23 @@ impl Netlink {
 
     /// Reads every reply up to the last, so none is left to be taken for an answer to the next request.
     fn exchange(&self, kind: u16, flags: u16, payload: &[u8], each: &mut dyn FnMut(&[u8])) -> Result<(), Error> {
-        let mut buffer = Vec::with_capacity(LONGEST_DATAGRAM);
+        let mut buffer = Vec::with_capacity(HEADER + payload.len());
         buffer.extend(((HEADER + payload.len()) as u32).to_ne_bytes());
         buffer.extend(kind.to_ne_bytes());
         buffer.extend((flags | NLM_F_REQUEST).to_ne_bytes());
         buffer.resize(HEADER, 0);
         buffer.extend(payload);
-        self.0.send_to(&buffer, &SocketAddr::new(0, 0), 0)?;
+        // Deleting a device takes long, but not under the kernel's lock.
+        let _turn = (self.is_for_routing && kind != libc::RTM_DELLINK).then(rtnl::for_a_request);
+        self.socket.send_to(&buffer, &SocketAddr::new(0, 0), 0)?;
+        // On the heap, these would leave gaps between what each load balancer keeps.
+        let mut room = [MaybeUninit::uninit(); LONGEST_DATAGRAM];
         loop {
-            buffer.clear();
-            match self.0.recv(&mut buffer, 0) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                received => received?,
+            let ((datagram, _), _) = match recv(&self.socket, &mut room, RecvFlags::empty()) {
+                Err(rustix::io::Errno::INTR) => continue,
+                received => received.map_err(io::Error::from)?,
             };
-            for message in messages(&buffer) {
+            for message in messages(datagram) {
                 match message.message_type() {
                     NLMSG_ERROR | NLMSG_DONE => return final_result(message.flags(), message.payload()),
                     _ => each(message.payload()),
@@ -83,7 +94,7 @@ impl Netlink {
 
 impl AsFd for Netlink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 

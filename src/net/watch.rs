@@ -14,6 +14,17 @@ use super::kernel::{Standing, link_name, standing};
 use super::layout::is_named_as_ours;
 use super::netlink::{LONGEST_DATAGRAM, messages};
 
+/// News of devices, addresses, routes and rules.
+pub const NETWORK_GROUPS: &[u32] = &[
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV6_RULE,
+];
+
 /// The names that nothing was heard of since they were last looked at. Whoever looks calls `arm` first, so that a
 /// change during the look is not missed.
 #[derive(Default)]
@@ -100,9 +111,7 @@ pub struct NamespaceWatch(Socket);
 
 impl NamespaceWatch {
     pub fn open() -> io::Result<Self> {
-        let ipv4 = [libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV4_RULE];
-        let ipv6 = [libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_IPV6_ROUTE, libc::RTNLGRP_IPV6_RULE];
-        Self::of(&[&[libc::RTNLGRP_LINK][..], &ipv4, &ipv6].concat())
+        Self::of(NETWORK_GROUPS)
     }
 
     pub fn of_devices_and_addresses() -> io::Result<Self> {
@@ -135,7 +144,7 @@ impl AsRawFd for NamespaceWatch {
     }
 }
 
-fn subscribe(groups: &[u32]) -> io::Result<Socket> {
+pub fn subscribe(groups: &[u32]) -> io::Result<Socket> {
     let mut socket = Socket::new(NETLINK_ROUTE)?;
     socket.bind(&SocketAddr::new(0, groups.iter().map(|group| 1 << (group - 1)).sum()))?;
     Ok(socket)

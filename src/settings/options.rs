@@ -152,8 +152,10 @@ options! {
         [haproxy] uid_range: Option<RangeInclusive<u32>> = "70000-99999", optional(uid_range);
         /// A directory of templates that add to haproxy's configuration. They are checked at start.
         [haproxy] template_dir: Option<PathBuf> = "", optional(absolute_path);
-        /// Threads of a load balancer that does not ask for a number.
-        [haproxy] threads: u16 = "1", number(1..=64);
+        /// Threads of a load balancer that does not ask for a number. If empty, one, and more once it is busy.
+        [haproxy] threads: Option<u16> = "", optional(number(1..=64));
+        /// The most threads that a busy load balancer gains, as far as cores, `cpu_limit` and `task_limit` allow.
+        [haproxy] max_threads: u16 = "8", number(1..=64);
         /// Connections of a listener with no limit, as far as descriptors allow.
         [haproxy] max_connections: u32 = "50000", number(1..=10_000_000);
         /// Memory that one load balancer's replaced processes may hold, beyond what their connections need.

@@ -104,7 +104,7 @@ fn references_are_substituted() {
         let text = format!("[DEFAULT]\nhost = h\nmy_ip = 192.0.2.1\n[service_auth]\nregion = r\nadmin_user = {value}");
         Settings::parse(&text).unwrap().service_auth.admin_user
     };
-    assert_eq!(user("$host/${region}x/$my_ip/${haproxy.threads}"), "h/rx/192.0.2.1/1");
+    assert_eq!(user("$host/${region}x/$my_ip/${haproxy.max_threads}"), "h/rx/192.0.2.1/8");
     assert_eq!(user(r"$$host \$host $1 ${ $"), "$host $host $1 ${ $");
 }
 

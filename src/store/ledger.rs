@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Durability, Versioned};
 use crate::model::{Counters, Id};
+use crate::small_map::SmallMap;
 
 /// What one meter has counted for one listener.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,7 +19,7 @@ pub struct Reading {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
-    listeners: BTreeMap<Id, Account>,
+    listeners: SmallMap<Id, Account>,
     /// What deleted listeners had counted.
     deleted: Counters,
     /// The last reading of the one meter that listeners share.
@@ -50,19 +51,19 @@ impl Ledger {
         self.listeners.values_mut().for_each(|account| account.total.active_connections = 0);
         for Reading { meter, listener, counters } in readings {
             *read.entry(listener.clone()).or_default() += 1;
-            let account = self.listeners.entry(listener).or_default();
+            let account = self.listeners.get_or_default(listener);
             let place = account.meters.iter().position(|(name, _)| *name == meter);
             let last = place.map(|place| account.meters.remove(place).1).unwrap_or_default();
             // A counter that fell was cleared, and all that it shows is new.
             let growth = counters.zip_totals(last, |now, last| now.checked_sub(last).unwrap_or(now));
             has_grown |= Counters { active_connections: 0, ..growth } != Counters::default();
             account.total += growth;
+            account.meters.reserve_exact(1);
             account.meters.push((meter, counters));
         }
         for (listener, count) in read {
-            if let Some(Account { meters, .. }) = self.listeners.get_mut(&listener) {
-                meters.drain(..meters.len().saturating_sub(count + SILENT_METERS_KEPT));
-            }
+            let meters = &mut self.listeners.get_or_default(listener).meters;
+            meters.drain(..meters.len().saturating_sub(count + SILENT_METERS_KEPT));
         }
         has_grown
     }
@@ -74,13 +75,13 @@ impl Ledger {
         let last = self.shared_errors.take().filter(|(name, _)| *name == meter).map_or(0, |(_, errors)| errors);
         let request_errors = now.checked_sub(last).unwrap_or(now);
         self.shared_errors = Some((meter, now));
-        self.listeners.entry(listener).or_default().total += Counters { request_errors, ..Counters::default() };
+        self.listeners.get_or_default(listener).total += Counters { request_errors, ..Counters::default() };
         request_errors > 0
     }
 
     /// Closes the accounts of all other listeners.
     pub fn retain(&mut self, listeners: &BTreeSet<&Id>) {
-        for (_, account) in self.listeners.extract_if(.., |id, _| !listeners.contains(id)) {
+        for account in self.listeners.take_if(|id| !listeners.contains(id)) {
             self.deleted += Counters { active_connections: 0, ..account.total };
         }
     }

@@ -4,13 +4,14 @@
 
 mod census;
 mod crashes;
+mod descriptors;
 mod launch;
 mod process;
 mod program;
 mod scope;
 mod supervisor;
 
-pub use launch::{Launcher, bequeath, find_program};
+pub use launch::{HEIRLOOM, find_program, launch};
 pub use process::Process;
 pub use program::{OnDeath, Program};
 pub use scope::Limits;

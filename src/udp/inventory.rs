@@ -35,7 +35,6 @@ pub struct Inventory {
     pub counters: BTreeSet<String>,
     /// The other named objects, which set flows' idle times.
     pub policies: BTreeSet<String>,
-    pub rules: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -56,11 +55,16 @@ impl Inventory {
         })?;
         dump(netlink, libc::NFT_MSG_GETCHAIN, |chain| found.chains.extend(attribute(chain, CHAIN_NAME).map(text)))?;
         dump(netlink, libc::NFT_MSG_GETSET, |set| found.sets.extend(attribute(set, SET_NAME).map(text)))?;
-        dump(netlink, libc::NFT_MSG_GETRULE, |_| found.rules += 1)?;
         // These are written inside rules, and go with them.
         found.sets.retain(|name| !name.starts_with("__"));
         Ok(found)
     }
+}
+
+/// This takes far longer than reading the names.
+pub fn count_rules(netlink: &Netlink) -> Result<usize> {
+    let mut rules = 0;
+    dump(netlink, libc::NFT_MSG_GETRULE, |_| rules += 1).map(|()| rules)
 }
 
 pub fn table_handle(netlink: &Netlink) -> Result<Option<u64>> {

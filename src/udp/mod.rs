@@ -133,7 +133,7 @@ impl Applied {
         let mut steps = Vec::new();
         if !(is_same && is_intact) {
             let (ruleset, present) = (Ruleset::of(&self.services), Inventory::read(&netlink)?);
-            let is_adopted = self.generation.is_none() && ruleset.matches(&present);
+            let is_adopted = self.generation.is_none() && ruleset.matches(&present, inventory::count_rules(&netlink)?);
             if !is_adopted {
                 if let Some(script) = ruleset.preparation(&present) {
                     nft::run_script(&script)?;
@@ -164,7 +164,8 @@ impl Applied {
             nft::run(&ruleset.removals(&Inventory::read(&netlink)?))?;
             // Someone else's change may have followed ours already.
             let latest = nft::generation(&netlink)?;
-            self.generation = ruleset.matches(&Inventory::read(&netlink)?).then_some(latest);
+            let (present, rules) = (Inventory::read(&netlink)?, inventory::count_rules(&netlink)?);
+            self.generation = ruleset.matches(&present, rules).then_some(latest);
         }
         let evicted = conntrack::evict(&netlink, |flow| self.services.is_stale(flow))?;
         steps.extend((evicted > 0).then(|| format!("end {evicted} UDP flow{}", if evicted == 1 { "" } else { "s" })));

@@ -6,20 +6,20 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
 use super::config;
 use crate::net::{Identity, Namespace};
 use crate::settings;
 use crate::store::{Durability, create_directory, remove_if_present, remove_tree, run_directory, write_atomically};
-use crate::supervise::{self, Launcher, Limits, OnDeath, Predecessor, Process, Program, Supervisor};
+use crate::supervise::{self, Limits, OnDeath, Predecessor, Process, Program, Supervisor};
 use crate::task::Wake;
 
 const CONFIG: &str = "keepalived.conf";
@@ -195,8 +195,8 @@ impl Keepalived {
             command.arg(flag).arg(self.directory.join(name));
         }
         let witness = File::open(self.directory.join(CONFIG))?;
-        let launcher = namespace.run(move || Launcher::spawn(command, Some(witness))).await?;
-        let (status, output) = launcher.finish().await.context("cannot start keepalived")?;
+        let launched = namespace.run(move || supervise::launch(&command, Some(witness), None)).await;
+        let (status, output) = launched.context("cannot start keepalived")?;
         ensure!(status.success(), "cannot start keepalived: {status} {}", output.trim());
 
         let parent = Arc::new(self.await_pid(PARENT_PID, None).await?);

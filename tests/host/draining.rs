@@ -14,7 +14,7 @@ on_each_haproxy!(
     a_slow_answer_outlasts_a_change_and_the_next_request_follows_it,
     a_sticky_clients_open_connection_keeps_its_member,
     a_session_that_begins_in_a_replaced_process_keeps_its_member,
-    a_session_outlasts_any_number_of_renewals_and_idle_clients_hold_no_process,
+    a_session_outlasts_any_number_of_reloads_and_idle_clients_hold_no_process,
     a_member_that_is_added_live_is_like_one_from_the_file,
 );
 
@@ -136,10 +136,13 @@ fn a_session_that_begins_in_a_replaced_process_keeps_its_member(host: &Host, hap
     assert_eq!([(); 4].map(|()| visit("/")), [&*own; 4]);
 }
 
-/// HTTP on port 80, TLS on 443 and an echo on 81.
-fn three_listeners(pki: &Pki) -> String {
+/// HTTP on port 80, TLS on 443 and an echo on 81. Each `round` has another timeout, and so takes a reload.
+fn three_listeners(pki: &Pki, round: usize) -> String {
     let patient = json!({"timeout_client_data": 3_600_000, "timeout_member_data": 3_600_000});
-    let secure = merged(patient.clone(), json!({"default_tls_container_ref": pki.path("site.pem")}));
+    let secure = merged(
+        patient.clone(),
+        json!({"default_tls_container_ref": pki.path("site.pem"), "timeout_client_data": 3_600_000 + round}),
+    );
     let listeners = [
         listener("HTTP", 80, "web", patient.clone()),
         listener("TERMINATED_HTTPS", 443, "web", secure),
@@ -149,7 +152,7 @@ fn three_listeners(pki: &Pki) -> String {
         pool("web", "HTTP", &["192.0.2.21:8000"], json!({})),
         pool("database", "TCP", &["192.0.2.21:8001"], json!({})),
     ];
-    balancer(json!({"name": fastrand::u64(..).to_string(), "listeners": listeners, "pools": pools}))
+    balancer(json!({"listeners": listeners, "pools": pools}))
 }
 
 fn session(host: &Host) -> Connection {
@@ -158,14 +161,12 @@ fn session(host: &Host) -> Connection {
     connection
 }
 
-fn a_session_outlasts_any_number_of_renewals_and_idle_clients_hold_no_process(host: &Host, haproxy: &str) {
+fn a_session_outlasts_any_number_of_reloads_and_idle_clients_hold_no_process(host: &Host, haproxy: &str) {
     let _members = (start_members::<1>(host), host.tcp_member("database", "192.0.2.21:8001"));
     let (agent, pki) = (Agent::start(haproxy), Pki::new());
-    let renew = || {
-        pki.issue("site");
-        agent.apply("web", &three_listeners(&pki))
-    };
-    renew();
+    pki.issue("site");
+    let reload = |round| agent.apply("web", &three_listeners(&pki, round));
+    reload(0);
     let (mut sessions, mut idle) = (Vec::new(), Vec::new());
     let mut slow = hold(host);
     // The kernel times a socket in ticks, and tells by them who spoke last.
@@ -174,7 +175,7 @@ fn a_session_outlasts_any_number_of_renewals_and_idle_clients_hold_no_process(ho
     for round in 0..20 {
         sessions.extend((round < 10).then(|| session(host)));
         idle.push(hold(host));
-        assert!(renew()["warning"].is_null());
+        assert!(reload(round + 1)["warning"].is_null());
     }
     assert!(idle.iter_mut().all(is_closed));
     slow.0.get_mut().write_all(b"st: a\r\n\r\n").unwrap();
@@ -189,9 +190,9 @@ fn a_busy_process_that_memory_ends_is_named_in_the_status_and_the_log() {
         let _members = (start_members::<1>(host), host.tcp_member("database", "192.0.2.21:8001"));
         let (agent, pki) = (Agent::start("[haproxy]\nmax_draining_memory = 8M"), Pki::new());
         let mut sessions = Vec::new();
+        pki.issue("site");
         let warning = eventually("a process to be ended", || {
-            pki.issue("site");
-            let status = agent.apply("web", &three_listeners(&pki));
+            let status = agent.apply("web", &three_listeners(&pki, sessions.len()));
             // The first has the most to lose.
             sessions.extend((0..if sessions.is_empty() { 3 } else { 1 }).map(|_| session(host)));
             status["warning"].as_str().map(str::to_owned).ok_or("none yet")

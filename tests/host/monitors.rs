@@ -140,3 +140,18 @@ fn the_thresholds_down_and_up_are_separate() {
         wait_for_eq("a round", || [200, 503, 503, 200].map(&mut serves_after), [true, true, false, true]);
     });
 }
+
+on_each_haproxy!(a_verdict_does_not_wait_for_the_next_poll);
+
+fn a_verdict_does_not_wait_for_the_next_poll(host: &Host, haproxy: &str) {
+    let web = host.http_member("web", WEB);
+    let agent = Agent::start(&format!("{haproxy}[DEFAULT]\nperiodic_interval = 3600"));
+    let pool = pool("web", "HTTP", &[WEB], json!({"healthmonitor": monitor("HTTP", json!({}))}));
+    agent.apply("lb", &balancer(json!({"listeners": [listener("HTTP", 80, "web", json!({}))], "pools": [pool]})));
+    web.set_healthy(false);
+    agent.wait_for_log("is down");
+    agent.restart();
+    agent.wait_until_applied("lb");
+    web.set_healthy(true);
+    agent.wait_for_log("is up");
+}

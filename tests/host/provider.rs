@@ -172,8 +172,8 @@ fn only_the_culprits_are_refused_on_a_host_with_no_history(host: &Host, provider
     };
     let listeners = |on_80, on_82| {
         let on_83 = listener(83, "good", "REGEX", "(?u)x");
-        let rest = [listener(81, "bad", "EQUAL_TO", "/no"), listener(82, "good", "EQUAL_TO", on_82), on_83];
-        Value::from_iter([listener(80, "good", "EQUAL_TO", on_80)].into_iter().chain(rest))
+        let rest = [listener(81, "bad", "ENDS_WITH", "/no"), listener(82, "good", "ENDS_WITH", on_82), on_83];
+        Value::from_iter([listener(80, "good", "ENDS_WITH", on_80)].into_iter().chain(rest))
     };
     let pools = json!([pool("bad", "SOURCE_IP"), pool("good", "ROUND_ROBIN")]);
     let refused = |report: &Value| report["refusals"].as_object().unwrap().keys().cloned().collect::<Vec<_>>();

@@ -27,7 +27,7 @@ impl Lab<'_> {
         Lab { host, pki, agent, _member: host.http_member("web", WEB) }
     }
 
-    fn listener(&self, port: u16, pool: &str, more: Value) -> Value {
+    pub fn listener(&self, port: u16, pool: &str, more: Value) -> Value {
         let certificate = json!({"default_tls_container_ref": self.pki.path("shop.example.pem")});
         listener("TERMINATED_HTTPS", port, pool, merged(certificate, more))
     }
@@ -55,7 +55,7 @@ impl Lab<'_> {
         run(&mut openssl).stderr.lines().find_map(|found| Some(found.strip_prefix(line)?.replace([' ', ':'], "")))
     }
 
-    fn certificate_for(&self, port: u16, name: &str) -> String {
+    pub fn certificate_for(&self, port: u16, name: &str) -> String {
         let subject = self.handshake(port, &format!("-servername {name}"), "Peer certificate").unwrap();
         subject.rsplit('=').next().unwrap().to_owned()
     }

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 use super::admission::Strictness;
@@ -21,6 +20,7 @@ use super::leftovers::{replaced_ports, without_addresses};
 use super::{Balancer, NetworkState, Phase};
 use crate::engine::Shared;
 use crate::engine::source::ApplyError;
+use crate::engine::turns::in_turn;
 use crate::haproxy::config::Peering;
 use crate::haproxy::{Goal, Rejected};
 use crate::model::{self, Draft, Effective, Method, Model, Plug, Port, Refusal};
@@ -107,7 +107,7 @@ impl Balancer {
         let held = self.served().map(if skips_vips { Model::ports_with_vips } else { Model::ports_held });
         let _reservation =
             Box::pin(self.require_free_addresses(shared, &wanted.model, &held.unwrap_or_default())).await?;
-        in_turn(&shared.builds, is_built, Box::pin(self.change_to(shared, wanted))).await
+        in_turn(&shared.builds, LONGEST_TURN, is_built, || self.change_to(shared, wanted)).await
     }
 
     async fn change_to(&mut self, shared: &Shared, Effective { model, refusals }: Effective) -> Result<(), ApplyError> {
@@ -228,20 +228,10 @@ impl Balancer {
             self.remember_former_members(&model.load_balancer);
             let record = self.edit_record();
             record.tentative_ports.retain(|tentative| model.instance.ports().all(|port| port != tentative));
-            (record.model, record.is_changing) = (Some(Arc::new(model)), false);
+            // A copy has no room to spare.
+            (record.model, record.is_changing) = (Some(Arc::new(model.clone())), false);
         }
     }
-}
-
-/// Only builds take turns: a change to what already runs never waits behind a cold start.
-async fn in_turn<T>(queue: &Semaphore, is_built: bool, mut work: impl Future<Output = T> + Unpin) -> T {
-    if !is_built {
-        let _turn = queue.acquire().await;
-        if let Ok(result) = tokio::time::timeout(LONGEST_TURN, &mut work).await {
-            return result;
-        }
-    }
-    work.await
 }
 
 /// Those that leave come last.

@@ -11,8 +11,8 @@ mod transitions;
 mod upkeep;
 mod usage;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,11 +23,13 @@ use self::pairing::Pair;
 use self::transitions::Ration;
 use super::Shared;
 use super::source::{ApplyError, Report, Want};
+use super::turns::in_turn;
 use super::view::{PairView, Remarks, View};
 use crate::haproxy::Proxy;
 use crate::health::Probes;
 use crate::model::{Carriers, Counters, Draft, Id, MemberHealth, Model, Port, Role};
 use crate::net::{Faults, Holder, Namespace};
+use crate::small_map::SmallMap;
 use crate::store::disk::{self, Saver};
 use crate::store::{self, Ledger, RECORD, Record};
 use crate::task::Wake;
@@ -35,6 +37,8 @@ use crate::udp::Forwarder;
 use crate::vrrp::Candidate;
 
 const LEDGER: &str = "ledger.json";
+/// One that takes longer waits for a switch, and lets the next begin.
+const LONGEST_REMOVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -77,7 +81,7 @@ pub struct Balancer {
     pair: Option<Box<Pair>>,
     /// Wakes the keeper.
     wake: Wake,
-    members: BTreeMap<Id, MemberHealth>,
+    members: Arc<SmallMap<Id, MemberHealth>>,
     remarks: Remarks,
     change_error: Option<String>,
     upkeep_error: Option<String>,
@@ -99,7 +103,9 @@ impl Balancer {
     /// Finds what the state directory records and what runs. It changes nothing.
     pub fn adopt(shared: &Shared, id: &Id, wake: Wake) -> Self {
         let directory = shared.state.of(id);
-        let record: Record = store::load_or_default(&directory.join(RECORD));
+        let mut record: Record = store::load_or_default(&directory.join(RECORD));
+        // A copy has no room to spare.
+        record.model = record.model.map(|model| Arc::new(Model::clone(&model)));
         let open = || shared.net.open(id).inspect_err(|cause| warn!("{cause:#}; going on without it")).ok();
         let namespace = directory.exists().then(open).flatten().flatten();
         let probes = probing::resume(wake.clone(), &record, namespace.as_ref());
@@ -111,7 +117,7 @@ impl Balancer {
             candidate,
             id: id.clone(),
             phase: Phase::Held,
-            members: probes.health(),
+            members: Arc::new(probes.health()),
             record,
             record_is_saved: true,
             record_file: Saver::new(directory.join(RECORD)),
@@ -203,7 +209,8 @@ impl Balancer {
         (self.forwarder, self.faults) = Default::default();
         let stopped = self.proxy.destroy(self.namespace.take()).await;
         let ports: Vec<_> = self.known_ports().cloned().collect();
-        let result = left.and(stopped).and(shared.net.destroy(&self.id, &ports).await);
+        let unplugged = in_turn(&shared.removals, LONGEST_REMOVAL, false, || shared.net.destroy(&self.id, &ports));
+        let result = left.and(stopped).and(unplugged.await);
         self.change_error = result.as_ref().err().map(|cause| format!("{cause:#}"));
         if result.is_ok() && !self.record.leftovers.is_empty() {
             self.edit_record().leftovers.clear();

@@ -1,6 +1,6 @@
 //! The agent's own probes, and which members they keep from traffic.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Balancer;
@@ -8,6 +8,7 @@ use crate::engine::Shared;
 use crate::health::{Probes, Tally, longest_first_check};
 use crate::model::{Id, LoadBalancer, Member, MemberHealth, Pool, PoolProtocol};
 use crate::net::Namespace;
+use crate::small_map::SmallMap;
 use crate::store::Record;
 use crate::task::Wake;
 use crate::udp;
@@ -19,7 +20,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// Other builds are waiting for their turn, so this is only for the members that answer at once.
 const WAIT_IN_A_BUILD: Duration = Duration::from_millis(10);
 
-type Health = BTreeMap<Id, MemberHealth>;
+type Health = SmallMap<Id, MemberHealth>;
 
 /// Probes that go on from the record, if the namespace that it speaks of is still there.
 pub(super) fn resume(wake: Wake, record: &Record, namespace: Option<&Namespace>) -> Probes {

@@ -1,6 +1,6 @@
 //! Members going down and coming back: when it happened, and a line in the log for it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,6 +8,7 @@ use tracing::{info, warn};
 
 use super::Balancer;
 use crate::model::{Id, LoadBalancer, MemberHealth, Printable};
+use crate::small_map::SmallMap;
 use crate::store::HealthChange;
 
 /// So many lines may come at once for one load balancer, and then one after each `PAUSE`.
@@ -40,7 +41,7 @@ impl Ration {
 
 impl Balancer {
     /// Compares the members as just observed with the record, and with the observation `before`.
-    pub(super) fn note_transitions(&mut self, lb: &LoadBalancer, before: &BTreeMap<Id, MemberHealth>) {
+    pub(super) fn note_transitions(&mut self, lb: &LoadBalancer, before: &SmallMap<Id, MemberHealth>) {
         let (mut checked, mut down) = (BTreeSet::new(), 0);
         let pools = lb.serving_pools().filter(|pool| pool.enabled_monitor().is_some());
         for member in pools.flat_map(|pool| &pool.members).filter(|member| member.admin_state_up) {

@@ -1,6 +1,7 @@
 //! What happens between changes: repairing drift, taking away leftovers, and reading health and counters.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -124,14 +125,15 @@ impl Balancer {
         let mut readings = udp.readings;
         let observation = self.proxy.observe(lb, &self.record.probed_down).await;
         readings.extend(observation.readings);
-        let before = std::mem::replace(&mut self.members, observation.members);
+        let mut members = observation.members;
         for (member, traffic) in udp.members {
-            self.members.entry(member).or_default().traffic = traffic;
+            members.entry(member).or_default().traffic = traffic;
         }
-        for (member, probed) in self.probes.health() {
-            let health = self.members.entry(member).or_default();
-            *health = MemberHealth { traffic: health.traffic, ..probed };
+        for (member, tally) in self.probes.tallies() {
+            let health = members.entry(member).or_default();
+            *health = MemberHealth { traffic: health.traffic, ..tally.health };
         }
+        let before = std::mem::replace(&mut self.members, Arc::new(members.into()));
         self.note_transitions(lb, &before);
 
         let listeners: BTreeSet<&Id> = lb.listeners.iter().map(|listener| &listener.id).collect();

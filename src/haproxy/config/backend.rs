@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
+use super::attachments::Attachments;
 use super::names::{self, Backend, Mode, Timeout};
-use super::tls::TlsFiles;
 use super::{Site, hello, quote, servers};
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{Algorithm, Alpn, Check, HttpCheck, HttpVersion, LoadBalancer, Persistence, Pool};
@@ -54,7 +54,7 @@ impl<'a> BackendView<'a> {
         shares_cookies: bool,
         site: &Site,
         capabilities: &Capabilities,
-        files: &mut TlsFiles,
+        files: &mut Attachments,
         warnings: &mut Vec<String>,
     ) -> Self {
         let pool = backend.pool;

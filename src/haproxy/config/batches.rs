@@ -1,17 +1,19 @@
 //! Gathers policies that one haproxy rule can test. haproxy runs every rule for every request, whereas one more value
 //! in an ACL costs next to nothing.
 
+use super::rules::VALUES_PER_LINE;
+use super::table::Plain;
 use super::{regex, spelling};
 use crate::model::{Action, Comparison, Policy, Rule, RuleType};
 
 /// So many values fit on one line, and a request runs only the patterns of those batches whose starts it has.
-pub const MOST_POLICIES: usize = 48;
+const MOST_POLICIES: usize = VALUES_PER_LINE;
 
 /// Policies with one action, which differ only in the value of one rule.
 pub struct Batch<'a> {
-    /// That of its first policy.
-    pub number: usize,
     pub action: &'a Action,
+    /// The one policy of such a batch is looked up in the table, and has no rule of its own.
+    pub plain: Option<Plain>,
     members: Vec<Member<'a>>,
     /// Where the rule that differs is, once that is known.
     varying: Option<usize>,
@@ -25,20 +27,19 @@ struct Member<'a> {
     host: Option<String>,
 }
 
-/// The policies come with their numbers. One moves ahead only of those that act alike or match other requests, so the
-/// first match still wins.
-pub fn gather<'a>(policies: impl Iterator<Item = (&'a Policy, usize)>) -> Vec<Batch<'a>> {
+/// A policy moves ahead only of those that act alike or match other requests, so the first match still wins.
+pub fn gather<'a>(policies: impl Iterator<Item = (&'a Policy, Option<Plain>)>) -> Vec<Batch<'a>> {
     let mut batches: Vec<Batch> = Vec::new();
-    for (policy, number) in policies {
+    for (policy, plain) in policies {
         let (member, action) = (Member::new(policy), &policy.action);
         let may_pass = |batch: &Batch| batch.action == action || batch.members.iter().all(|it| it.excludes(&member));
-        let mut within_reach = batches.iter_mut().rev().take_while(|batch| may_pass(batch));
+        let mut within_reach = batches.iter_mut().rev().take_while(|batch| plain.is_none() && may_pass(batch));
         match within_reach.find_map(|batch| Some((batch.room_for(action, &member)?, batch))) {
             Some((varying, batch)) => {
                 batch.varying = Some(varying);
                 batch.members.push(member);
             }
-            None => batches.push(Batch { number, action, members: vec![member], varying: None }),
+            None => batches.push(Batch { action, plain, members: vec![member], varying: None }),
         }
     }
     batches
@@ -56,7 +57,8 @@ impl<'a> Batch<'a> {
     /// The place of the rule in which a policy that may join differs.
     fn room_for(&self, action: &Action, member: &Member) -> Option<usize> {
         let own = &self.members[0].rules;
-        if self.action != action || self.members.len() == MOST_POLICIES || own.len() != member.rules.len() {
+        let is_full = self.plain.is_some() || self.members.len() == MOST_POLICIES;
+        if is_full || self.action != action || own.len() != member.rules.len() {
             return None;
         }
         let pairs = || own.iter().zip(&member.rules);

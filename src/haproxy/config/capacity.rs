@@ -17,8 +17,12 @@ const FIRST_CONNECTIONS: u64 = 2_000;
 const MOST_EXTRA_REQUESTS: u64 = 2_500;
 /// haproxy's default for one HTTP/2 connection.
 const REQUESTS_PER_CONNECTION: u64 = 100;
-/// Pollers, pipes and the runtime socket's clients, for the largest number of threads.
+/// Pollers, their pipes and the runtime socket's clients, for the largest number of threads.
 const SPARE_DESCRIPTORS: u64 = 256;
+/// A spliced answer holds a pipe only while its client is behind, and is copied if none is free.
+const CONNECTIONS_PER_PIPE: u64 = 16;
+/// Linux makes a user's pipes tiny once there are 1,024.
+const MOST_PIPES: u64 = 512;
 /// haproxy counts descriptors in an `int`.
 const MOST_CONNECTIONS: u64 = 1_000_000;
 
@@ -30,6 +34,8 @@ pub(super) struct Capacity<'a> {
     pub connections: u64,
     /// Beyond two for each connection, and those that haproxy counts for itself.
     pub extra_descriptors: u64,
+    /// Each has two more descriptors.
+    pub pipes: u64,
 }
 
 #[derive(Clone, Serialize)]
@@ -69,11 +75,13 @@ impl<'a> Capacity<'a> {
             separate(&Vec::from_iter(listeners.iter().zip(&wishes).map(extra)), site.max_descriptors / 4);
         let checks = room_for_checks(backends, site);
         let extra_descriptors = checks + extra_requests.iter().sum::<u64>();
+        let wanted = shared.unwrap_or(wishes.iter().sum()).max(1);
+        let pipes = (wanted / CONNECTIONS_PER_PIPE).clamp(16, MOST_PIPES).min(site.max_descriptors.div_ceil(128));
         // haproxy itself adds one for each socket, and for each check that it starts with.
-        let reserved = SPARE_DESCRIPTORS + (listeners.len() * lb.vips.len()) as u64 + checks + extra_descriptors;
+        let sockets = (listeners.len() * lb.vips.len()) as u64;
+        let reserved = SPARE_DESCRIPTORS + sockets + checks + extra_descriptors + 2 * pipes;
         let possible = (site.max_descriptors.saturating_sub(reserved) / 2).clamp(1, MOST_CONNECTIONS);
 
-        let wanted = shared.unwrap_or(wishes.iter().sum()).max(1);
         let connections = wanted.min(possible);
         let sizes = if shared.is_some() { overlapping(&wishes, connections) } else { separate(&wishes, connections) };
         let is_short = |(&listener, &size)| !is_small(listener) && size < wish(listener);
@@ -89,6 +97,7 @@ impl<'a> Capacity<'a> {
             rooms: listeners.iter().copied().zip(sizes).zip(extra_requests).map(room).collect(),
             connections,
             extra_descriptors,
+            pipes,
         }
     }
 }

@@ -3,10 +3,12 @@
 //! Each section has a view, built here, and a template in `templates/` that lays it out. A view holds only finished
 //! words: tenant text has been through `quote` before a template, ours or an operator's, can see it.
 
+mod attachments;
 mod backend;
 mod barring;
 mod batches;
 mod capacity;
+mod cidrs;
 mod ciphers;
 mod frontend;
 mod global;
@@ -20,9 +22,11 @@ mod regex;
 mod rules;
 mod servers;
 mod spelling;
+pub mod table;
 mod templates;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod tls;
 mod trial;
 mod unsupported;
@@ -35,17 +39,20 @@ use anyhow::{Context, Result, bail};
 use minijinja::value::{Serde, Value};
 use minijinja::{Environment, context};
 
+use self::attachments::Attachments;
 use self::backend::BackendView;
 use self::capacity::Capacity;
 use self::frontend::FrontendView;
 use self::global::GlobalView;
-use self::tls::TlsFiles;
+use self::templates::Leeway;
 use super::capabilities::Capabilities;
 use crate::model::{Limit, LoadBalancer, excesses};
 use crate::settings;
 
+pub use self::attachments::fingerprint;
 pub use self::capacity::growth;
 pub use self::peers::{NOTE_LIFE, PEERS_PORT, Peering, peer_name};
+pub use self::threads::{grown_threads, most_threads, sets_threads};
 pub use self::trial::alerts;
 pub use self::unsupported::unsupported;
 
@@ -63,8 +70,13 @@ pub struct Site {
     pub max_descriptors: u64,
     /// Whether each pool with a stick table has a map in `names::STICKY_DIR`, for haproxy to load.
     pub carries_clients: bool,
+    /// Whether `allowed_cidrs` and plain policies go into files. Otherwise the configuration spells them out.
+    pub has_lists: bool,
     /// The listeners with no limit that have their full size.
     pub busy_listeners: BTreeSet<String>,
+    /// The threads that its load has called for, and the cores that they may run on.
+    pub busy_threads: u16,
+    pub cores: u16,
     pub peering: Option<Peering>,
 }
 
@@ -78,7 +90,10 @@ impl Site {
             gid,
             max_descriptors,
             carries_clients: true,
+            has_lists: true,
             busy_listeners: BTreeSet::new(),
+            busy_threads: 1,
+            cores: 1,
             peering: None,
         }
     }
@@ -86,7 +101,7 @@ impl Site {
 
 pub struct Rendered {
     pub config: String,
-    /// What belongs in `names::TLS_DIRECTORY`, private keys included. A name changes whenever the content does.
+    /// The files that it names, by their paths, private keys included. A name changes whenever the content does.
     pub files: BTreeMap<String, Vec<u8>>,
     /// Where the result falls short of the model.
     pub warnings: Vec<String>,
@@ -96,12 +111,14 @@ pub struct Renderer {
     settings: settings::Haproxy,
     capabilities: Capabilities,
     templates: Environment<'static>,
+    leeway: Leeway,
 }
 
 impl Renderer {
     pub fn new(settings: &settings::Haproxy, capabilities: Capabilities) -> Result<Renderer> {
         let templates = templates::load(settings.template_dir.as_deref())?;
-        Ok(Renderer { settings: settings.clone(), capabilities, templates })
+        let leeway = Leeway::of(&templates);
+        Ok(Renderer { settings: settings.clone(), capabilities, templates, leeway })
     }
 
     /// The model must be free of `model::faults` and of what `unsupported` finds.
@@ -112,13 +129,13 @@ impl Renderer {
             bail!(limit);
         }
         let directory = site.directory.to_str().context("the state directory's name is not UTF-8")?;
-        let mut files = TlsFiles { directory, contents: BTreeMap::new() };
+        let mut files = Attachments::default();
         let mut warnings = Vec::new();
 
         let backends = names::backends(lb, &self.capabilities);
         let routes = names::routes(&backends);
         let capacity = Capacity::new(lb, &backends, site, self.settings.max_connections.into(), &mut warnings);
-        let frontend = |listener| FrontendView::new(lb, listener, &routes, &capacity, &mut files);
+        let frontend = |listener| FrontendView::new(lb, listener, &routes, &capacity, site, self.leeway, &mut files);
         let listeners: Vec<_> = names::frontends(lb).map(frontend).collect();
         let shares_cookies = names::shares_cookies(&backends);
         let backend = |backend| {

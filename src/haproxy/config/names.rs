@@ -18,11 +18,14 @@ pub const STATS_SOCKET: &str = "haproxy_stats.sock";
 pub const AGENT_SOCKET: &str = "haproxy_agent.sock";
 pub const STATE_FILE: &str = "haproxy.state";
 pub const TLS_DIRECTORY: &str = "tls";
+pub const LIST_DIRECTORY: &str = "lists";
 pub const STICKY_DIR: &str = "sticky";
 pub const TRIAL_DIRECTORY: &str = "trial";
 pub const JAIL: &str = "jail";
 /// In the jail, because haproxy looks it up for each line that it sends.
 pub const ACCESS_LOG_SOCKET: &str = "log.sock";
+/// Likewise. `templates/backend.j2` has haproxy log its checks' verdicts there.
+pub const HEALTH_LOG_SOCKET: &str = "health.sock";
 
 /// The file of a pool's sticky clients, which one process leaves to the next.
 pub fn sticky_map(pool: &Id) -> String {
@@ -32,6 +35,27 @@ pub fn sticky_map(pool: &Id) -> String {
 /// The number of the list that retires a listener, far from those that haproxy hands out.
 pub fn retired_list(port: u16) -> u32 {
     2_000_000_000 + u32::from(port)
+}
+
+/// A listener without `allowed_cidrs` has no file of them. Its list has this number, plus its port.
+pub const OPEN_CIDR_LISTS: u32 = 2_000_100_000;
+/// What is in such a list.
+pub const EVERY_ADDRESS: [&str; 2] = ["0.0.0.0/0", "::/0"];
+
+/// Something of a listener's that haproxy reads from a file, and lets the agent edit while it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{port}.{kind}")]
+pub struct List {
+    pub port: u16,
+    pub kind: ListKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display(rename_all = "lowercase")]
+pub enum ListKind {
+    Certificates,
+    Policies,
+    Cidrs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -195,6 +219,12 @@ pub(super) fn own_cookie(pool: &Id) -> String {
     format!("{LONE_COOKIE}_{}", hex::encode(&crate::digest::sha256(pool.as_bytes())[..6]))
 }
 
+/// What a request notes of the pool that a policy chose. It stays the same as policies come and go, and is never 0.
+pub(super) fn pool_number(pool: &Id) -> u64 {
+    let digest = crate::digest::sha256(pool.as_bytes());
+    (digest[..8].iter().fold(0, |number, byte| number << 8 | u64::from(*byte)) >> 2) + 1
+}
+
 /// The id of a backend's pool. No id starts with a dot, so a name that does has a prefix that ends at the next.
 pub fn pool_of(backend: &str) -> &str {
     backend.strip_prefix('.').and_then(|rest| rest.split_once('.')).map_or(backend, |(_, pool)| pool)
@@ -203,8 +233,8 @@ pub fn pool_of(backend: &str) -> &str {
 /// The backends through which a listener reaches a pool.
 #[derive(Clone, Copy, Default, Serialize)]
 pub(super) struct Route<'a> {
-    backend: &'a str,
-    websocket_backend: Option<&'a str>,
+    pub backend: &'a str,
+    pub websocket_backend: Option<&'a str>,
     /// They take their timeouts from the listener.
     pub asks_for_timeouts: bool,
 }

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
-use super::batches::MOST_POLICIES;
 use super::quote::{self, regsub};
 use super::{barring, regex, spelling};
 use crate::model::{Comparison, Rule, RuleType};
+
+/// haproxy reads 64 words of a line.
+pub const VALUES_PER_LINE: usize = 48;
 
 /// Headers in which ordinary clients list things that all hold at once, so that no item overrules another.
 const LISTS: [&str; 9] = [
@@ -30,7 +32,7 @@ pub struct Needs {
     escaped_path: bool,
     split_path: bool,
     /// Its sample.
-    folded_path: Option<String>,
+    pub folded_path: Option<String>,
     path_on_one_line: bool,
     pub parameters: bool,
     pub host: bool,
@@ -70,6 +72,20 @@ pub struct Tests {
 /// Tests, each with the values that it accepts.
 #[derive(Default)]
 pub struct Alternatives(Vec<(String, Vec<String>)>);
+
+/// A rule that a tree of prefixes can answer: the path or the host is, or starts with, one of some texts.
+pub struct Literal {
+    pub subject: Subject,
+    pub is_whole: bool,
+    pub texts: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Host,
+    Path,
+    FoldedPath,
+}
 
 /// Samples to compare with a value.
 struct Comparing {
@@ -112,6 +128,30 @@ impl Needs {
             }
             RuleType::SslDnField => Comparing::new(rule, vec![keyed("ssl_c_s_dn")]).tests(),
         }
+    }
+
+    /// What `tests` would compare, if it is that simple.
+    pub fn literal(&mut self, rule: &Rule, rejects: bool, port: u16) -> Option<Literal> {
+        let is_whole = rule.comparison == Comparison::EqualTo;
+        let Comparing { samples, texts, ignores_case, .. } = match rule.kind {
+            _ if rule.invert => return None,
+            RuleType::Path if is_whole || rule.comparison == Comparison::StartsWith => self.path(rule, rejects),
+            _ if is_whole && rule.is_on_host() => self.host(rule, port),
+            _ => return None,
+        };
+        let subject = match &*samples.concat() {
+            "var(txn.host)" => Subject::Host,
+            "var(txn.path)" => Subject::Path,
+            "var(txn.folded_path)" => Subject::FoldedPath,
+            _ => return None,
+        };
+        // The variables that are compared without case have no capitals.
+        let text = |text: Vec<u8>| String::from_utf8(if ignores_case { text.to_ascii_lowercase() } else { text }).ok();
+        Some(Literal { subject, is_whole, texts: texts.into_iter().map(text).collect::<Option<_>>()? })
+    }
+
+    pub fn fold_path(&mut self) {
+        self.folded_path.get_or_insert_with(|| quote::word(&barring::folded_path()));
     }
 
     /// Patterns for names that no rule has, but that a CGI-style member takes for one that a rule has.
@@ -166,7 +206,7 @@ impl Needs {
         let mut comparing = Comparing::new(rule, vec!["var(txn.path)".to_owned()]);
         let decoded = percent_decode_str(&rule.value).decode_utf8_lossy();
         if bars {
-            self.folded_path = Some(quote::word(&barring::folded_path()));
+            self.fold_path();
         }
         if rule.comparison == Comparison::Regex {
             self.path_on_one_line = true;
@@ -277,7 +317,7 @@ impl Alternatives {
         let lines = |(test, values): &(String, Vec<String>)| match values[..] {
             [] => vec![test.clone()],
             // After `--`, a value that starts with a hyphen is not a flag.
-            _ => values.chunks(MOST_POLICIES).map(|values| format!("{test} -- {}", values.join(" "))).collect(),
+            _ => values.chunks(VALUES_PER_LINE).map(|values| format!("{test} -- {}", values.join(" "))).collect(),
         };
         self.0.iter().flat_map(lines).collect()
     }

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use super::attachments::Attachments;
 use super::names::Backend;
-use super::tls::{self, TlsFiles};
+use super::tls;
 use crate::haproxy::capabilities::Capabilities;
 use crate::model::{Alpn, Check, Id, Member, Persistence, Pool, PoolProtocol};
 
@@ -13,7 +14,7 @@ const NUMBERS: u32 = (1 << 20) - 1;
 
 /// What follows `server` on each line, in the order of the members' ids. It holds no quotes, which the runtime API
 /// would not understand.
-pub fn lines(backend: &Backend, capabilities: &Capabilities, files: &mut TlsFiles) -> Vec<String> {
+pub fn lines(backend: &Backend, capabilities: &Capabilities, files: &mut Attachments) -> Vec<String> {
     let shared = shared_arguments(backend, capabilities, files);
     let mut members: Vec<&Member> = backend.pool.members.iter().collect();
     members.sort_by_key(|member| &member.id);
@@ -75,7 +76,7 @@ fn own_arguments(backend: &Backend, member: &Member, number: u32) -> String {
     words
 }
 
-fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut TlsFiles) -> String {
+fn shared_arguments(backend: &Backend, capabilities: &Capabilities, files: &mut Attachments) -> String {
     let pool = backend.pool;
     let mut words = String::from(match pool.protocol {
         PoolProtocol::Proxy => " send-proxy",

@@ -98,8 +98,8 @@ pub fn host_fault(value: &str, comparison: Comparison) -> Option<String> {
 }
 
 fn ascii_label(label: &str) -> String {
-    match url::Host::parse(label) {
-        Ok(url::Host::Domain(ascii)) if !label.is_ascii() => ascii,
+    match (!label.is_ascii()).then(|| url::Host::parse(label)) {
+        Some(Ok(url::Host::Domain(ascii))) => ascii,
         _ => label.to_owned(),
     }
 }

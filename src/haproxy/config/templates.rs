@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
-const BUILT_IN: [(&str, &str); 12] = [
+const BUILT_IN: [(&str, &str); 14] = [
     ("global.j2", include_str!("../../../templates/global.j2")),
     ("defaults.j2", include_str!("../../../templates/defaults.j2")),
     ("peers.j2", include_str!("../../../templates/peers.j2")),
@@ -16,6 +16,8 @@ const BUILT_IN: [(&str, &str); 12] = [
     ("policies.j2", include_str!("../../../templates/policies.j2")),
     ("forgeries.j2", include_str!("../../../templates/forgeries.j2")),
     ("request.j2", include_str!("../../../templates/request.j2")),
+    ("shortcut.j2", include_str!("../../../templates/shortcut.j2")),
+    ("lookup.j2", include_str!("../../../templates/lookup.j2")),
     ("verdict.j2", include_str!("../../../templates/verdict.j2")),
     ("readings.j2", include_str!("../../../templates/readings.j2")),
     ("https.j2", include_str!("../../../templates/https.j2")),
@@ -55,4 +57,21 @@ fn add_overrides(environment: &mut Environment, directory: &Path) -> Result<()> 
         environment.add_template_owned(format!("override/{name}"), source)?;
     }
     Ok(())
+}
+
+/// What an operator's lines leave possible.
+#[derive(Clone, Copy)]
+pub struct Leeway {
+    /// Nothing replaces a client's address, so each request can be held against `allowed_cidrs`.
+    pub knows_the_client: bool,
+    /// Nothing limits variables, so no entry of a table of policies can be dropped unseen.
+    pub has_room_for_entries: bool,
+}
+
+impl Leeway {
+    pub fn of(environment: &Environment) -> Self {
+        let lacks = |words| environment.templates().all(|(_, template)| !template.source().contains(words));
+        let knows_the_client = ["expect-proxy", "expect-netscaler-cip", "set-src"].into_iter().all(lacks);
+        Self { knows_the_client, has_room_for_entries: lacks("tune.vars.") }
+    }
 }

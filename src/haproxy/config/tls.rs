@@ -2,42 +2,30 @@
 
 mod sni;
 
-use std::collections::BTreeMap;
-
+use super::attachments::Attachments;
 use super::ciphers::Offer;
-use super::{names, quote};
-use crate::digest::sha256;
+use super::names::{List, ListKind};
 use crate::model::{Alpn, Identity, Reencryption, Termination, TlsOptions, TlsVersion, Trust, Verified, x509};
 
 /// The authorities' names go to clients as a hint, in one message. TLS has room for 64 KiB, and Java takes 32.
 const MOST_BYTES_OF_NAMES: usize = 32_000;
 
-/// Files are named for their content. So a renewal changes the configuration, which reloads haproxy, and never
-/// overwrites a file that the last good configuration needs.
-pub struct TlsFiles<'a> {
-    pub directory: &'a str,
-    pub contents: BTreeMap<String, Vec<u8>>,
+/// No certificate has it. A line needs some name: haproxy 2.6 renews one with only `!*` without the listener's options,
+/// and so admits clients that have no certificate.
+const NO_NAME: &str = "default..invalid";
+
+fn add_identity(stem: &str, identity: &Identity, files: &mut Attachments) -> String {
+    files.add_tls(stem, "pem", format!("{}{}", identity.chain_pem, identity.key_pem.0))
 }
 
-impl TlsFiles<'_> {
-    fn add(&mut self, extension: &str, content: &str) -> String {
-        let name = format!("{}.{extension}", hex::encode(&sha256(content.as_bytes())[..16]));
-        self.contents.insert(name.clone(), content.into());
-        name
+/// No other listener or pool has the files of this one, so a running haproxy can change them without a thought for any.
+pub fn bind_options(termination: &Termination, port: u16, files: &mut Attachments) -> String {
+    // haproxy cannot take the first line away while it runs. So that has the default alone.
+    let mut list = format!("{} {NO_NAME}\n", add_identity(&format!("{port}.default."), &termination.default, files));
+    for (identity, filters) in sni::lines(termination, x509::now()) {
+        list += &format!("{}{filters}\n", add_identity(&format!("{port}."), identity, files));
     }
-
-    fn add_identity(&mut self, identity: &Identity) -> String {
-        self.add("pem", &format!("{}{}", identity.chain_pem, identity.key_pem.0))
-    }
-}
-
-pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
-    let lines = sni::lines(termination, x509::now()).into_iter();
-    let list: String =
-        lines.map(|(identity, filters)| format!("{}{filters}\n", files.add_identity(identity))).collect();
-    let list = files.add("list", &list);
-    // `crt-base` reaches the names in the list, but not the list's own.
-    let list = quote::word(&format!("{}/{}/{list}", files.directory, names::TLS_DIRECTORY));
+    let list = files.add_list(List { port, kind: ListKind::Certificates }, list);
 
     let mut words = format!(" ssl crt-list {list}{}", negotiation(&termination.options, &termination.options.alpn));
     if let Some(authentication) = &termination.client_authentication {
@@ -50,14 +38,14 @@ pub fn bind_options(termination: &Termination, files: &mut TlsFiles) -> String {
     words
 }
 
-pub fn server_options(reencryption: &Reencryption, protocols: &[Alpn], files: &mut TlsFiles) -> String {
+pub fn server_options(reencryption: &Reencryption, protocols: &[Alpn], files: &mut Attachments) -> String {
     let mut words = format!(" ssl{}", negotiation(&reencryption.options, protocols));
     match &reencryption.trust {
         Some(trust) => words += &format!(" verify required{}", trust_options(trust, Verified::Members, files)),
         None => words += " verify none",
     }
     if let Some(identity) = &reencryption.client {
-        words += &format!(" crt {}", files.add_identity(identity));
+        words += &format!(" crt {}", add_identity("", identity, files));
     }
     words
 }
@@ -67,10 +55,10 @@ pub fn alpn(protocols: &[Alpn]) -> Option<String> {
     (!protocols.is_empty()).then(|| protocols.join(","))
 }
 
-fn trust_options(trust: &Trust, verified: Verified, files: &mut TlsFiles) -> String {
-    let mut words = format!(" ca-file {}", files.add("ca", &trust.anchored_pem(verified, x509::now())));
+fn trust_options(trust: &Trust, verified: Verified, files: &mut Attachments) -> String {
+    let mut words = format!(" ca-file {}", files.add_tls("", "ca", trust.anchored_pem(verified, x509::now())));
     if let Some(crl) = trust.sifted_crl_pem() {
-        words += &format!(" crl-file {}", files.add("crl", &crl));
+        words += &format!(" crl-file {}", files.add_tls("", "crl", crl));
     }
     words
 }

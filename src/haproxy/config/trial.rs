@@ -52,12 +52,12 @@ impl Renderer {
 }
 
 fn run_check(haproxy: &Path, directory: &Path, lb: &LoadBalancer, rendered: &Rendered) -> Result<Output> {
-    let tls = directory.join(names::TLS_DIRECTORY);
     fs::write(directory.join("haproxy.conf"), &rendered.config)?;
     fs::write(directory.join(names::STATE_FILE), "1\n")?;
-    fs::create_dir(&tls)?;
-    rendered.files.iter().try_for_each(|(name, content)| fs::write(tls.join(name), content))?;
-    fs::create_dir(directory.join(names::STICKY_DIR))?;
+    for name in [names::TLS_DIRECTORY, names::LIST_DIRECTORY, names::STICKY_DIR] {
+        fs::create_dir(directory.join(name))?;
+    }
+    rendered.files.iter().try_for_each(|(path, content)| fs::write(directory.join(path), content))?;
     lb.pools.iter().try_for_each(|pool| fs::write(directory.join(names::sticky_map(&pool.id)), ""))?;
 
     let output =

@@ -17,7 +17,7 @@ fn verdict((major, minor): (u32, u32), edits: &[Edit]) -> CommandsOrReason {
         let old = renderer.render(&lb, &site).unwrap().config;
         edit(&mut lb);
         let new = renderer.render(&lb, &site).unwrap().config;
-        let planned = plan(&Layout::parse(&old), &Layout::parse(&new), &retired, &capabilities);
+        let planned = plan(&Layout::parse(&old), &Layout::parse(&new), &retired, &|_| None, &capabilities);
         retired = planned.as_ref().map(|plan| plan.retired.clone()).unwrap_or_default();
         last = planned.map(|plan| {
             let joins = plan.joining.iter().flat_map(|(target, server)| join(target, server));

@@ -1,29 +1,19 @@
-//! Relays access logs. haproxy has no route to syslog and cannot see `/dev/log`, so it gets a socket in its jail.
-//!
-//! haproxy drops a line as soon as a few hundred are unread. So the relays have a thread of their own, where reading
-//! comes before logging, and where a flood takes nothing from the agent's workers.
+//! Relays access logs. haproxy drops a line as soon as a few hundred are unread, so reading comes before logging.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::fs::{self, Permissions};
-use std::io;
-use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::Path;
-use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use nix::sched::{CloneFlags, unshare};
-use socket2::{Domain, SockAddr, Type};
+use anyhow::Result;
 use tokio::net::UnixDatagram;
-use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
+use super::log_socket;
 use crate::haproxy::config::names::ACCESS_LOG_SOCKET;
 use crate::haproxy::runtime::Socket;
 use crate::model::{Id, Printable};
-use crate::store::{remove_if_present, socket_path};
 use crate::task::{Task, spawn_owned};
 
 /// The log knows tenants' lines by this, and adds their field `dropped_lines` to its count.
@@ -38,37 +28,9 @@ const LINES_IN_TURN: usize = 8;
 /// While lines come, haproxy is asked this often how many it has dropped.
 const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 
-static RELAYS: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(1).thread_name("access log").on_thread_start(allow_long_queues).enable_all().build()
-});
-
-/// A socket holds as many datagrams as the namespace in which it was made allows, by default 10. The thread takes an
-/// empty namespace, so as to leave the host's limit alone. Sockets with a path work across namespaces.
-fn allow_long_queues() {
-    let raised = unshare(CloneFlags::CLONE_NEWNET).map_err(io::Error::from);
-    if let Err(cause) = raised.and_then(|()| fs::write("/proc/sys/net/unix/max_dgram_qlen", "4096")) {
-        warn!("access logs may lose lines in a burst: cannot lengthen their queues: {cause}");
-    }
-}
-
-/// Relays until the task is dropped. Only `uid` can write to the socket.
+/// Relays until the task is dropped.
 pub fn relay(id: &Id, jail: &Path, uid: u32) -> Result<Task> {
-    let relays = RELAYS.as_ref().map_err(|cause| anyhow!("cannot start a thread: {cause}"))?;
-    let _context = relays.enter();
-    let (sender, made) = mpsc::channel();
-    relays.spawn(async move { sender.send(socket2::Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None)) });
-
-    let path = jail.join(ACCESS_LOG_SOCKET);
-    remove_if_present(&path)?;
-    let bind = || {
-        let (socket, (address, _directory)) = (made.recv()??, socket_path(jail, ACCESS_LOG_SOCKET)?);
-        socket.bind(&SockAddr::unix(address)?)?;
-        fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-        lchown(&path, Some(uid), None)?;
-        anyhow::Ok(UnixDatagram::from_std(socket.into())?)
-    };
-    let socket = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
+    let (socket, _context) = log_socket::bind(jail, ACCESS_LOG_SOCKET, uid)?;
     let (id, directory) = (id.clone(), jail.parent().unwrap_or(jail).to_owned());
     Ok(spawn_owned(async move {
         let traffic = Notify::new();

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use tracing::{debug, warn};
 
-use super::{Effect, Goal, Proxy, Serving, is_needed};
+use super::{Effect, Goal, Proxy, Serving, is_needed, refill};
 use crate::digest::sha256;
-use crate::haproxy::config::{Peering, Rendered, growth};
+use crate::haproxy::config::{Peering, Rendered, grown_threads, growth};
 use crate::haproxy::layout::Layout;
 use crate::haproxy::live::{self, Command, LiveUpdate};
 use crate::haproxy::runtime::{RuntimeError, Session};
@@ -51,30 +51,32 @@ impl Proxy {
         rendered.warnings.extend(self.host.unenforced(lb));
         self.relay_access_log(lb)?;
 
-        let mut approach = self.decide(&rendered.config, down, must_reload);
+        let mut approach = self.decide(&rendered, down, must_reload);
         if matches!(approach, Approach::Start | Approach::Reload(_)) || self.files.config() != Some(&rendered.config) {
             self.await_disk().await?;
         }
         if let Approach::Live(plan) = &mut approach
-            && let Some(refusal) = self.change_live(&rendered.config, down, plan).await?
+            && let Some(refusal) = self.change_live(&rendered, down, plan).await?
         {
             approach = Approach::Reload(refusal);
         }
         match &approach {
             Approach::Inherit(terms) => self.files.accept_inheritance(terms)?,
-            Approach::Unchanged | Approach::Live(_) => self.files.add_keys(&rendered.files, &mut Vec::new())?,
+            Approach::Unchanged => self.files.add_attachments(&rendered.files, &mut Vec::new())?,
+            Approach::Live(_) => {}
             Approach::Start if self.supervisor.is_pausing() && self.files.config() == Some(&rendered.config) => {
                 bail!(self.supervisor.trouble().unwrap_or_default());
             }
             Approach::Start => self.launch(goal, &rendered).await?,
             Approach::Reload(_) => self.reload(goal, &rendered).await?,
         }
+        self.listen_for_verdicts(lb);
         self.crowded.clear();
         self.watch_for_crowds();
         self.bound_draining(lb).await;
 
         // The change has taken effect, so what fails from here on is left for `tend` to repeat.
-        let tidied = self.files.keep_only_keys(&rendered.files).and(self.enclose(lb, false).await);
+        let tidied = self.files.keep_only_attachments(&rendered.files).and(self.enclose(lb, false).await);
         tidied.unwrap_or_else(|cause| warn!("{cause:#}"));
         for warning in rendered.warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
             warn!("{warning}");
@@ -87,9 +89,7 @@ impl Proxy {
     pub fn preview(&self, lb: &LoadBalancer, peering: Option<&Peering>, must_reload: Option<&str>) -> Result<Effect> {
         let method = match (self.serving(), is_needed(lb, peering)) {
             (Some(serving), true) => {
-                return Ok(self
-                    .decide(&self.render(lb, peering)?.config, &serving.state.withheld, must_reload)
-                    .effect());
+                return Ok(self.decide(&self.render(lb, peering)?, &serving.state.withheld, must_reload).effect());
             }
             (Some(_), false) => Method::Stop,
             (None, true) => Method::Start,
@@ -107,8 +107,10 @@ impl Proxy {
     }
 
     pub(super) fn render(&self, lb: &LoadBalancer, peering: Option<&Peering>) -> Result<Rendered> {
-        let grown = growth(self.files.config().unwrap_or_default()).grown.into_iter().map(str::to_owned);
-        self.host.render(lb, peering, self.files.directory(), grown.chain(self.crowded.iter().cloned()).collect())
+        let running = self.files.config().unwrap_or_default();
+        let grown = growth(running).grown.into_iter().map(str::to_owned).chain(self.crowded.iter().cloned());
+        let threads = self.more_threads.unwrap_or_else(|| grown_threads(running));
+        self.host.render(lb, peering, self.files.directory(), grown.collect(), threads)
     }
 
     async fn reload(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
@@ -120,7 +122,12 @@ impl Proxy {
         self.launch(goal, rendered).await.inspect_err(|_| self.doubt = Some(HALF_MADE))
     }
 
-    fn decide(&self, config: &str, down: &BTreeSet<Id>, must_reload: Option<&str>) -> Approach {
+    fn decide(
+        &self,
+        Rendered { config, files, .. }: &Rendered,
+        down: &BTreeSet<Id>,
+        must_reload: Option<&str>,
+    ) -> Approach {
         let Some(serving) = self.serving() else { return Approach::Start };
         if let Some(reason) = self.doubt.or(must_reload) {
             return Approach::Reload(reason.to_owned());
@@ -136,7 +143,9 @@ impl Proxy {
         }
         let (old, new) =
             (Layout::parse(running).withholding(&serving.state.withheld), Layout::parse(config).withholding(down));
-        live::plan(&old, &new, &serving.state.retired, &self.host.capabilities)
+        let read =
+            |path: &str| String::from_utf8(files.get(path).cloned().or_else(|| self.files.read_list(path))?).ok();
+        live::plan(&old, &new, &serving.state.retired, &read, &self.host.capabilities)
             .map_or_else(Approach::Reload, Approach::Live)
     }
 
@@ -162,10 +171,11 @@ impl Proxy {
     /// Gives the reason for a reload if haproxy refuses a command. There is no check and no sync before the commands.
     async fn change_live(
         &mut self,
-        config: &str,
+        Rendered { config, files, .. }: &Rendered,
         down: &BTreeSet<Id>,
         plan: &mut LiveUpdate,
     ) -> Result<Option<String>> {
+        self.files.add_new_attachments(files)?;
         let rewrites = self.files.config() != Some(config);
         if rewrites {
             self.files.stage(config).inspect_err(|_| drop(self.files.unstage()))?;
@@ -216,6 +226,7 @@ impl Proxy {
             // It may have timed out meanwhile.
             session = self.session().await?;
         }
+        refill::run(&mut session, &plan.refills).await?;
         run(&mut session, &plan.losses).await?;
         Ok(session)
     }

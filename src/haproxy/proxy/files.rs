@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
+use crate::haproxy::config::fingerprint;
 use crate::haproxy::config::names::{
-    AGENT_SOCKET, JAIL, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY, TRIAL_DIRECTORY,
+    AGENT_SOCKET, JAIL, LIST_DIRECTORY, STATE_FILE, STATS_SOCKET, STICKY_DIR, TLS_DIRECTORY, TRIAL_DIRECTORY,
 };
 use crate::store::{Durability, create_directory, remove_if_present, remove_tree, write_atomically};
 
@@ -33,19 +34,36 @@ struct Stamp {
     modified: (i64, i64),
 }
 
+/// The inode of the directory, of `CONFIG` and of `PID`, and when each last changed in any way.
+type Marks = [(u64, i64, i64); 3];
+
+/// Taken before the files are checked.
+pub struct Look(Option<(u32, Marks)>);
+
 pub struct Files {
     directory: PathBuf,
     /// The text that `CONFIG` should have.
     config: Option<String>,
     stamp: Option<Stamp>,
-    /// The names that belong in `TLS_DIRECTORY`, once they are known.
-    keys: Option<Vec<String>>,
+    /// The paths of the keys and lists that `CONFIG` names, once they are known. Sorted.
+    attachments: Option<Vec<String>>,
+    /// Others may have been written since, for a change that failed.
+    has_strays: bool,
+    /// The process that was serving when all was last found in order, and the marks of then.
+    in_order: Option<(u32, Marks)>,
 }
 
 impl Files {
     pub fn read(directory: PathBuf) -> Self {
         let path = directory.join(CONFIG);
-        Self { stamp: stamp(&path), config: fs::read_to_string(&path).ok(), keys: None, directory }
+        Self {
+            stamp: stamp(&path),
+            config: fs::read_to_string(&path).ok(),
+            attachments: None,
+            has_strays: false,
+            in_order: None,
+            directory,
+        }
     }
 
     pub fn directory(&self) -> &Path {
@@ -129,31 +147,63 @@ impl Files {
         Ok(restored)
     }
 
+    /// `None` if they are as at the last `note_in_order`, so that no entry of the directory needs a look of its own.
+    pub fn unless_in_order(&self, pid: u32) -> Option<Look> {
+        let mark = |path: &Path| path.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec())).ok();
+        let marks = || Some([mark(&self.directory)?, mark(&self.path(CONFIG))?, mark(&self.path(PID))?]);
+        let (second, found) = (jiff::Timestamp::now().as_second(), marks().map(|marks| (pid, marks)));
+        // A file system's clock is coarse, so a change just after a recent one may leave no mark.
+        let is_settled = |(_, marks): &(u32, Marks)| marks.iter().all(|(_, changed, _)| changed + 2 < second);
+        (found.is_none() || found != self.in_order).then(|| Look(found.filter(is_settled)))
+    }
+
+    pub fn note_in_order(&mut self, look: Look) {
+        self.in_order = look.0;
+    }
+
     pub fn recorded_pid(&self) -> Option<u32> {
         let mut digits = [0; 16];
         let count = std::io::Read::read(&mut File::open(self.path(PID)).ok()?, &mut digits).ok()?;
         str::from_utf8(&digits[..count]).ok()?.trim().parse().ok()
     }
 
-    /// Writes the keys that are missing, and notes their names in `added`. A key's name stands for its content.
-    pub fn add_keys(&self, keys: &BTreeMap<String, Vec<u8>>, added: &mut Vec<PathBuf>) -> Result<()> {
-        for (name, content) in keys {
-            let path = self.path(TLS_DIRECTORY).join(name);
+    /// Writes the keys and lists that are missing or wrong, and notes their paths in `added`.
+    pub fn add_attachments(&self, files: &BTreeMap<String, Vec<u8>>, added: &mut Vec<PathBuf>) -> Result<()> {
+        for (name, content) in files {
+            let path = self.path(name);
             if !fs::read(&path).is_ok_and(|present| present == *content) {
-                create_directory(&self.path(TLS_DIRECTORY), 0o700)?;
-                write_atomically(&path, content, 0o600, Durability::Crash)?;
+                attach(&path, content)?;
                 added.push(path);
             }
         }
         Ok(())
     }
 
-    pub fn keep_only_keys(&mut self, keys: &BTreeMap<String, Vec<u8>>) -> Result<()> {
-        if !self.keys.as_ref().is_some_and(|known| known.iter().eq(keys.keys())) {
+    /// The same without reading those that the configuration names already, of which there may be thousands.
+    pub fn add_new_attachments(&mut self, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
+        let Some(known) = &self.attachments else { return self.add_attachments(files, &mut Vec::new()) };
+        for (name, content) in files.iter().filter(|(name, _)| known.binary_search(name).is_err()) {
+            self.has_strays = true;
+            attach(&self.path(name), content)?;
+        }
+        Ok(())
+    }
+
+    /// Only if it is what its name says.
+    pub fn read_list(&self, name: &str) -> Option<Vec<u8>> {
+        fs::read(self.path(name)).ok().filter(|content| name.ends_with(&fingerprint(content)))
+    }
+
+    pub fn keep_only_attachments(&mut self, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
+        if self.has_strays || !self.attachments.as_ref().is_some_and(|known| known.iter().eq(files.keys())) {
             // An agent that was killed during a check has left copies there.
             remove_tree(&self.path(TRIAL_DIRECTORY))?;
-            self.keep_only(TLS_DIRECTORY, |name| keys.contains_key(name))?;
-            self.keys = Some(keys.keys().cloned().collect());
+            // They are no longer what the configuration names, even if some cannot be removed.
+            self.attachments = None;
+            for directory in [TLS_DIRECTORY, LIST_DIRECTORY] {
+                self.keep_only(directory, |name| files.contains_key(&format!("{directory}/{name}")))?;
+            }
+            (self.attachments, self.has_strays) = (Some(files.keys().cloned().collect()), false);
         }
         Ok(())
     }
@@ -166,8 +216,8 @@ impl Files {
         self.config().is_some_and(|config| config.contains(AGENT_SOCKET))
     }
 
-    pub fn lacks_a_key(&self) -> bool {
-        self.keys.iter().flatten().any(|name| !self.path(TLS_DIRECTORY).join(name).exists())
+    pub fn lacks_an_attachment(&self) -> bool {
+        self.attachments.iter().flatten().any(|name| !self.path(name).exists())
     }
 
     /// Removes the other files of a subdirectory.
@@ -221,13 +271,20 @@ impl Files {
 
     /// For when no process should serve. The jail stays for those that are draining.
     pub fn clear(&mut self) -> Result<()> {
-        [TLS_DIRECTORY, TRIAL_DIRECTORY, STICKY_DIR].into_iter().try_for_each(|name| remove_tree(&self.path(name)))?;
+        [TLS_DIRECTORY, LIST_DIRECTORY, TRIAL_DIRECTORY, STICKY_DIR]
+            .into_iter()
+            .try_for_each(|name| remove_tree(&self.path(name)))?;
         for name in [AGENT_SOCKET, STATS_SOCKET, PID, STATE_FILE, INHERITED, CONFIG, PENDING] {
             remove_if_present(&self.path(name))?;
         }
-        (self.config, self.stamp, self.keys) = (None, None, None);
+        (self.config, self.stamp, self.attachments) = (None, None, None);
         Ok(())
     }
+}
+
+fn attach(path: &Path, content: &[u8]) -> Result<()> {
+    path.parent().map_or(Ok(()), |directory| create_directory(directory, 0o700))?;
+    write_atomically(path, content, PRIVATE, Durability::Crash)
 }
 
 fn stamp(path: &Path) -> Option<Stamp> {

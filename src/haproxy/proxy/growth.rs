@@ -1,4 +1,5 @@
-//! Giving a listener with no limit its full size when it needs it. `config/capacity.rs` says why it starts small.
+//! Giving a listener with no limit its full size when it needs it, and a busy process more threads.
+//! `config/capacity.rs` says why a listener starts small.
 
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
@@ -46,6 +47,14 @@ impl Proxy {
             let listeners = Vec::from_iter(self.crowded.iter().cloned()).join(", ");
             Box::pin(self.converge(goal, None)).await?;
             info!("made room for more connections on {listeners}");
+        }
+        if let Some(threads) = self.threads_needed(goal.lb) {
+            self.more_threads = Some(threads);
+            let reloaded = Box::pin(self.converge(goal, None)).await;
+            // After a failure it has to be found busy again, and meanwhile live changes stay live.
+            self.more_threads = None;
+            reloaded?;
+            info!("gave haproxy {threads} threads, because it is busy");
         }
         self.watch_for_crowds();
         Ok(())

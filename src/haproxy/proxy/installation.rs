@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::sched_getaffinity;
 use tokio::task::spawn_blocking;
 
 use super::Rejected;
@@ -28,6 +29,8 @@ pub struct Installation {
     pub(super) users: Users,
     pub(super) program: Arc<Program>,
     renderer: Renderer,
+    /// Those that the agent may run on, and so haproxy too.
+    cores: u16,
 }
 
 impl Installation {
@@ -46,7 +49,9 @@ impl Installation {
         renderer.check_overrides(&binary)?;
         let users = Users::new(settings)?;
         users.check_range()?;
-        Ok(Arc::new(Self { settings: settings.clone(), binary, capabilities, users, program, renderer }))
+        // It fails on a host with more cores than the set has room for.
+        let cores = sched_getaffinity(None).ok().and_then(|set| set.count().try_into().ok()).unwrap_or(u16::MAX);
+        Ok(Arc::new(Self { settings: settings.clone(), binary, capabilities, users, program, renderer, cores }))
     }
 
     pub fn unsupported(&self, lb: &LoadBalancer) -> Vec<Fault> {
@@ -59,6 +64,7 @@ impl Installation {
         peering: Option<&Peering>,
         directory: &Path,
         busy_listeners: BTreeSet<String>,
+        busy_threads: u16,
     ) -> Result<Rendered> {
         let user = self.users.of(&lb.id)?;
         let max_descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(MOST_DESCRIPTORS);
@@ -68,10 +74,17 @@ impl Installation {
             gid: user.gid,
             max_descriptors,
             carries_clients: true,
+            has_lists: true,
             busy_listeners,
+            busy_threads,
+            cores: self.cores,
             peering: peering.cloned(),
         };
         self.renderer.render(lb, &site)
+    }
+
+    pub(super) fn most_threads(&self, lb: &LoadBalancer) -> Option<u16> {
+        config::most_threads(lb, &self.settings, self.cores)
     }
 
     /// Those that were asked for.

@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::process::Command;
+use tokio::task::spawn_blocking;
 use tracing::{debug, warn};
 
 use super::files::{CONFIG, Files, PID};
-use super::peers::LIFELINE_DESCRIPTOR;
 use super::{Goal, Proxy, Rejected};
 use crate::haproxy::carry::{self, StickTable};
 use crate::haproxy::config::names::{STATE_FILE, STICKY_DIR, sticky_map};
@@ -23,7 +23,7 @@ use crate::haproxy::runtime::{RuntimeError, Session, Socket};
 use crate::haproxy::sharing::table_entries;
 use crate::model::{LoadBalancer, Pool};
 use crate::store::{create_directory, remove_if_present};
-use crate::supervise::{Launcher, Process, bequeath};
+use crate::supervise::{Process, launch};
 
 /// A process that has just started may still be busy, with thousands of servers or on a crowded host.
 const FIRST_ANSWER: Duration = Duration::from_secs(60);
@@ -40,7 +40,7 @@ impl Proxy {
     pub(super) async fn launch(&mut self, goal: Goal<'_>, rendered: &Rendered) -> Result<()> {
         let config = &rendered.config;
         let mut handover = self.read_handover(goal.lb).await;
-        let mut added_keys = Vec::new();
+        let mut added_files = Vec::new();
         let rewrites = !self.files.holds(config);
 
         // A process that has never answered may have members in service, and nothing says which.
@@ -49,16 +49,16 @@ impl Proxy {
         let states = carry::server_states(&Layout::parse(config), seen, |it| self.newcomers.contains(it), goal.down);
         let (succession, is_in_doubt) = (self.succession(config, goal.down), self.doubt.is_some());
 
-        let maps = match self.prepare(goal, rendered, &states.file, &handover, rewrites, &mut added_keys) {
+        let maps = match self.prepare(goal, rendered, &states.file, &handover, rewrites, &mut added_files) {
             Ok(maps) => maps,
-            Err(cause) => return Err(self.abandon(cause, false, &added_keys)),
+            Err(cause) => return Err(self.abandon(cause, false, &added_files)),
         };
         // A socket whose file has gone would be handed over like the rest, and stay out of reach.
         let takes_sockets = !self.is_inherited() && !self.files.lacks_a_socket();
         let sockets_from = handover.session.as_ref().map(|session| session.socket).filter(|_| takes_sockets);
         let (process, mut session) = match self.start(goal, sockets_from).await {
             Ok(started) => started,
-            Err(cause) => return Err(self.abandon(cause, rewrites, &added_keys)),
+            Err(cause) => return Err(self.abandon(cause, rewrites, &added_files)),
         };
 
         let replaced = self
@@ -141,7 +141,7 @@ impl Proxy {
         states: &str,
         handover: &Handover,
         rewrites: bool,
-        added_keys: &mut Vec<PathBuf>,
+        added_files: &mut Vec<PathBuf>,
     ) -> Result<Vec<StickyMap<'a>>> {
         let (files, config) = (&self.files, &rendered.config);
         let unless_respawning =
@@ -152,7 +152,7 @@ impl Proxy {
         } else {
             unless_respawning(files.stage(""))?;
         }
-        files.add_keys(&rendered.files, added_keys)?;
+        files.add_attachments(&rendered.files, added_files)?;
 
         // A stale one would revive old ports.
         unless_respawning(
@@ -175,12 +175,12 @@ impl Proxy {
     }
 
     /// Puts the files back as the serving process has them.
-    fn abandon(&mut self, cause: anyhow::Error, was_exchanged: bool, added_keys: &[PathBuf]) -> anyhow::Error {
+    fn abandon(&mut self, cause: anyhow::Error, was_exchanged: bool, added_files: &[PathBuf]) -> anyhow::Error {
         let mut undo = || {
             if was_exchanged {
                 self.files.roll_back()?;
             }
-            added_keys.iter().try_for_each(|path| remove_if_present(path))?;
+            added_files.iter().try_for_each(|path| remove_if_present(path))?;
             if self.doubt.is_none() || self.serving().is_none() {
                 self.files.unstage()?;
             }
@@ -200,10 +200,9 @@ impl Proxy {
         if let Some(socket) = sockets_from {
             command.args(["-x", socket]);
         }
-        goal.lifeline().inspect(|&lifeline| bequeath(&mut command, lifeline.clone(), LIFELINE_DESCRIPTOR));
-        let witness = self.files.pending();
-        let launcher = goal.namespace.run(move || Launcher::spawn(command, witness)).await?;
-        let (status, output) = launcher.finish().await.context("cannot start haproxy")?;
+        let (witness, lifeline) = (self.files.pending(), goal.lifeline().cloned());
+        let launched = goal.namespace.run(move || launch(&command, witness, lifeline.as_deref())).await;
+        let (status, output) = launched.context("cannot start haproxy")?;
         if !status.success() {
             return Err(self.diagnose(alerts(&output).unwrap_or_else(|| status.to_string())).await);
         }
@@ -227,8 +226,10 @@ impl Proxy {
     async fn diagnose(&self, complaint: String) -> anyhow::Error {
         let mut command = self.haproxy();
         command.arg("-c");
-        match async { Launcher::spawn(command, None)?.finish().await }.await {
-            Ok((status, output)) if status.code() == Some(1) => Rejected(alerts(&output).unwrap_or(complaint)).into(),
+        match spawn_blocking(move || launch(&command, None, None)).await {
+            Ok(Ok((status, output))) if status.code() == Some(1) => {
+                Rejected(alerts(&output).unwrap_or(complaint)).into()
+            }
             _ => anyhow!("cannot start haproxy: {complaint}"),
         }
     }

@@ -1,7 +1,7 @@
 //! The memory that a load balancer may use unless it is told otherwise.
 
 use super::Proxy;
-use crate::haproxy::layout::Layout;
+use crate::haproxy::layout::{Layout, global_section};
 use crate::model::LoadBalancer;
 use crate::supervise::Limits;
 
@@ -25,8 +25,8 @@ impl Proxy {
     /// Replaced processes share the scope, so what they hold is added, and a lower limit never ends them.
     fn default_memory(&self) -> u64 {
         let config = self.files.config().unwrap_or_default();
-        let global = config.split("\ndefaults").next().unwrap_or_default();
-        let connections = Layout::parse(global).global("maxconn").and_then(|number| number.parse().ok()).unwrap_or(0);
+        let global = Layout::parse(global_section(config));
+        let connections = global.global("maxconn").and_then(|number| number.parse().ok()).unwrap_or(0);
         let draining = self.draining.iter().map(|old| {
             let sockets = old.process().descriptors().map_or(0, |all| all.len() as u64);
             old.process().private_bytes() + sockets * PER_CONNECTION / 2

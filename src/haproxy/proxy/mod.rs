@@ -5,6 +5,7 @@
 //! killed between any two steps.
 
 mod access_log;
+mod alarm;
 mod change;
 mod checks;
 mod closing;
@@ -14,11 +15,14 @@ mod growth;
 mod idle;
 mod installation;
 mod launch;
+mod log_socket;
 mod memory;
 mod peers;
 mod predecessors;
+mod refill;
 mod refuge;
 mod sockets;
+mod strain;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,6 +38,7 @@ use self::draining::Draining;
 use self::files::Files;
 pub use self::installation::Installation;
 use self::predecessors::Cut;
+use self::strain::Usage;
 use super::carry::Streaks;
 use super::config::Peering;
 use super::failures::Failures;
@@ -131,8 +136,11 @@ pub struct Proxy {
     checks_postponed: Option<Instant>,
     /// The listeners that have outgrown the configuration file.
     crowded: BTreeSet<String>,
+    /// Set for the reload that gives it these.
+    more_threads: Option<u16>,
     last_cut: Option<Cut>,
     access_log: Option<Task>,
+    alarm: Option<Task>,
     warnings: Vec<String>,
 }
 
@@ -174,6 +182,8 @@ struct Serving {
     failures: Failures,
     /// Watches for clients that have to wait.
     doorbell: Option<Task>,
+    /// As last read.
+    usage: Option<Usage>,
     streaks: Streaks,
     /// Has those looked at more often.
     reminders: Option<Task>,
@@ -211,8 +221,10 @@ impl Proxy {
             newcomers: Newcomers::default(),
             checks_postponed: None,
             crowded: BTreeSet::new(),
+            more_threads: None,
             last_cut: None,
             access_log: None,
+            alarm: None,
             warnings: Vec::new(),
         };
         proxy.adopt_draining(older);
@@ -324,6 +336,7 @@ impl Proxy {
     }
 
     fn forget_serving(&mut self) {
+        self.alarm = None;
         (self.access_log, self.servers, self.newcomers) = (None, Vec::new(), Newcomers::default());
         (self.crowded, self.warnings, self.start_failure) = (BTreeSet::new(), Vec::new(), None);
     }

@@ -2,17 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::Proxy;
 use crate::haproxy::config::Peering;
 use crate::haproxy::sharing::{self, Contact, Note};
 use crate::net::LIFELINE;
-use crate::supervise::Supervised;
-
-/// Its number in haproxy, which never looks at it.
-pub const LIFELINE_DESCRIPTOR: RawFd = 3;
+use crate::supervise::{HEIRLOOM, Supervised};
 
 impl Proxy {
     /// Leaves this instance's note for the peers, and reads theirs. `None` if haproxy cannot be asked.
@@ -40,7 +37,7 @@ impl Proxy {
         if state.lifeline.as_ptr() == Arc::as_ptr(lifeline) {
             return;
         }
-        let about = std::fs::read_to_string(format!("/proc/{}/fdinfo/{LIFELINE_DESCRIPTOR}", process.pid()));
+        let about = std::fs::read_to_string(format!("/proc/{}/fdinfo/{HEIRLOOM}", process.pid()));
         if about.unwrap_or_default().lines().any(|line| line.split_whitespace().eq(["iff:", LIFELINE])) {
             state.lifeline = Arc::downgrade(lifeline);
         } else {

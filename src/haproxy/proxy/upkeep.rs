@@ -39,21 +39,22 @@ impl Proxy {
         goal.lifeline().inspect(|lifeline| self.check_lifeline(lifeline));
         let Some(Supervised { process, state, .. }) = self.serving() else { return Box::pin(self.respawn(goal)).await };
         let (pid, has_retired, probes_differ) = (process.pid(), !state.retired.is_empty(), state.withheld != *down);
-        if !self.is_inherited() && !self.files.path(JAIL).exists() {
+        let look = self.files.unless_in_order(pid);
+        if look.is_some() && !self.is_inherited() && !self.files.path(JAIL).exists() {
             self.doubt.get_or_insert("haproxy's jail was deleted");
-        } else if self.files.lacks_a_socket() {
+        } else if look.is_some() && self.files.lacks_a_socket() {
             self.doubt.get_or_insert("haproxy's socket was deleted");
         }
 
-        let mut repaired = self.files.lacks_a_key();
+        let mut repaired = self.files.lacks_an_attachment();
         if repaired || probes_differ || self.doubt.is_some() || self.files.config().is_none() {
             if let Some(reason) = Box::pin(self.converge(goal, None)).await?.reason {
                 warn!("reloaded haproxy: {reason}");
                 repaired = true;
             }
-        } else if self.files.restore(pid)? {
-            warn!("restored haproxy's files");
-            repaired = true;
+        } else if let Some(look) = look {
+            repaired = self.files.restore(pid)?;
+            if repaired { warn!("restored haproxy's files") } else { self.files.note_in_order(look) }
         }
         if has_retired && self.host.capabilities.dynamic_servers() {
             let deleted = Box::pin(async { self.delete_retired(&mut self.session().await?).await }).await;
@@ -61,6 +62,7 @@ impl Proxy {
         }
         self.grow(goal).await?;
         self.relay_access_log(lb)?;
+        self.listen_for_verdicts(lb);
         self.enclose(lb, true).await?;
         Ok(Tended { respawned: false, repaired })
     }
@@ -273,6 +275,7 @@ impl Proxy {
                 server.last_check = same.and_then(|earlier| earlier.last_check.clone());
             }
         }
+        servers.shrink_to_fit();
         self.servers = servers;
     }
 

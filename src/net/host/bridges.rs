@@ -12,6 +12,7 @@ use crate::net::kernel::Kernel;
 use crate::net::layout::{Device, Layout, derived_mac, instance_mac};
 use crate::net::observed::{Bridge, Link};
 use crate::net::plan::check_fit;
+use crate::small_map::SmallMap;
 
 /// By name, each with the epoch of the host's devices that it holds for.
 #[derive(Default)]
@@ -85,7 +86,7 @@ impl Host {
     }
 
     /// Whether the layout's bridges are known to be as they were. It asks nobody.
-    pub(super) fn bridges_are(&self, layout: &Layout, before: &BTreeMap<String, Bridge>) -> bool {
+    pub(super) fn bridges_are(&self, layout: &Layout, before: &SmallMap<String, Bridge>) -> bool {
         bridges(layout).all(|(name, _)| {
             self.surveys.get(name, self.links.epoch()).is_some_and(|now| before.get(name) == Some(&now))
         })

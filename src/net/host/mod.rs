@@ -5,7 +5,7 @@ mod faults;
 mod floating;
 mod inquiry;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -22,16 +22,18 @@ pub use self::inquiry::Reservation;
 use super::announce::Announcer;
 use super::kernel::Kernel;
 use super::layout::{Layout, namespace_name};
+use super::lookout::{Lookout, Watch};
 use super::namespace::Taken;
 use super::observed::{Bridge, Observed};
 use super::ovs::Switch;
 use super::plan::{blockages, plan};
 use super::sentry::Sentries;
 use super::step::{Step, SwitchStep};
-use super::watch::{LinkWatch, NamespaceWatch};
+use super::watch::LinkWatch;
 use super::{Namespace, sysctl};
 use crate::model::{Id, Model, Port};
 use crate::settings::Network;
+use crate::small_map::SmallMap;
 
 /// One round does the work and another confirms it. More are needed only for the kernel's side effects.
 const MOST_ROUNDS: usize = 5;
@@ -45,6 +47,7 @@ pub struct Converged {
 pub struct Host {
     switch: Switch,
     links: LinkWatch,
+    lookout: Lookout,
     announcer: Arc<Announcer>,
     surveys: Surveys,
     inquiries: Semaphore,
@@ -57,11 +60,11 @@ pub struct Host {
 /// A namespace that this agent keeps open and listens to.
 struct Watched {
     namespace: Namespace,
-    watch: NamespaceWatch,
+    watch: Watch,
     /// What was found to be in place at the last look.
     settled: Mutex<Option<Arc<Layout>>>,
     /// As they were then.
-    bridges: Mutex<BTreeMap<String, Bridge>>,
+    bridges: Mutex<SmallMap<String, Bridge>>,
     passage: Mutex<Passage>,
     /// An earlier release may have given the namespace other settings.
     is_tuned: AtomicBool,
@@ -72,6 +75,7 @@ impl Host {
         Ok(Self {
             switch: Switch::new(settings.ovsdb_connection.clone(), settings.ovsdb_timeout),
             links: LinkWatch::open().context("cannot watch the host's network devices")?,
+            lookout: Lookout::default(),
             announcer: Announcer::new(settings.send_gratuitous_arp),
             surveys: Surveys::default(),
             inquiries: Semaphore::new(inquiry::MOST_AT_ONCE),
@@ -109,7 +113,8 @@ impl Host {
         let watched = self.watch(id, &mut steps).await?;
         let is_same = watched.settled.lock().as_deref() == Some(&layout);
         if !(is_same && self.is_untouched(&watched, &layout)) {
-            self.repair(&watched, Arc::new(layout), &mut steps).await?;
+            // A copy has no room to spare.
+            self.repair(&watched, Arc::new(layout.clone()), &mut steps).await?;
         }
         Ok(Converged { namespace: watched.namespace.clone(), steps })
     }
@@ -181,7 +186,7 @@ impl Host {
                 namespace
             }
         };
-        let watch = namespace.run(|| NamespaceWatch::open().context("cannot watch the namespace")).await?;
+        let watch = self.lookout.watch(&namespace).await.context("cannot watch the namespace")?;
         let watched = Arc::new(Watched {
             namespace,
             watch,
@@ -246,7 +251,7 @@ impl Host {
                 watched.is_tuned.store(true, Relaxed);
             }
             if steps.is_empty() {
-                *watched.bridges.lock() = observed.bridges;
+                *watched.bridges.lock() = observed.bridges.into();
                 return Ok(observed.switch_failure.is_none());
             }
             let applied = self.apply(&kernel, &steps).await;

@@ -50,8 +50,9 @@ impl Place {
 #[derive(Default)]
 pub struct Claims {
     /// Any place but a router's has two holders only while two files swap.
-    holders: HashMap<Place, BTreeSet<Id>>,
-    held: HashMap<Id, BTreeSet<Place>>,
+    holders: HashMap<Place, Vec<Id>>,
+    /// Sorted, as each list of holders is.
+    held: HashMap<Id, Box<[Place]>>,
     waiting: HashMap<Id, Wait>,
 }
 
@@ -91,9 +92,11 @@ impl Claims {
     /// Leaves `id` with the addresses of these ports. Returns the load balancers that may now get what they wait for.
     pub fn settle(&mut self, id: &Id, in_use: &[Port]) -> Vec<Id> {
         let (before, after) = (self.held.remove(id).unwrap_or_default(), places(in_use));
-        let freed: Vec<_> = before.difference(&after).cloned().collect();
+        let freed: Vec<_> = before.into_iter().filter(|place| !after.contains(place)).collect();
         for place in &freed {
-            if self.holders.get_mut(place).is_some_and(|holders| holders.remove(id) && holders.is_empty()) {
+            let Some(holders) = self.holders.get_mut(place) else { continue };
+            holders.retain(|holder| holder != id);
+            if holders.is_empty() {
                 self.holders.remove(place);
             }
         }
@@ -107,15 +110,21 @@ impl Claims {
         self.waiting.remove(id);
     }
 
-    fn hold(&mut self, id: &Id, places: BTreeSet<Place>) {
-        for place in places {
-            self.holders.entry(place.clone()).or_default().insert(id.clone());
-            self.held.entry(id.clone()).or_default().insert(place);
+    fn hold(&mut self, id: &Id, mut places: BTreeSet<Place>) {
+        for place in &places {
+            let holders = self.holders.entry(place.clone()).or_insert_with(|| vec![id.clone()]);
+            if let Err(at) = holders.binary_search(id) {
+                holders.insert(at, id.clone());
+            }
+        }
+        places.extend(self.held.remove(id).unwrap_or_default());
+        if !places.is_empty() {
+            self.held.insert(id.clone(), places.into_iter().collect());
         }
     }
 
     fn holds(&self, id: &Id, place: &Place) -> bool {
-        self.held.get(id).is_some_and(|places| places.contains(place))
+        self.held.get(id).is_some_and(|places| places.binary_search(place).is_ok())
     }
 
     /// Whether `holder` wants to give the place up and is itself waiting, perhaps through others, for `claimant`.

@@ -198,10 +198,11 @@ pub fn trail(path: &Path) -> Vec<(PathBuf, OsString)> {
         match component {
             Component::Normal(name) => {
                 let here = directory.join(name);
-                if let Ok(target) = here.read_link() {
+                let kind = here.symlink_metadata().map(|it| it.file_type()).ok();
+                if let Some(Ok(target)) = kind.is_some_and(|it| it.is_symlink()).then(|| here.read_link()) {
                     trail.push((directory.clone(), name.to_owned()));
                     after = target.join(after);
-                } else if after.as_os_str().is_empty() || !here.is_dir() {
+                } else if after.as_os_str().is_empty() || !kind.is_some_and(|it| it.is_dir()) {
                     trail.push((directory, name.to_owned()));
                     break;
                 } else {

@@ -46,7 +46,10 @@ impl Applied {
     }
 
     pub fn share(&self, view: &View) -> Share {
-        Share { own: view.listeners.clone(), inherited: self.inherited.clone() }
+        Share {
+            own: view.listeners.iter().map(|(id, totals)| (id.clone(), *totals)).collect(),
+            inherited: self.inherited.clone(),
+        }
     }
 
     /// Without a view, the report of a removal.

@@ -40,7 +40,7 @@ impl<'a> Decoder<'a> {
             return Json::Null;
         }
         let is_optional = schema["anyOf"][1]["type"] == "null"
-            || schema["type"].as_array().is_some_and(|it| it.contains(&"null".into()));
+            || schema["type"].as_array().is_some_and(|it| it.iter().any(|kind| kind == "null"));
         let schema = self.resolve(schema, matches!(node.value, Value::Mapping(_)));
         let kind = schema["type"].as_str().or(schema["type"][0].as_str()).unwrap_or_default();
         let result = match (kind, &node.value) {
@@ -65,7 +65,7 @@ impl<'a> Decoder<'a> {
 
     /// Follows references. Of alternatives it takes the first, unless a mapping was written and another has fields.
     fn resolve(&self, schema: &'a Json, is_mapping: bool) -> &'a Json {
-        let definition = schema["$ref"].as_str().and_then(|pointer| self.root.pointer(pointer.trim_start_matches('#')));
+        let definition = schema["$ref"].as_str().and_then(|it| self.root["$defs"].get(it.strip_prefix("#/$defs/")?));
         let alternative = schema["anyOf"]
             .as_array()
             .and_then(|all| all.iter().find(|each| is_mapping && each["$ref"].is_string()).or(all.first()));

@@ -78,11 +78,14 @@ fn json_as_yaml(text: &str) -> Result<String, Problem> {
         let position = Position { line: error.line(), column: error.column().max(1) };
         Problem::new(format!("invalid JSON: {}", without_place(&error)), remedy).at(position)
     })?;
-    let escape = |c| match c {
-        '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
-        _ => c.to_string(),
-    };
-    Ok(text.chars().map(escape).collect())
+    let mut yaml = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}' => yaml += &format!("\\u{:04x}", u32::from(c)),
+            _ => yaml.push(c),
+        }
+    }
+    Ok(yaml)
 }
 
 fn without_place(error: &impl fmt::Display) -> String {

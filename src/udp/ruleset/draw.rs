@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
-use super::json::{digest, goto, payload, verdict_map};
+use super::json::{digest, goto, hash, payload, verdict_map};
 use crate::model::Algorithm;
 
 /// The longest round that is written out turn by turn. Beyond it, members are drawn at random by weight.
@@ -32,11 +32,9 @@ pub fn draw(algorithm: Algorithm, client: Value, shares: &[Share]) -> Option<Val
         Algorithm::SourceIpPort => Some(json!({ "concat": [client, payload("udp", "sport")] })),
         Algorithm::RoundRobin | Algorithm::LeastConnections => None,
     };
-    // Without a seed the kernel would pick a new one, and so other members, whenever the rule is written.
-    let hash = |of: Value, modulus: u32| json!({ "jhash": { "mod": modulus, "seed": 1, "expr": of } });
     let number = |mode: &str| json!({ "numgen": { "mode": mode, "mod": total } });
     let listed = |members: Vec<usize>| {
-        members.into_iter().enumerate().map(|(key, member)| json!([key, goto(&shares[member].chain)])).collect()
+        members.into_iter().enumerate().map(|(key, member)| entry(key.into(), &shares[member])).collect()
     };
     Some(match hashed {
         Some(of) if shares.len() <= MOST_FOR_BUCKETS => verdict_map(hash(of, BUCKETS), listed(buckets(shares))),
@@ -46,13 +44,17 @@ pub fn draw(algorithm: Algorithm, client: Value, shares: &[Share]) -> Option<Val
     })
 }
 
+fn entry(key: Value, share: &Share) -> Value {
+    Value::Array(vec![key, goto(&share.chain)])
+}
+
 /// Gives each member as many numbers as its weight.
 fn ranges(shares: &[Share]) -> Vec<Value> {
     let range = |end: &mut u32, share: &Share| {
         let first = *end;
         *end += share.weight;
         let numbers = if share.weight == 1 { json!(first) } else { json!({ "range": [first, *end - 1] }) };
-        Some(json!([numbers, goto(&share.chain)]))
+        Some(entry(numbers, share))
     };
     shares.iter().scan(0, range).collect()
 }

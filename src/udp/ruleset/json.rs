@@ -1,6 +1,6 @@
 //! The words of libnftables' JSON.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
@@ -59,6 +59,33 @@ pub fn meta(key: &str) -> Value {
 
 pub fn is(left: Value, right: impl serde::Serialize) -> Value {
     json!({ "match": { "op": "==", "left": left, "right": right } })
+}
+
+pub fn is_among(left: Value, elements: Vec<Value>) -> Value {
+    let mut condition = is(left, json!({}));
+    // The macro would copy them.
+    condition["match"]["right"]["set"] = Value::Array(elements);
+    condition
+}
+
+/// Without a seed the kernel would pick a new one, and so give other results, whenever the rule is written.
+pub fn hash(of: Value, modulus: u32) -> Value {
+    json!({ "jhash": { "mod": modulus, "seed": 1, "expr": of } })
+}
+
+/// A whole rule, as text: a large pool has thousands, and their trees would take most of a change's time.
+pub fn translation(member: SocketAddr) -> String {
+    const IS_UDP: &str = r#"{"match":{"left":{"meta":{"key":"l4proto"}},"op":"==","right":"udp"}}"#;
+    let (address, family, port) = (member.ip(), Family::of(member.ip()).protocol(), member.port());
+    format!(r#"[{IS_UDP},{{"dnat":{{"addr":"{address}","family":"{family}","port":{port}}}}}]"#)
+}
+
+/// Another such rule. It counts the datagrams from these senders, and drops them.
+pub fn drop_from(senders: &[SocketAddr], family: Family, counter: Value) -> String {
+    let source = json!({ "concat": [family.field("saddr"), payload("udp", "sport")] });
+    let keys: Vec<_> = senders.iter().map(|it| format!(r#"{{"concat":["{}",{}]}}"#, it.ip(), it.port())).collect();
+    let keys = keys.join(",");
+    format!(r#"[{{"match":{{"left":{source},"op":"==","right":{{"set":[{keys}]}}}}}},{counter},{{"drop":null}}]"#)
 }
 
 pub fn assign(key: Value, value: impl serde::Serialize) -> Value {

@@ -25,7 +25,7 @@ use serde_json::{Value, json};
 use self::draw::{Share, draw};
 use self::json::{
     Family, add_rule, assign, command, ct, digest_name, goto, is, jump, leave, meta, payload, remember, table_command,
-    verdict_map,
+    translation, verdict_map,
 };
 use super::inventory::Inventory;
 use super::service::{Balancing, Service, Services, Stickiness};
@@ -102,7 +102,7 @@ impl Ruleset {
         let (arrivals, passages) = (ruleset.chain("listeners", arrivals), ruleset.chain("passages", passages));
 
         let witness = ruleset.witness(services);
-        let ports = ruleset.source_ports(services);
+        let (ports, late) = (ruleset.source_ports(services), ruleset.late_answers(services));
 
         let is_translated = || json!({ "match": { "op": "in", "left": ct("status"), "right": "dnat" } });
         let untracked_tcp = || vec![is(meta("l4proto"), "tcp"), json!({ "notrack": null })];
@@ -122,7 +122,7 @@ impl Ruleset {
             hook("mark_replies", "filter", "prerouting", -150, returned),
             hook("balance", "nat", "prerouting", -100, vec![vec![goto(&arrivals)]]),
             hook("forward", "filter", "forward", 0, vec![vec![is_translated(), jump(&passages)]]),
-            hook("late", "filter", "input", 0, ports::late_answers(services)),
+            hook("late", "filter", "input", 0, late),
             // Members answer to us, whatever their own routes say.
             hook("hide_client", "nat", "postrouting", 100, masquerade),
         ];
@@ -130,7 +130,10 @@ impl Ruleset {
     }
 
     fn chain(&mut self, role: &str, rules: Vec<Rule>) -> String {
-        let rules = written(rules);
+        self.chain_of_text(role, written(rules))
+    }
+
+    fn chain_of_text(&mut self, role: &str, rules: Vec<String>) -> String {
         let name = digest_name(role, &rules.concat());
         self.chains.insert(name.clone(), rules);
         name
@@ -174,8 +177,7 @@ impl Ruleset {
         }
         let (mut rules, mut shares) = (Vec::new(), Vec::new());
         for (&member, &weight) in pool.weights.iter().filter(|(member, _)| Family::of(member.ip()) == family) {
-            let dnat = json!({ "dnat": { "family": family.protocol(), "addr": member.ip(), "port": member.port() } });
-            let chain = self.chain("member", vec![vec![is(meta("l4proto"), "udp"), dnat]]);
+            let chain = self.chain_of_text("member", vec![translation(member)]);
             if let Some(stickiness) = pool.stickiness {
                 let (client, set) = self.clients_of(pool, stickiness, member);
                 rules.push(vec![is(client, set), goto(&chain)]);
@@ -247,12 +249,12 @@ impl Ruleset {
         self.chains.iter().map(|(name, rules)| (name.as_str(), rules)).chain(hooks)
     }
 
-    /// Whether a table of unknown history is this one.
-    pub fn matches(&self, present: &Inventory) -> bool {
+    /// Whether a table of unknown history, which has so many `rules`, is this one.
+    pub fn matches(&self, present: &Inventory, rules: usize) -> bool {
         present.counters == self.counters
             && present.sets.iter().eq(self.sets.keys())
             && present.chains == self.all_chains().map(|(name, _)| name.to_owned()).collect()
-            && present.rules == self.all_chains().map(|(_, rules)| rules.len()).sum::<usize>()
+            && rules == self.all_chains().map(|(_, rules)| rules.len()).sum::<usize>()
     }
 
     /// A script that must run before the additions, and changes no traffic.
@@ -273,7 +275,8 @@ impl Ruleset {
         commands.extend(sets.map(|(_, declaration)| command("add", "set", declaration.clone())));
         let chains = self.chains.keys().filter(|name| !present.chains.contains(*name));
         commands.extend(chains.map(|name| command("add", "chain", json!({ "name": name }))));
-        commands.extend(self.hooks.iter().map(|hook| command("add", "chain", hook.declaration.clone())));
+        let hooks = self.hooks.iter().filter(|hook| !(is_intact && present.chains.contains(hook.name)));
+        commands.extend(hooks.map(|hook| command("add", "chain", hook.declaration.clone())));
         for (name, rules) in self.all_chains() {
             if present.chains.contains(name) {
                 if is_intact && self.chains.contains_key(name) {

@@ -13,18 +13,17 @@ fn installed(ruleset: &Ruleset) -> Inventory {
         sets: ruleset.sets.keys().cloned().collect(),
         counters: ruleset.counters.clone(),
         policies: lifetime::policies().collect(),
-        rules: ruleset.all_chains().map(|(_, rules)| rules.len()).sum(),
     }
 }
 
 #[test]
 fn the_order_of_members_changes_nothing() {
     let mut lb = udp_example();
-    let present = installed(&ruleset(&lb));
+    let (present, rules) = (installed(&ruleset(&lb)), ruleset(&lb).all_chains().map(|(_, rules)| rules.len()).sum());
     lb.pools[0].members.reverse();
-    assert!(ruleset(&lb).matches(&present));
+    assert!(ruleset(&lb).matches(&present, rules));
     lb.pools[0].members[0].weight = 2;
-    assert!(!ruleset(&lb).matches(&present));
+    assert!(!ruleset(&lb).matches(&present, rules));
 }
 
 #[test]

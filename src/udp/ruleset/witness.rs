@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::{Value, json};
 
 use super::Ruleset;
-use super::json::{Family, ct, is, meta, payload, remember};
+use super::json::{Family, ct, is, is_among, meta, payload, remember};
 use crate::udp::evidence::{MEMORY_SECONDS, Sign};
 use crate::udp::service::Services;
 
@@ -25,7 +25,7 @@ impl Ruleset {
                 let set = self.set(&sign.set(family == Family::V6), shape);
                 remember(&set, json!({ "concat": [address, port] }), MEMORY_SECONDS)
             };
-            let is_among = |key: Value, set: Vec<Value>| is(json!({ "concat": key }), json!({ "set": set }));
+            let is_among = |key: Value, set: Vec<Value>| is_among(json!({ "concat": key }), set);
 
             let answers = members().map(|member| json!({ "concat": [member.ip(), member.port()] })).collect();
             let is_answer = is_among(json!([family.field("saddr"), payload("udp", "sport")]), answers);

@@ -3,9 +3,10 @@
 use anyhow::{Result, bail};
 use tracing::debug;
 
-use super::in_turn;
+use super::LONGEST_TURN;
 use crate::engine::Shared;
 use crate::engine::balancer::{Balancer, NetworkState};
+use crate::engine::turns::in_turn;
 use crate::model::{Id, Model, Plug, Port};
 use crate::net::{Holder, Reservation, instance_mac};
 
@@ -39,7 +40,8 @@ impl Balancer {
         let (id, former) = (&self.id, &mut self.former_holders);
         let is_asked = |it: &Holder| new.iter().flat_map(|port| &port.addresses).any(|own| own.cidr.ip() == it.address);
         let inquire = async {
-            let inquiry = in_turn(&shared.inquiries, is_built, Box::pin(shared.net.prepare_inquiry(id, &new))).await?;
+            let inquiry =
+                in_turn(&shared.inquiries, LONGEST_TURN, is_built, || shared.net.prepare_inquiry(id, &new)).await?;
             let is_settled = |holder: &Holder| is_another_of_ours(shared, id, holder) || is_active_peer(model, holder);
             match shared.net.reserve(inquiry, is_built, former, is_settled).await? {
                 Ok(reservation) => {

@@ -1,6 +1,6 @@
 //! Which pools an instance can reach, and whether it hears anybody at all.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use crate::digest::sha256;
 use crate::model::{Id, LoadBalancer, Member, MemberHealth, Model, Pool, PoolProtocol, Port};
 use crate::net::{self, Namespace};
+use crate::small_map::SmallMap;
 
 /// For a member to accept, after one lost request for its MAC.
 pub const CONNECTING: Duration = Duration::from_millis(1500);
@@ -42,7 +43,7 @@ impl Reach {
     pub async fn find(
         namespace: &Namespace,
         lb: &LoadBalancer,
-        health: &BTreeMap<Id, MemberHealth>,
+        health: &SmallMap<Id, MemberHealth>,
         (failing, suspects): (&BTreeSet<Id>, u32),
     ) -> Self {
         let (mut reach, mut reaches_any) = (Self::default(), false);

@@ -107,7 +107,16 @@ fn hostile_text_gains_no_directive_and_haproxy_accepts_it() {
     proptest!(config, |(cases in cases())| {
         let tame = |(texts, kind, comparison, action): &Case| (texts.tamed(), *kind, *comparison, *action);
         let lb = model(&cases);
+        // Whether a policy is plain enough for the table depends on its text.
+        let render = |lb: &LoadBalancer| render_at(lb, &Site { has_lists: false, ..site() }).config;
         let rendered = render(&lb);
+        for table in render_at(&lb, &site()).files.into_values() {
+            for line in String::from_utf8(table).unwrap().lines().skip(1) {
+                let words: Vec<_> = line.split(' ').collect();
+                prop_assert!(words.len() == 2 && words[1].split('|').count() == 7, "{line}");
+                prop_assert!(line.starts_with("a:") && !line.contains([';', '\\', '<']), "{line}");
+            }
+        }
         prop_assert_eq!(outline(&rendered), outline(&render(&model(&cases.iter().map(tame).collect::<Vec<_>>()))));
 
         let values = |line| words(line).into_iter().skip_while(|word| word != "--").skip(1);

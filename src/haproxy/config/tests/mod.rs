@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::*;
 use crate::certs::{self, pki::Pki};
+use crate::haproxy::layout::Layout;
 use crate::model::example::{self, id, member, port_number};
 use crate::model::*;
 
@@ -130,8 +131,29 @@ fn connections_follow_limits_then_tuning_and_are_capped_to_the_descriptors() {
     assert!(roomy.config.contains("    nbthread 4\n    maxconn 50000\n") && roomy.warnings.is_empty());
 
     let cramped = render_at(&lb, &Site { max_descriptors: 4096, ..site() });
-    assert!(cramped.config.contains("    maxconn 1407\n"));
-    assert!(cramped.warnings[0].starts_with("connections are capped at 1407, not 50000"), "{:?}", cramped.warnings);
+    assert!(cramped.config.contains("    maxconn 1375\n"));
+    assert!(cramped.warnings[0].starts_with("connections are capped at 1375, not 50000"), "{:?}", cramped.warnings);
+}
+
+#[test]
+fn threads_grow_within_every_limit_and_a_given_number_stays() {
+    let threads = |ini: &str, asked, cores| {
+        let mut lb = example::web();
+        lb.tuning.threads = asked;
+        let settings = settings::Settings::parse(&format!("[haproxy]\n{ini}")).unwrap().haproxy;
+        let renderer = Renderer::new(&settings, Capabilities::for_version(3, 0)).unwrap();
+        let config = renderer.render(&lb, &Site { busy_threads: 16, cores, ..site() }).unwrap().config;
+        assert!(sets_threads(&config) && !sets_threads(&config.replace("\ndefaults", "    nbthread 2\ndefaults")));
+        let count: u16 = Layout::parse(&config).global("nbthread").unwrap().parse().unwrap();
+        (count, grown_threads(&config))
+    };
+    assert_eq!(threads("", None, 64), (8, 8));
+    assert_eq!(threads("max_threads = 32", None, 64), (16, 16));
+    assert_eq!(threads("", None, 3), (3, 3));
+    assert_eq!(threads("cpu_limit = 150", None, 64), (2, 2));
+    assert_eq!(threads("task_limit = 2", None, 64), (1, 1));
+    assert_eq!(threads("threads = 1", None, 64), (1, 1));
+    assert_eq!(threads("threads = 2\ncpu_limit = 50", Some(12), 2), (12, 1));
 }
 
 #[test]

@@ -14,11 +14,11 @@ fn accepted(lb: &LoadBalancer) -> String {
 
     // Keys are new in each run, so files are numbered as they appear.
     let Rendered { config, files, .. } = render_at(lb, &site());
-    let mut names: Vec<_> = files.keys().filter(|name| config.contains(*name)).collect();
-    names.sort_by_key(|name| config.find(*name));
-    names.iter().zip(1..).fold(config, |config, (name, number)| {
-        config.replace(name.split('.').next().unwrap(), &format!("file{number}"))
-    })
+    let tables = files.iter().filter(|(name, _)| name.contains(".policies.") || name.contains(".cidrs."));
+    let tables: String = tables.map(|(name, text)| format!("\n# {name}\n{}", str::from_utf8(text).unwrap())).collect();
+    let mut names: Vec<_> = files.values().map(|it| fingerprint(it)).filter(|name| config.contains(name)).collect();
+    names.sort_by_key(|name| config.find(name));
+    names.iter().zip(1..).fold(config + &tables, |text, (name, number)| text.replace(name, &format!("file{number}")))
 }
 
 #[test]
@@ -118,6 +118,13 @@ fn policies() {
                 rule(SslVerifyResult, None, EqualTo, "0"),
                 rule(SslDnField, Some("CN"), Contains, "a b"),
             ],
+        ),
+        policy(Action::Reject, vec![rule(Path, None, EqualTo, "/api/Secret")]),
+        policy(Action::RedirectToPool(id("api")), vec![rule(Path, None, StartsWith, "/api/")]),
+        policy(Action::RedirectToPool(id("web")), vec![rule(Path, None, StartsWith, "/api/shadowed")]),
+        policy(
+            Action::RedirectToUrl { url: "https://shop.example/".parse().unwrap(), code: 301 },
+            vec![rule(HostName, None, EqualTo, "Old.example."), rule(Path, None, EqualTo, "/")],
         ),
     ];
     insta::assert_snapshot!(accepted(&lb));

@@ -12,12 +12,11 @@ use crate::model::{Identity, KeyKind, ServerName, Termination};
 const MOST_FILTERS: usize = 2000;
 const MOST_BYTES: usize = 65_000;
 
-/// The lines of the list, as a certificate and what follows its file's name. haproxy gives the first to a client whose
-/// name matches none.
+/// The lines of the list after the default's, as a certificate and what follows its file's name.
 pub fn lines(termination: &Termination, now: i64) -> Vec<(&Identity, String)> {
     let all: Vec<&Identity> = termination.identities().collect();
     if all.len() == 1 {
-        return vec![(all[0], String::new())];
+        return Vec::new();
     }
     let chosen = choose(termination, &all, now);
     let key = |place: usize| all[place].credential().key;
@@ -43,13 +42,9 @@ pub fn lines(termination: &Termination, now: i64) -> Vec<(&Identity, String)> {
             }
         }
         lines.extend(plain.chunks(MOST_BYTES / (ServerName::LONGEST + 1)).map(|filters| (place, filters.concat())));
-        if lines.is_empty() {
-            // The default has no name of its own. With no filter at all it would get those in its certificate.
-            lines.push((place, " !*".to_owned()));
-        }
     }
     // The model's order of the others means nothing, so it must not show in the file.
-    lines.sort_by(|a, b| (a.0 != 0, &a.1, key(a.0)).cmp(&(b.0 != 0, &b.1, key(b.0))));
+    lines.sort_by(|a, b| (&a.1, key(a.0)).cmp(&(&b.1, key(b.0))));
     lines.into_iter().map(|(place, filters)| (all[place], filters)).collect()
 }
 

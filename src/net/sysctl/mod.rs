@@ -1,11 +1,19 @@
 //! Kernel settings under `/proc/sys/net`, which belong to the namespace of the calling thread.
 
+mod procfs;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, openat};
+
+use super::rtnl;
+
+/// The settings that wait for the kernel's lock in the way that `rtnl` describes.
+const SPINS_WHEN_READ: &str = "addr_gen_mode";
+const SPIN_WHEN_WRITTEN: [&str; 2] = ["disable_ipv6", "forwarding"];
 
 /// What a namespace needs before its devices arrive. A new one inherits the host's IPv4 settings, whatever they are.
 pub(super) fn prepare_namespace() -> Result<()> {
@@ -61,8 +69,7 @@ pub fn set(directory: &str, settings: &[(&str, &str)]) -> Result<()> {
 }
 
 fn change(directory: &str, settings: &[(&str, &str)]) -> Result<bool> {
-    // The walk to this directory takes longer with every namespace on the host, so it is made once.
-    let opened = match File::open(format!("/proc/sys/net/{directory}")) {
+    let opened = match procfs::open(&format!("sys/net/{directory}")) {
         // The kernel runs without IPv6, or the device's MTU is too small for it.
         Err(error) if error.kind() == io::ErrorKind::NotFound && directory.starts_with("ipv6") => return Ok(false),
         opened => opened.with_context(|| format!("cannot open /proc/sys/net/{directory}"))?,
@@ -78,9 +85,11 @@ fn change(directory: &str, settings: &[(&str, &str)]) -> Result<bool> {
 fn change_one(directory: &File, name: &str, value: &str) -> io::Result<bool> {
     let mut file = File::from(openat(directory, name, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
     let mut current = [0; 32];
+    let turn = name.ends_with(SPINS_WHEN_READ).then(rtnl::for_a_setting);
     let length = file.read(&mut current)?;
     let differs = current[..length].trim_ascii() != value.as_bytes();
     if differs {
+        let _turn = turn.or_else(|| SPIN_WHEN_WRITTEN.iter().any(|it| name.ends_with(it)).then(rtnl::for_a_setting));
         file.write_all_at(value.as_bytes(), 0)?;
     }
     Ok(differs)
