@@ -4,11 +4,15 @@ Hosts send heartbeats, reports, inventories and statistics to the fanout topic C
 to all hosts, and orders to each, on HOSTS. Commands put their questions on CONTROLLERS, and listen on ANSWERS.
 """
 
+import contextlib
+import gc
 import logging
 import socket
+import sys
 import threading
 import time
 import uuid
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from importlib import metadata
@@ -26,6 +30,9 @@ from .statuses import Report
 from .topics import ANSWERS, CONTROLLERS, HOSTS
 
 LOG = logging.getLogger(__name__)
+
+# What hosts have reported in this time before a controller leads may have been heard by no leader.
+INTERREGNUM = 30.0
 
 Message = TypeVar("Message", Heartbeat, Report)
 
@@ -47,11 +54,14 @@ class Agent:
         self._notifier, settings = notifier, options.load()
         self.name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         self.fleet, self.fleet_lock = Fleet(time.monotonic(), settings.max_evacuated_percent), threading.RLock()
+        self._echoed = threading.Condition(self.fleet_lock)
         self._leadership = Leadership(Lock(settings.coordination_url, database.url(), self.name))
         self.leader: Leader | None = None
         # They outlast a break in leadership, unless another controller has led and may have fetched newer ones.
         self._secrets: dict[str, Secrets] = {}
         self._last_term = 0
+        # When hosts last reported, and on what, while it did not lead.
+        self.overheard: deque[tuple[float, str]] = deque(maxlen=1000)
         self._stopped = threading.Event()
         # When each was last heard, and its version.
         self.controllers: dict[str, tuple[float, str | None]] = {}
@@ -126,6 +136,20 @@ class Agent:
         beacon = {"name": self.name, "sent_at": time.monotonic(), "version": self._version}
         self._to_controllers.prepare(fanout=True).cast({}, "beacon", **beacon)
 
+    def hear_echo(self, sent_at: float) -> None:
+        with self._echoed:
+            self.fleet.echo = max(self.fleet.echo, sent_at)
+            self._echoed.notify_all()
+
+    def _catch_up(self) -> bool:
+        """Waits for a beacon to come back, behind all that hosts have sent so far. Says whether it did in time."""
+        now = time.monotonic()
+        # The regular beacons log it.
+        with contextlib.suppress(Exception):
+            self._send_beacon()
+        with self._echoed:
+            return self._echoed.wait_for(lambda: self.fleet.echo >= now, QUIET)
+
     def _contend(self) -> None:
         """A controller that does not hear its own beacons makes way for one that does."""
         with self.fleet_lock:
@@ -145,7 +169,8 @@ class Agent:
                 self._leadership.resign()
                 raise
             LOG.info("Controller %s leads", self.name)
-            self.leader.start()
+            recent = [id for at, id in self.overheard.copy() if time.monotonic() - at < INTERREGNUM]
+            self.leader.start(recent, self._catch_up)
 
     def _tick(self) -> None:
         leader = self.leader
@@ -166,8 +191,7 @@ class Endpoint:
     def beacon(self, context: Json, name: str, sent_at: float, version: str | None = None, **later: Any) -> None:
         self._agent.controllers[name] = time.monotonic(), version
         if name == self._agent.name:
-            with self._agent.fleet_lock:
-                self._agent.fleet.echo = max(self._agent.fleet.echo, sent_at)
+            self._agent.hear_echo(sent_at)
 
     def question(self, context: Json, asker: str, number: int, subject: str, arguments: Json, **later: Any) -> None:
         self._agent.answering.submit(self._agent.answer, asker, number, subject, arguments)
@@ -177,9 +201,10 @@ class Endpoint:
             self._agent.fleet.hear_host(parse(Heartbeat, arguments), time.monotonic())
 
     def report(self, context: Json, **arguments: Any) -> None:
-        leader, report = self._agent.leader, parse(Report, arguments)
-        if leader and leader.reconciler.hear_report(report):
-            leader.queue.add(report.id)
+        if leader := self._agent.leader:
+            leader.workers.hear_report(parse(Report, arguments))
+        else:
+            self._agent.overheard.append((time.monotonic(), arguments["id"]))
 
     def inventory(self, context: Json, host: str, marks: dict[str, str], **later: Any) -> None:
         if leader := self._agent.leader:
@@ -192,6 +217,10 @@ class Endpoint:
 
 
 def run(exit_event: Event) -> None:
+    # A thread that reads a message or a row waits this long for a busy one, after each of a dozen system calls.
+    sys.setswitchinterval(0.0005)
+    # A full collection stops every thread, for most of a second in a large cloud. This makes one rare.
+    gc.set_threshold(10_000)
     # This process was forked, so it cannot share its parent's connections.
     transport = broker.connect(cfg.CONF)
     try:

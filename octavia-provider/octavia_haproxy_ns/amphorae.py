@@ -31,9 +31,17 @@ def _is_their_health(id: str) -> Any:
 
 
 def read(id: str) -> list[Amphora]:
-    query = sa.select(AMPHORA.c.id, AMPHORA.c.compute_id, AMPHORA.c.vrrp_port_id).where(_of(id))
+    return read_all([id])[id]
+
+
+def read_all(ids: list[str]) -> dict[str, list[Amphora]]:
+    query = sa.select(AMPHORA.c.load_balancer_id, AMPHORA.c.id, AMPHORA.c.compute_id, AMPHORA.c.vrrp_port_id)
+    query = query.where(AMPHORA.c.load_balancer_id.in_(ids), AMPHORA.c.status != DELETED).order_by(AMPHORA.c.id)
+    found: dict[str, list[Amphora]] = {id: [] for id in ids}
     with api.get_engine().connect() as connection:
-        return [Amphora(*row) for row in connection.execute(query.order_by(AMPHORA.c.id))]
+        for id, *fields in connection.execute(query):
+            found[id].append(Amphora(*fields))
+    return found
 
 
 def claim(id: str) -> bool:

@@ -8,10 +8,14 @@ from .marks import HOST, LENT_OWNER
 from .needs import Needs
 
 
+def old_group_name(id: str) -> str:
+    return f"haproxy-ns-{id}"
+
+
 def old_groups(client: neutron.Client, id: str, vip_port: Json | None = None) -> set[str]:
     if vip_port and "format" in marks.note(vip_port):
         return set()
-    found = client.find("security_group", name=f"haproxy-ns-{id}", project_id=client.project_id, fields=["id"])
+    found = client.find("security_group", name=old_group_name(id), project_id=client.project_id, fields=["id"])
     return {group["id"] for group in found}
 
 

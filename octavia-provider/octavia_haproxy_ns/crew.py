@@ -128,6 +128,10 @@ class Crew:
     # Whether Neutron, or a host's copy, may not be as last seen.
     is_stale: bool = False
     is_in_doubt: bool = False
+    # Once it has been in doubt, no snapshot of an earlier leader's is taken on trust.
+    was_in_doubt: bool = False
+    # When Neutron was last found to have changed.
+    changed_at: float = -NEVER
     # The instance that is being replaced by a planned move, and why it has stayed so far.
     mover: Instance | None = None
     remark: str | None = None

@@ -115,6 +115,8 @@ class Delivery:
         stand_ins = model.report.stand_ins if model and model.report and not instance.is_primed else {}
         description = self._describe(instance, stand_ins)
         digest = snapshot.digest(description)
+        if instance.sent is None and (version := self._earlier_version(instance, description, digest)):
+            instance.sent = Sent(digest, version, turn.now)
         if instance.sent is None or instance.sent.digest != digest:
             instance.sent = Sent(digest, turn.version, turn.now)
         if not instance.is_primed and (instance.answer or not stand_ins):
@@ -132,6 +134,15 @@ class Delivery:
                 instance.sent.last_at = turn.now
         if self._hosts.heartbeat(instance.host):
             turn.again()
+
+    def _earlier_version(self, instance: Instance, description: Json, digest: str) -> int | None:
+        """With which an earlier leader sent this very snapshot, if the host serves that without a fault."""
+        report = instance.report
+        if self._crew.was_in_doubt or not (report and report.digest == digest and instance.is_admitted):
+            return None
+        is_faulty = report.failure or report.trouble or report.refusals or report.role == "fault"
+        # The digest does not cover secrets, and a leader must have them before it needs them.
+        return None if is_faulty or needed_by(description["load_balancer"]) else report.version
 
     def _describe(self, instance: Instance, stand_ins: dict[str, str]) -> Json:
         turn, crew = self._turn, self._crew

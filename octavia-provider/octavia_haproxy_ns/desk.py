@@ -9,7 +9,7 @@ from .errand import Errand, Wish
 from .hosts import Hosts
 from .reconciler import Reconciler
 from .survey import Survey
-from .work import Queue
+from .work import Lane, Queue
 
 
 class Desk:
@@ -48,7 +48,7 @@ class Desk:
     def _account(self, id: str) -> Json | None:
         account = self._reconciler.accounts.get(id)
         if account is None or any(each["state"] == "found" and self._is_heard(each) for each in account.instances):
-            self._queue.add(id)
+            self._queue.add(id, Lane.NEWS)
             return None
         shown = {key: value for key, value in asdict(account).items() if not key.endswith("_since")}
         for each in shown["instances"]:
@@ -68,7 +68,7 @@ class Desk:
             return {"is_over": True, "failure": "another command is moving it"}
         if errand is None or not (errand.wish.covers(wish) and (is_running or asker in errand.askers)):
             errand = errands[id] = Errand(wish, set())
-            self._queue.add(id)
+            self._queue.add(id, Lane.REPAIR)
         errand.askers.add(asker)
         errand.asked_at = now
         # Read first, because a step publishes its account before it ends an errand.
@@ -87,4 +87,4 @@ class Desk:
                 if errand.is_abandoned:
                     del self._reconciler.errands[id]
                     if not errand.is_over:
-                        self._queue.add(id)
+                        self._queue.add(id, Lane.REPAIR)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import Json, database, metrics, neutron, work
+from . import Json, database, neutron
 from .certificates import Secrets
 from .desk import Desk
 from .fleet import BEAT, Condition, Fleet
@@ -14,15 +14,13 @@ from .leadership import Deposed, Tenure
 from .ledger import Ledger
 from .reconciler import Reconciler
 from .survey import Survey
-from .turn import RESEND
+from .work import Lane, Queue
+from .workers import Workers
 
 LOG = logging.getLogger(__name__)
 
-WORKERS = 8
-# The rest stay free for users' changes and for failovers.
-BACKGROUND_WORKERS = 3
 PENDING_POLL = 0.1
-STATISTICS_INTERVAL = 2.0
+STATISTICS_INTERVAL = 1.0
 
 
 def repeat(interval: float, job: Callable[[], None], until: threading.Event) -> None:
@@ -60,7 +58,8 @@ class Leader:
         self._ledger = Ledger(tenure, notifier)
         self.hosts = Hosts(fleet, lock, order)
         self.reconciler = Reconciler(self._ledger, client, self.hosts, secrets)
-        self.queue = work.Queue()
+        self.queue = Queue()
+        self.workers = Workers(self.reconciler, self.queue)
         self._survey = Survey(client, self.reconciler, self.hosts, self.queue)
         self.desk = Desk(self.reconciler, self.hosts, self.queue, self._survey)
         # The latest from each host, until a thread gets to them.
@@ -68,7 +67,9 @@ class Leader:
         self._conditions: dict[str, Condition] = {}
         self._ended = threading.Event()
 
-    def start(self) -> None:
+    def start(self, check_first: list[str], catch_up: Callable[[], bool]) -> None:
+        for id in check_first:
+            self.queue.add(id, Lane.CHECK)
         for interval, job in [
             (BEAT, self.hosts.call_roll),
             (PENDING_POLL, self._find_pending),
@@ -79,8 +80,7 @@ class Leader:
             (BEAT, self.desk.forget_abandoned),
         ]:
             repeat(interval, job, self._ended)
-        for number in range(WORKERS):
-            threading.Thread(target=self._work, args=(number < BACKGROUND_WORKERS,), daemon=True).start()
+        self.workers.start(catch_up)
 
     def stop(self) -> None:
         self._ended.set()
@@ -96,29 +96,17 @@ class Leader:
             if now.down and not now.takes_orders:
                 self.hosts.note_inventory(host, is_known=False)
             for id in self.hosts.placed_on(host) | (self.reconciler.wanting() if now.takes_instances else set()):
-                self.queue.add(id)
+                self.queue.add(id, Lane.REPAIR)
 
     def _offer_room(self) -> None:
         if self.hosts.has_freed_room():
             for id in self.reconciler.wanting():
-                self.queue.add(id)
-
-    def _work(self, may_be_background: bool) -> None:
-        while (id := self.queue.take(may_be_background)) is not None:
-            retry_after: float | None = RESEND
-            try:
-                retry_after = self.reconciler.step(id)
-            except Deposed:
-                pass
-            except Exception:
-                LOG.exception("Load balancer %s: the step failed", id)
-                metrics.FAILED_STEPS.inc()
-            self.queue.finish(id, retry_after)
+                self.queue.add(id, Lane.REPAIR)
 
     def _find_pending(self) -> None:
         for id in database.pending():
             if not self.reconciler.has_taken_up(id):
-                self.queue.add(id)
+                self.queue.add(id, Lane.CHANGE)
 
     def _check_inventories(self) -> None:
         while self.inventories and self._survey.has_run:
@@ -133,6 +121,6 @@ class Leader:
                 host, "keep", ids=[id for id in placed & marks.keys() if self.reconciler.may_keep(id, host)]
             )
             for id in urgent:
-                self.queue.add(id)
+                self.queue.add(id, Lane.REPAIR)
             for id in outdated:
                 self.queue.add_background(id)

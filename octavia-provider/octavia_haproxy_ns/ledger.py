@@ -7,7 +7,7 @@ from octavia_lib.api.drivers import driver_lib
 from oslo_config import cfg
 from oslo_context import context
 
-from . import amphorae, database, options
+from . import amphorae, database, observations, options
 from .leadership import Tenure
 from .statuses import Update, in_batches
 from .totals import Counts
@@ -33,17 +33,21 @@ class Ledger:
     def deployment(self) -> str:
         return self._deployment
 
-    def read(self, id: str) -> Node | None:
-        tree = database.read(id)
-        for listener in tree.kept("listeners") if tree and self._connection_limit else []:
-            if listener.fields["protocol"] != "UDP" and (listener.fields["connection_limit"] or 0) <= 0:
-                listener.fields["connection_limit"] = self._connection_limit
-        return tree
+    def read(self, ids: list[str]) -> dict[str, Node]:
+        trees = database.read_all(ids)
+        for tree in trees.values() if self._connection_limit else ():
+            for listener in tree.kept("listeners"):
+                if listener.fields["protocol"] != "UDP" and (listener.fields["connection_limit"] or 0) <= 0:
+                    listener.fields["connection_limit"] = self._connection_limit
+        return trees
 
     def write(self, update: Update) -> None:
         for batch in in_batches(update):
             self._tenure.require()
-            self._library.update_loadbalancer_status(batch)
+            if observations.is_observation(batch):
+                observations.write_operating_statuses(batch)
+            else:
+                self._library.update_loadbalancer_status(batch)
 
     def count(self, totals: Counts) -> None:
         self._statistics.update(totals)
@@ -55,7 +59,10 @@ class Ledger:
             batch = {id: self._statistics.pop(id) for id in waiting[start : start + STATISTICS_BATCH]}
             try:
                 self._tenure.require()
-                self._library.update_listener_statistics({"listeners": [{**batch[id], "id": id} for id in batch]})
+                if observations.may_write_statistics():
+                    observations.write_statistics(batch)
+                else:
+                    self._library.update_listener_statistics({"listeners": [{**batch[id], "id": id} for id in batch]})
             except Exception:
                 for id, counters in batch.items():
                     self._statistics.setdefault(id, counters)
@@ -65,8 +72,8 @@ class Ledger:
         self._tenure.require()
         database.replace_vip_port(id, port_id)
 
-    def amphorae_of(self, id: str) -> list[amphorae.Amphora]:
-        return amphorae.read(id)
+    def amphorae_of(self, ids: list[str]) -> dict[str, list[amphorae.Amphora]]:
+        return amphorae.read_all(ids)
 
     def claim(self, id: str) -> bool:
         self._tenure.require()

@@ -75,6 +75,8 @@ def families(reading: Reading) -> Iterator[Any]:
     versions: dict[tuple[str, ...], float | None] = {(it["name"], it["version"] or ""): 1 for it in hosts}
     yield _gauge("host_info", "The version of its agent", ["host", "version"], versions)
     yield single("load_balancers", "The load balancers that the leader has checked", len(reading.accounts))
+    waiting = sum(account.waits_for is not None for account in reading.accounts.values())
+    yield single("load_balancers_waiting", "Those of them that wait for something, such as a host's answer", waiting)
     yield by_balancer(
         "unserved_seconds", "For how long no instance has had the VIPs", lambda it: age(it.unserved_since)
     )

@@ -17,6 +17,10 @@ class Needs:
     own_groups: frozenset[str]
     member_subnets: frozenset[str]
 
+    @property
+    def subnets(self) -> frozenset[str]:
+        return self.member_subnets | {subnet for subnet, _ in self.vips}
+
 
 def needs_of(tree: Node) -> Needs:
     vips = tuple((vip["subnet_id"], vip["ip_address"]) for vip in tree.fields["vips"])

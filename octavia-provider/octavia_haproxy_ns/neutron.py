@@ -12,6 +12,8 @@ from oslo_config import cfg
 from . import Json
 
 TIMEOUT = 30
+# Those that are kept open. Each request at a time beyond them costs a handshake and a warning.
+CONNECTIONS = 64
 
 
 class Error(Exception):
@@ -93,6 +95,8 @@ def fixed_ip(port: Json, subnet_id: str, address: str | None = None) -> Json | N
 @functools.cache
 def _adapter() -> Any:
     session = keystone.KeystoneSession("neutron").get_session()
+    for transport in session.session.adapters.values():
+        transport.init_poolmanager(connections=10, maxsize=CONNECTIONS)
     return loading.load_adapter_from_conf_options(cfg.CONF, "neutron", session=session, service_type="network")
 
 

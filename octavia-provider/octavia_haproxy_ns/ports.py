@@ -69,9 +69,13 @@ class Subnets:
 
     def __getitem__(self, id: str) -> Json:
         if id not in self._known:
-            subnet = self._client.show("subnet", id)
-            self._known[id] = subnet | {"mtu": self._client.show("network", subnet["network_id"]).get("mtu")}
+            self.read(id, self._client)
         return self._known[id]
+
+    def read(self, id: str, source: neutron.Client) -> None:
+        subnet = source.show("subnet", id)
+        kept = {key: subnet[key] for key in ("network_id", "cidr", "gateway_ip", "host_routes")}
+        self._known[id] = kept | {"mtu": source.show("network", subnet["network_id"]).get("mtu")}
 
     def address(self, id: str, address: str) -> Json:
         cidr = f"{address}/{ipaddress.ip_network(self[id]['cidr']).prefixlen}"

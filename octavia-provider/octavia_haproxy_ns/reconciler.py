@@ -3,6 +3,7 @@
 A step never waits for a host or an L2 agent: it sends what is missing and says when to look again.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -17,8 +18,10 @@ from .errand import Errand
 from .hosts import Hosts
 from .leadership import Deposed
 from .marks import DEVICE
+from .needs import needs_of
 from .placement import Placement
 from .ports import Ports, Subnets, Wiring
+from .preview import MustWrite, Preview, Reading
 from .statuses import Report, Update, Verdict
 from .takeover import AmphoraRecords, Takeover
 from .totals import Counts
@@ -33,7 +36,7 @@ EVENTS = {"PENDING_CREATE": "create", "PENDING_UPDATE": "update", PENDING_DELETE
 
 class Octavia(AmphoraRecords, Protocol):
     def deployment(self) -> str: ...
-    def read(self, id: str) -> Node | None: ...
+    def read(self, ids: list[str]) -> dict[str, Node]: ...
     def write(self, update: Update) -> None: ...
     def count(self, totals: Counts) -> None: ...
     def replace_vip_port(self, id: str, port_id: str) -> None: ...
@@ -49,6 +52,8 @@ class Reconciler:
         self.accounts: dict[str, Account] = {}
 
     def _of(self, id: str) -> Crew:
+        if crew := self._crews.get(id):
+            return crew
         return self._crews.setdefault(id, Crew(Subnets(self._client), self._secrets.setdefault(id, Secrets())))
 
     def _those(self, are: Callable[[Crew], bool]) -> set[str]:
@@ -63,14 +68,33 @@ class Reconciler:
 
     def has_taken_up(self, id: str) -> bool:
         """Whether the load balancer's PENDING status has been seen, so that its next step is arranged."""
-        return id in self._crews and self._crews[id].pending_since is not None
+        return (crew := self._crews.get(id)) is not None and crew.pending_since is not None
+
+    def is_under_repair(self, id: str) -> bool:
+        """Whether instances are coming or going."""
+        crew = self._crews.get(id)
+        if crew is None:
+            return False
+        is_unsettled = any(each.is_lost or not each.is_admitted for each in crew.instances.copy().values())
+        return is_unsettled or crew.is_wanting or crew.mover is not None
+
+    def is_answer(self, report: Report) -> bool:
+        """Whether it is the first, or is on another snapshot than the last. Ask before it is heard."""
+        instance = crew.instances.get(report.host) if (crew := self._crews.get(report.id)) else None
+        return instance is not None and (instance.report is None or instance.report.version != report.version)
 
     def may_keep(self, id: str, host: str) -> bool:
         instance = self._of(id).instances.get(host)
         return not (instance and (instance.is_lost or instance.phase == Phase.RETIRING))
 
     def note_change_in_neutron(self, id: str) -> None:
-        self._of(id).is_stale = True
+        crew = self._of(id)
+        # In this order, because a step that has cleared the second looks at the first.
+        crew.changed_at, crew.is_stale = time.monotonic(), True
+
+    def presume_instances(self, id: str, hosts: set[str], recorded: Counts) -> None:
+        """Statistics need not wait for the load balancer's first step."""
+        self._of(id).totals.presume(hosts, recorded)
 
     def hear_report(self, report: Report) -> bool:
         """Says whether it calls for a step."""
@@ -103,14 +127,29 @@ class Reconciler:
         for id in marks.keys() - placed:
             self._of(id).strays.add(host)
         for id in urgent | outdated:
-            self._of(id).is_in_doubt = True
+            crew = self._of(id)
+            instance = crew.instances.get(host)
+            # One that has yet to be asked will tell. With no mark, the host wants the snapshot again.
+            if id in urgent or not marks[id] or (instance and instance.report):
+                crew.is_in_doubt = True
         return urgent, outdated
 
-    def step(self, id: str) -> float | None:
-        """Gives the seconds until the next step, if one is needed."""
+    def read_ahead(self, ids: list[str]) -> Reading:
         # Taken before the read, so that a later version never describes an earlier state.
         version = self._hosts.next_version()
-        tree, crew = self._octavia.read(id), self._of(id)
+        trees, now = self._octavia.read(ids), time.monotonic()
+        unread = [
+            needs
+            for needs in map(needs_of, trees.values())
+            if not (crew := self._crews.get(needs.id)) or crew.is_stale or crew.needs != needs or now >= crew.retry_at
+        ]
+        amphorae = self._octavia.amphorae_of([needs.id for needs in unread]) if unread else {}
+        return Reading(version, trees, amphorae, Preview(self._client, unread))
+
+    def step(self, id: str, reading: Reading | None = None) -> float | None:
+        """Gives the seconds until the next step, if one is needed. A `reading` must be newer than the last step."""
+        version = reading.version if reading else self._hosts.next_version()
+        tree, crew = (reading.trees if reading else self._octavia.read([id])).get(id), self._of(id)
         if tree is None:
             # What it has in Neutron is left to the survey, because the id may be another deployment's.
             crew.instances.clear()
@@ -125,7 +164,7 @@ class Reconciler:
         self._notice_changes(turn)
         errands.begin(turn)
         try:
-            self._converge(turn)
+            self._converge(turn, reading)
             if tree.provisioning == PENDING_DELETE and not (turn.obstacle or turn.is_rehearsal):
                 self._delete(tree)
                 return None
@@ -172,16 +211,16 @@ class Reconciler:
             if tree.provisioning != "PENDING_UPDATE":
                 crew.event = EVENTS[tree.provisioning]
         if crew.is_in_doubt:
-            crew.is_in_doubt = False
+            crew.is_in_doubt, crew.was_in_doubt = False, True
             for each in crew.instances.values():
                 each.sent = None
 
-    def _converge(self, turn: Turn) -> None:
+    def _converge(self, turn: Turn, reading: Reading | None) -> None:
         crew = turn.crew
         placement, delivery = Placement(turn, self.ports, self._hosts), Delivery(turn, self.ports, self._hosts)
         takeover = Takeover(turn, self._octavia, self._client, self._hosts)
         if crew.is_stale or crew.needs != turn.needs:
-            self._read_neutron(turn, takeover)
+            self._read_neutron(turn, takeover, reading)
         placement.note_losses()
         if turn.wanted and not delivery.ask_those_found():
             return
@@ -203,19 +242,28 @@ class Reconciler:
         if crew.is_stale:
             turn.again(POLL)
 
-    def _read_neutron(self, turn: Turn, takeover: Takeover) -> None:
+    def _read_neutron(self, turn: Turn, takeover: Takeover, reading: Reading | None) -> None:
         crew, id = turn.crew, turn.tree.id
         if crew.is_stale:
             crew.subnets = Subnets(self._client)
         crew.is_stale, crew.needs = False, None
-        found = self.ports.by_host(id)
-        self.ports.delete(Wiring("", found.pop("", [])), keep=[])
-        takeover.read()
+        if reading and id in reading.amphorae and crew.changed_at < reading.neutron.began and not turn.errand:
+            takeover.read(reading.amphorae[id])
+            with contextlib.suppress(MustWrite):
+                for subnet in turn.needs.subnets:
+                    if reading.neutron.has("subnet", subnet):
+                        crew.subnets.read(subnet, reading.neutron)
+                return self._read_ports(turn, reading.neutron)
+        takeover.read(self._octavia.amphorae_of([id])[id])
+        self._read_ports(turn, self._client)
+
+    def _read_ports(self, turn: Turn, source: neutron.Client) -> None:
+        crew, id, ports = turn.crew, turn.tree.id, Ports(source, self._octavia.deployment)
+        found = ports.by_host(id)
+        ports.delete(Wiring("", found.pop("", [])), keep=[])
         if turn.tree.provisioning != PENDING_DELETE:
-            self._hold_addresses(turn)
-        for port in (
-            [crew.reservation.port] if crew.reservation else self._client.find("port", id=turn.needs.vip_port_id)
-        ):
+            self._hold_addresses(turn, VipPorts(source, self._octavia.deployment))
+        for port in [crew.reservation.port] if crew.reservation else source.find("port", id=turn.needs.vip_port_id):
             if port["device_id"] == DEVICE + id and not turn.is_rehearsal and (host := conversion.old_host(port)):
                 found.setdefault(host, [])
         for host in found.keys() - crew.instances.keys():
@@ -226,10 +274,10 @@ class Reconciler:
             crew.event = None
         crew.needs = turn.needs
 
-    def _hold_addresses(self, turn: Turn) -> None:
+    def _hold_addresses(self, turn: Turn, vip_ports: VipPorts) -> None:
         crew, id = turn.crew, turn.tree.id
         try:
-            reserve = self.vip_ports.inspect if turn.is_rehearsal or crew.legacy.holders else self.vip_ports.hold
+            reserve = vip_ports.inspect if turn.is_rehearsal or crew.legacy.holders else vip_ports.hold
             crew.reservation, crew.dispossession = reserve(turn.needs, crew.legacy.groups), None
         except Taken as error:
             LOG.error("Load balancer %s cannot be served: %s", id, error)

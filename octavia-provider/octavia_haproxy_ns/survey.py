@@ -3,11 +3,13 @@
 import logging
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
-from . import Json, catalogue, conversion, database, marks, neutron
+from . import Json, catalogue, conversion, database, marks, neutron, observations
 from .hosts import Hosts
-from .marks import DEVICE, HOST, LENT_OWNER, LOAN_OWNER, PROFILE, VIP_OWNER
+from .marks import BASE_OWNER, DEVICE, HOST, LENT_OWNER, LOAN_OWNER, MEMBER_OWNER, PROFILE, VIP_OWNER
 from .reconciler import Reconciler
+from .totals import Counts
 from .work import Queue
 
 LOG = logging.getLogger(__name__)
@@ -17,8 +19,12 @@ SHORTEST_PAUSE = 10.0
 REST = 10
 # The API makes a VIP port before it commits, so only what stays unaccounted for this long is a leak.
 LEAK_AGE = 300.0
-FIELDS = ["id", "device_id", "revision_number", HOST, "binding:vif_type", PROFILE]
+# In pages, because Neutron takes longer over tens of thousands of ports than a request may last.
+LISTING: Json = {"fields": ["id", "device_id", "revision_number", HOST, "binding:vif_type", PROFILE], "limit": 1000}
 L2_AGENTS = ("Open vSwitch agent", "Linux bridge agent", "OVN Controller agent", "OVN Controller Gateway agent")
+
+# Each load balancer's VIP port, and its instances' ports.
+Found = dict[str, tuple[Json | None, list[Json]]]
 
 
 class Survey:
@@ -38,28 +44,40 @@ class Survey:
         if began < self._due_at:
             return
         vip_port_ids = database.vip_ports()
-        vip_ports = {
-            port["id"]: port
-            for port in self._client.find("port", device_owner=[VIP_OWNER, LENT_OWNER, LOAN_OWNER], fields=FIELDS)
-        }
-        others = self._reconciler.ports.find(fields=FIELDS)
+        # Side by side, because a new leader replaces no instance and hears no statistics until this is done.
+        with ThreadPoolExecutor() as threads:
+            owners = [VIP_OWNER, LENT_OWNER, LOAN_OWNER]
+            of_vips = threads.submit(self._client.find, "port", device_owner=owners, **LISTING)
+            find = self._reconciler.ports.find
+            of_instances = [threads.submit(find, device_owner=it, **LISTING) for it in (BASE_OWNER, MEMBER_OWNER)]
+            entries = {} if all(map(self._reconciler.has_read, vip_port_ids)) else catalogue.ours()
+            recorded = {} if self.has_run else observations.recorded_statistics()
+        vip_ports = {port["id"]: port for port in of_vips.result()}
+        others = [port for listing in of_instances for port in listing.result()]
         by_balancer = defaultdict(list)
         for port in others:
             by_balancer[port["device_id"].removeprefix(DEVICE)].append(port)
-        self._compare({id: (vip_ports.get(port), by_balancer[id]) for id, port in vip_port_ids.items()})
+        found = {id: (vip_ports.get(port), by_balancer[id]) for id, port in vip_port_ids.items()}
+        self._place_unread(found, entries, recorded)
+        self._compare(found)
         accounted_for = vip_port_ids.keys() | self._reconciler.errands.copy().keys()
         self._sweep([port for port in [*vip_ports.values(), *others] if _owner(port) not in accounted_for])
         self._find_dead_agents()
         self._due_at = time.monotonic() + max(SHORTEST_PAUSE, REST * (time.monotonic() - began))
 
-    def _compare(self, found: dict[str, tuple[Json | None, list[Json]]]) -> None:
+    def _place_unread(self, found: Found, entries: dict[str, catalogue.Entry], recorded: dict[str, Counts]) -> None:
+        for id, (vip_port, ports) in found.items():
+            if id in entries and not self._reconciler.has_read(id):
+                named = [*(port[HOST] for port in ports), conversion.old_host(vip_port) if vip_port else None]
+                hosts = {host for host in named if host}
+                self._hosts.place(id, hosts, entries[id].size)
+                if id in recorded:
+                    self._reconciler.presume_instances(id, hosts, recorded[id])
+
+    def _compare(self, found: Found) -> None:
         seen = {}
-        entries = {} if all(map(self._reconciler.has_read, found)) else catalogue.ours()
         for id, (vip_port, ports) in found.items():
             seen[id] = {(port["id"], port["revision_number"]) for port in [vip_port, *ports] if port}
-            if id in entries and not self._reconciler.has_read(id):
-                hosts = {port[HOST] for port in ports} | {conversion.old_host(vip_port) if vip_port else None}
-                self._hosts.place(id, filter(None, hosts), entries[id].size)
             if self._seen is None:
                 self._queue.add_background(id)
             elif seen[id] != self._seen.get(id):

@@ -20,7 +20,7 @@ LOG = logging.getLogger(__name__)
 
 
 class AmphoraRecords(Protocol):
-    def amphorae_of(self, id: str) -> list[Amphora]: ...
+    def amphorae_of(self, ids: list[str]) -> dict[str, list[Amphora]]: ...
     def claim(self, id: str) -> bool: ...
     def delete_servers(self, id: str) -> None: ...
     def forget_amphorae(self, id: str) -> None: ...
@@ -32,9 +32,8 @@ class Takeover:
     def __init__(self, turn: Turn, records: AmphoraRecords, client: neutron.Client, hosts: Hosts) -> None:
         self._turn, self._crew, self._records, self._client, self._hosts = turn, turn.crew, records, client, hosts
 
-    def read(self) -> None:
+    def read(self, found: list[Amphora]) -> None:
         turn = self._turn
-        found = self._records.amphorae_of(turn.tree.id)
         is_due = found or turn.is_rehearsal
         self._crew.legacy = legacy.find(self._client, found, turn.needs) if is_due else legacy.Legacy()
 

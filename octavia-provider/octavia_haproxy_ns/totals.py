@@ -31,6 +31,12 @@ class Totals:
             if self._hosts is not None:
                 self._hosts.add(host)
 
+    def presume(self, hosts: set[str], recorded: Counts) -> None:
+        """Lets a new leader count on Neutron's word, until a step knows better."""
+        with self._lock:
+            if hosts and self._hosts is None and not self._own:
+                self._hosts, self._sum = hosts, recorded
+
     def expect(self, hosts: set[str], down: set[str], recorded: Counts) -> Counts:
         """Gives the sums that have changed. `recorded` is what Octavia has for each listener."""
         with self._lock:

@@ -37,6 +37,7 @@ class Neutron:
         self.objects = {"port": {"vip-port": copy.deepcopy(LENT) | vip_port}, "security_group": {}}
         self.writes, self.policies, self.fault, self.port_quota = writes, ["silver"], None, 500
         self.full, self.unbindable, self.unwired = set(), set(), set()
+        self.reads = []
         self._lock = threading.Lock()
 
     @property
@@ -52,13 +53,20 @@ class Neutron:
             raise Crash
 
     def show(self, kind, id):
-        if kind == "port":
-            return copy.deepcopy(self.objects[kind][id])
-        return {"network_id": id, "cidr": f"{CIDRS[id]}.0/24", "gateway_ip": None, "host_routes": [], "mtu": 1450}
+        self.reads.append(kind)
+        return copy.deepcopy(self.objects[kind][id]) if kind == "port" else self._network(id)
+
+    def _network(self, id):
+        """It is its own subnet."""
+        subnet = {"network_id": id, "cidr": f"{CIDRS[id]}.0/24", "gateway_ip": None, "host_routes": []}
+        return subnet | {"id": id, "mtu": 1450}
 
     def find(self, kind, fields=None, **filters):
+        self.reads.append(kind)
         if self.fault:
             raise self.fault
+        if kind in ("subnet", "network"):
+            return [self._network(id) for id in filters["id"]]
         for port in self.objects["port"].values():
             if "status" in port and port[HOST] and port[HOST] not in self.unwired:
                 port["status"] = "ACTIVE"

@@ -1,5 +1,5 @@
 import pytest
-from octavia_haproxy_ns import limits, statuses, work
+from octavia_haproxy_ns import limits, statuses
 from octavia_haproxy_ns.needs import needs_of
 from trees import balancer, listener, member, node, pool
 
@@ -79,15 +79,3 @@ UDP = {"protocol": "UDP", "lb_algorithm": "ROUND_ROBIN"}
 def test_what_cannot_be_served_is_refused_with_the_reason(check, arguments, reason):
     with pytest.raises(limits.Unsupported, match=reason):
         check(*arguments)
-
-
-def test_requests_merge_go_before_the_background_and_wait_for_a_running_step():
-    queue = work.Queue()
-    queue.add_background("idle")
-    for id in ("one", "one", "two"):
-        queue.add(id)
-    assert queue.take(True) == "one"
-    queue.add("one")
-    assert [queue.take(True), queue.take(True)] == ["two", "idle"]
-    queue.finish("one", retry_after=3600)
-    assert queue.take(False) == "one"

@@ -27,3 +27,14 @@ def test_a_host_that_has_lost_its_counts_goes_on_from_the_sum():
     totals = Totals()
     totals.expect({"a"}, set(), counts(0))
     assert [totals.hear("a", counts(own), {}) for own in (7, 0, 2)] == [counts(7), {}, counts(9)]
+
+
+def test_a_new_leader_counts_before_its_first_step_but_never_against_one():
+    totals = Totals()
+    totals.presume({"a", "b"}, counts(16))
+    assert totals.hear("a", counts(5), counts(10)) == totals.hear("stray", counts(99), {}) == {}
+    assert totals.hear("b", counts(3), counts(10)) == counts(18)
+    assert totals.expect({"a", "b"}, set(), counts(16)) == {}
+
+    totals.presume({"a"}, counts(16))
+    assert totals.hear("b", counts(4), counts(10)) == counts(19)

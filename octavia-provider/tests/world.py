@@ -44,8 +44,8 @@ class World:
     def deployment(self):
         return "here"
 
-    def read(self, id):
-        return None if self.tree.provisioning == "DELETED" else copy.deepcopy(self.tree)
+    def read(self, ids):
+        return {} if self.tree.provisioning == "DELETED" else {"lb": copy.deepcopy(self.tree)}
 
     def write(self, update):
         rows = {row["id"]: row for rows in update.values() for row in rows}
@@ -61,8 +61,8 @@ class World:
     def notify(self, event, tree):
         self.events.append(event)
 
-    def amphorae_of(self, id):
-        return list(self.amphorae)
+    def amphorae_of(self, ids):
+        return {"lb": list(self.amphorae)}
 
     def claim(self, id):
         self.tree.fields["provider"], self.tree.provisioning = "haproxy_ns", "PENDING_UPDATE"

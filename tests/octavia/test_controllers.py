@@ -87,11 +87,13 @@ def test_a_lock_on_the_database_chooses_the_leader(cloud, lb):
 def test_a_lock_in_etcd_chooses_the_leader_and_octavias_own_settings_take_effect(cloud, lb):
     settings = """[haproxy_ns]\ncoordination_url = etcd3+http://127.0.0.1:2379
 [haproxy_amphora]\ndefault_connection_limit = 77
-[controller_worker]\nloadbalancer_topology = ACTIVE_STANDBY"""
+[controller_worker]\nloadbalancer_topology = ACTIVE_STANDBY\nstatistics_drivers = stats_db,stats_logger"""
     service("start", "etcd")
     with configured(settings, "driver-agent", "octavia-api"):
         check_that_a_frozen_leader_is_succeeded_and_does_nothing_more(cloud, lb)
         assert "maxconn 77\n" in cloud.a.run("cat", f"{cloud.a.records}/{lb['id']}/haproxy.conf")
+        cloud.wait_until_serving(lb)
+        wait_for("the other statistics driver", lambda: "Logging listener stats" in log_of("driver-agent"))
         pair = cloud.create()
         cloud.settle(pair)
         assert cloud.hosts_of(pair) == "ab"
