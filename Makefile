@@ -9,7 +9,8 @@ TEST_RUNNER := $(if $(AS_ROOT),--config 'target."cfg(unix)".runner="sudo --prese
 OPTIONS :=
 
 .PHONY: build release demo lint test test-provider test-packages fuzz interop interop-neutron interop-octavia tempest \
-	deb lab-environments bench bench-scale bench-pairs bench-tuning bench-neutron bench-octavia
+	deb lab-environments bench bench-packages bench-cloud \
+	bench-traffic bench-changes bench-scale bench-pairs bench-tuning bench-neutron bench-octavia
 # Labs and benchmarks each want the whole machine.
 .NOTPARALLEL:
 
@@ -70,7 +71,17 @@ deb: release
 	scripts/install-tool cargo-deb
 	scripts/cargo-deb $(RELEASE) --output target/debian/
 
-bench: bench-scale bench-pairs bench-tuning bench-neutron bench-octavia
+bench: bench-traffic bench-changes bench-scale bench-pairs bench-tuning bench-neutron bench-octavia bench-cloud
 
-bench-scale bench-pairs bench-tuning bench-neutron bench-octavia: bench-%: release test-packages
+bench-packages: test-packages
+	scripts/install-packages $$(cat scripts/bench-packages)
+	$(AS_ROOT) tests/octavia/lab/octavia-lab install-python
+
+bench-traffic: bench-packages
+
+bench-traffic bench-changes bench-scale bench-pairs bench-tuning bench-neutron bench-octavia: bench-%: \
+		release test-packages
 	$(AS_ROOT) bench/$*.py $(RELEASE) $(OPTIONS)
+
+bench-cloud: release test-packages
+	$(AS_ROOT) bench/large_cloud.py $(RELEASE) $(OPTIONS)

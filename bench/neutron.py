@@ -8,6 +8,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from chart import Bar, bar_chart
+
 HERE = Path(__file__).resolve().parent
 LAB = HERE.parent / "tests/neutron/lab"
 
@@ -104,28 +106,13 @@ def tables(ours: Figures, python: Figures) -> str:
 
 def chart(ours: Figures, python: Figures, count: int) -> str:
     """One pair of bars for each figure, with the Python agent's as the full width."""
-    rows = [row for row in ROWS if row.is_charted]
-    left, width, pitch, top = 360, 360, 42, 64
-    height = top + pitch * len(rows)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 880 {height}" font-family="sans-serif" font-size="13">',
-        f'<rect width="880" height="{height}" fill="#fff"/>',
-        f'<text x="12" y="24" font-size="15" font-weight="bold">{count} load balancers; shorter is better</text>',
+    groups = [
+        (row.label, [Bar(figures[row.key], show(figures[row.key], row.unit)) for figures in (python, ours)])
+        for row in ROWS
+        if row.is_charted
     ]
-    agents = [("Python agent at its fastest", python, "#9aa3ad"), ("lbaas-agent", ours, "#1f6feb")]
-    for place, (name, _, colour) in enumerate(agents):
-        parts.append(f'<rect x="{left + 200 * place}" y="34" width="12" height="12" fill="{colour}"/>')
-        parts.append(f'<text x="{left + 200 * place + 18}" y="45">{name}</text>')
-    for index, row in enumerate(rows):
-        y = top + pitch * index
-        parts.append(f'<text x="{left - 10}" y="{y + 19}" text-anchor="end">{row.label}</text>')
-        longest = max(ours[row.key], python[row.key]) or 1
-        for place, (_, figures, colour) in enumerate(agents):
-            length = max(1.0, width * figures[row.key] / longest)
-            parts.append(f'<rect x="{left}" y="{y + 16 * place}" width="{length:.1f}" height="14" fill="{colour}"/>')
-            text = show(figures[row.key], row.unit)
-            parts.append(f'<text x="{left + length + 6:.1f}" y="{y + 16 * place + 12}">{text}</text>')
-    return "\n".join([*parts, "</svg>\n"])
+    series = ["Python agent at its fastest", "lbaas-agent"]
+    return bar_chart(f"{count} load balancers; shorter is better", series, groups, ours=1)
 
 
 def main() -> None:

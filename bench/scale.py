@@ -13,12 +13,27 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from scale_rig import SCRATCH, Agent, ask, balancer, cpu_seconds, enter_private_host, pss_mib, vip, wait_until
+from chart import Bar, bar_chart
+from scale_rig import (
+    SCRATCH,
+    Agent,
+    add_bridges,
+    ask,
+    balancer,
+    cpu_seconds,
+    enter_private_host,
+    memory_mib,
+    pss_mib,
+    vip,
+    wait_until,
+)
 
 # Two periodic intervals, so that each load balancer is polled twice.
 IDLE_SECONDS = 20
 # Enough to last several seconds, so that one slow moment of the machine does not move the median.
 FLEET_ROUNDS = 201
+
+EACH, EACH_BARE = "Cold start for each load balancer", "For each bare haproxy"
 
 Row = dict[str, str]
 
@@ -85,18 +100,22 @@ def percent_of_a_core(agent: Agent) -> float:
 
 
 def fleet(binary: Path, count: int) -> Row:
+    add_bridges(count)
     bare = bare_start(binary, count)
     with Agent(binary) as agent:
         for n in range(count):
             agent.write(n, balancer(n))
         cold = seconds_for(agent.start, lambda: agent.wait_for_changes(count))
+        # Builds end in bunches, so a rate needs many of them.
+        tenth = count // 10 if count >= 1000 else 0
+        last = agent.changed_at[count - 1] - agent.changed_at[count - 1 - tenth]
         # Asking all of them would overflow the neighbour table, which every namespace shares.
         sample = range(0, count, max(1, count // 50))
         assert all(ask(n) == "8000" for n in sample), "a load balancer does not answer"
         agent.wait_until_quiet()
 
         settling = percent_of_a_core(agent)
-        memory = pss_mib(agent.pid)
+        memory, peak = pss_mib(agent.pid), memory_mib(agent.pid, "status", "VmHWM")
         each = statistics.median(pss_mib(agent.haproxy(n)) for n in sample)
         changes = member_change(agent, count // 2, FLEET_ROUNDS)
         respawns = [respawn(agent, n) for n in range(5)]
@@ -109,30 +128,36 @@ def fleet(binary: Path, count: int) -> Row:
         # An agent that adopts has no address to announce, so this is the steady state.
         agent.wait_until_quiet()
         idle = percent_of_a_core(agent)
+        adopter = pss_mib(agent.pid)
         steady_changes = member_change(agent, count // 2, FLEET_ROUNDS)
     return {
         "Load balancers": f"{count:,}",
         "Cold start until all listen": f"{cold:.2f} s",
         "As many bare haproxies": f"{bare:.2f} s",
         "Ratio": f"{cold / bare:.2f}",
+        EACH: f"{1000 * cold / count:.1f} ms",
+        "The same, over the last tenth": f"{1000 * last / tenth:.1f} ms" if tenth else "",
+        EACH_BARE: f"{1000 * bare / count:.1f} ms",
         "Member change after the cold start, median (worst)": spread(changes),
         "Member change after the restart, median (worst)": spread(steady_changes),
         "Killed haproxy until it serves, median (worst)": spread(respawns),
         "Restart until all are adopted and checked": f"{restart:.2f} s",
         "Agent's memory (PSS)": f"{memory:.1f} MiB",
+        "The same after the restart": f"{adopter:.1f} MiB",
+        "Its peak in the cold start (RSS)": f"{peak:.1f} MiB",
         "Each haproxy's memory (PSS)": f"{each:.1f} MiB",
         "Agent's share of a core in the 20 s after the cold start": f"{settling:.2f}%",
         "Agent's share of a core, idle": f"{idle:.2f}%",
     }
 
 
-def large(binary: Path, members: int, listeners: int) -> Row:
+def large(binary: Path, members: int, listeners: int, protocol: str = "HTTP") -> Row:
     with Agent(binary) as agent:
         agent.start()
         agent.wait_until_ready()
 
         def save(first_port: int) -> float:
-            text, target = balancer(0, first_port, members, listeners), agent.changes + 1
+            text, target = balancer(0, first_port, members, listeners, protocol), agent.changes + 1
             taken = seconds_for(lambda: agent.write(0, text), lambda: agent.wait_for_changes(target))
             agent.wait_until_quiet()
             return 1000 * taken
@@ -140,11 +165,11 @@ def large(binary: Path, members: int, listeners: int) -> Row:
         build = save(8000)
         change = statistics.median(save(port) for port in (8001, 8000, 8001))
         return {
-            "Members, listeners": f"{members:,}, {listeners}",
+            "Members, listeners": f"{members:,}, {listeners}" + (" UDP" if protocol == "UDP" else ""),
             "Build": f"{build:.0f} ms",
             "Member change": f"{change:.0f} ms",
             "Agent's memory (PSS)": f"{pss_mib(agent.pid):.1f} MiB",
-            "haproxy's memory (PSS)": f"{pss_mib(agent.haproxy(0)):.1f} MiB",
+            "haproxy's memory (PSS)": "" if protocol == "UDP" else f"{pss_mib(agent.haproxy(0)):.1f} MiB",
         }
 
 
@@ -183,7 +208,7 @@ def storm_and_churn(binary: Path) -> Row:
     }
 
 
-def print_table(columns: Iterable[Row]) -> None:
+def print_table(columns: Iterable[Row]) -> list[Row]:
     results = []
     for column in columns:
         print(*column.values(), sep=", ", file=sys.stderr)
@@ -193,18 +218,31 @@ def print_table(columns: Iterable[Row]) -> None:
         if line == 0:
             print("|---" * (len(results) + 1) + "|")
     print(flush=True)
+    return results
+
+
+def chart(fleets: list[Row]) -> str:
+    def bars(fleet: Row) -> list[Bar]:
+        return [Bar(float(fleet[title].removesuffix(" ms")), fleet[title]) for title in (EACH, EACH_BARE)]
+
+    groups = [(f"{fleet['Load balancers']} load balancers", bars(fleet)) for fleet in fleets]
+    return bar_chart("Cold start: time for each", ["lbaas-agent", "Bare haproxies"], groups, one_scale=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=lambda text: Path(text).resolve())
-    parser.add_argument("--counts", type=int, nargs="+", default=[10, 100, 1000])
+    parser.add_argument("--counts", type=int, nargs="+", default=[10, 100, 1000, 3000])
     parser.add_argument("--fleet-only", action="store_true", help="leave out the large, storm and churn parts")
+    parser.add_argument("--svg", type=Path, help="draw the cold starts there")
     arguments = parser.parse_args()
     enter_private_host()
-    print_table(fleet(arguments.binary, count) for count in arguments.counts)
+    fleets = print_table(fleet(arguments.binary, count) for count in arguments.counts)
+    if arguments.svg:
+        arguments.svg.write_text(chart(fleets))
     if not arguments.fleet_only:
-        print_table(large(arguments.binary, *size) for size in [(1, 1), (500, 1), (2000, 1), (1, 50), (1, 200)])
+        sizes = [(*size, "HTTP") for size in [(1, 1), (500, 1), (2000, 1), (1, 50), (1, 200)]] + [(2000, 1, "UDP")]
+        print_table(large(arguments.binary, *size) for size in sizes)
         print_table([storm_and_churn(arguments.binary)])
 
 

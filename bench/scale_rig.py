@@ -9,12 +9,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 SCRATCH = Path("/run/bench")
 HOST = "10.9.0.1"
 PATIENCE_SECONDS = 60
+# A Linux bridge holds at most 1,023 ports.
+PER_BRIDGE = 1000
 
 # The first process stays a shell, which reaps the daemons.
 INIT = f"""
@@ -27,13 +30,13 @@ ip address add {HOST}/16 dev br-lb
 exit
 """
 
-MEMBERS = f"""
+MEMBERS = """
 global
     maxconn 100
 frontend members
     mode http
     timeout client 5s
-    bind {HOST}:8000-8001
+    bind :8000-8001
     http-request return status 200 content-type text/plain lf-string %[dst_port]
 """
 
@@ -55,21 +58,39 @@ def start_members(name: str, config: str) -> None:
     subprocess.run(["haproxy", "-D", "-f", file], check=True)
 
 
+def network(n: int) -> tuple[str, str]:
+    """The bridge of a load balancer, and the first half of the addresses there. The host's ends in 0.1."""
+    number = n // PER_BRIDGE
+    return f"br-lb{number or ''}", f"10.{9 + number}"
+
+
+def add_bridges(count: int) -> None:
+    """Those that so many load balancers need beyond the first."""
+    for n in range(PER_BRIDGE, count, PER_BRIDGE):
+        bridge, prefix = network(n)
+        if bridge in (name for _, name in socket.if_nameindex()):
+            continue
+        link = f"link add {bridge} address 02:00:00:00:{n // PER_BRIDGE:02x}:01 up type bridge"
+        script = f"{link}\naddress add {prefix}.0.1/16 dev {bridge}\n"
+        subprocess.run(["ip", "-batch", "-"], input=script, text=True, check=True)
+
+
 def vip(n: int) -> str:
-    return f"10.9.{1 + n // 250}.{1 + n % 250}"
+    return f"{network(n)[1]}.{1 + n % PER_BRIDGE // 250}.{1 + n % 250}"
 
 
-def balancer(n: int, first_port: int = 8000, members: int = 1, listeners: int = 1) -> str:
+def balancer(n: int, first_port: int = 8000, members: int = 1, listeners: int = 1, protocol: str = "HTTP") -> str:
+    bridge, prefix = network(n)
     ports = [first_port, *range(10_000, 10_000 + members - 1)]
-    pool = {"name": "web", "protocol": "HTTP", "lb_algorithm": "ROUND_ROBIN"}
+    pool = {"name": "web", "protocol": protocol, "lb_algorithm": "ROUND_ROBIN"}
     return json.dumps(
         {
             "vip_address": vip(n),
-            "vip_network": {"bridge": "br-lb", "cidr": "10.9.0.0/16"},
+            "vip_network": {"bridge": bridge, "cidr": f"{prefix}.0.0/16"},
             "listeners": [
-                {"protocol": "HTTP", "protocol_port": 80 + k, "default_pool": "web"} for k in range(listeners)
+                {"protocol": protocol, "protocol_port": 80 + k, "default_pool": "web"} for k in range(listeners)
             ],
-            "pools": [{**pool, "members": [{"address": HOST, "protocol_port": port} for port in ports]}],
+            "pools": [{**pool, "members": [{"address": f"{prefix}.0.1", "protocol_port": port} for port in ports]}],
         }
     )
 
@@ -115,6 +136,7 @@ class Agent:
         self.files, self.state = Path(self.home.name, "files"), Path(self.home.name, "state")
         self.files.mkdir()
         self.changes = 0
+        self.changed_at: list[float] = []
         self.prefix: list[str] = []
         self.logged = threading.Condition()
 
@@ -151,6 +173,7 @@ class Agent:
             if " method=" in line:
                 with self.logged:
                     self.changes += 1
+                    self.changed_at.append(time.perf_counter())
                     self.logged.notify()
             elif " ERROR " in line or line.startswith("lbaas-agent: "):
                 print(line, end="", file=sys.stderr)
@@ -173,7 +196,12 @@ class Agent:
         names = {str(n) for n in numbers}
         for name in names:
             (self.files / f"{name}.json").unlink()
-        wait_until(lambda: names.isdisjoint(os.listdir(self.state / "v2")))
+
+        def left() -> int:
+            return len(names.intersection(os.listdir(self.state / "v2")))
+
+        for most in range(len(names) // 100 * 100, -1, -100):
+            wait_until(partial(lambda most: left() <= most, most))
 
     def haproxy(self, n: int) -> int:
         return int((self.state / "v2" / str(n) / "haproxy.pid").read_text())
@@ -181,24 +209,35 @@ class Agent:
     def wait_for_changes(self, total: int) -> None:
         """Waits until the agent has logged that many changes, which it does as each takes effect."""
         with self.logged:
-            if not self.logged.wait_for(lambda: self.changes >= total, PATIENCE_SECONDS):
-                raise TimeoutError(f"{self.changes} of {total} changes were made")
+            while self.changes < total:
+                if not self.logged.wait(PATIENCE_SECONDS):
+                    raise TimeoutError(f"{self.changes} of {total} changes were made")
 
     def wait_until_ready(self) -> None:
         if not self.ready.wait(PATIENCE_SECONDS):
             raise TimeoutError("the agent never became ready")
 
+    def wait_until_at_rest(self) -> None:
+        """Waits until the agent has used no processor time for a moment, whatever else the machine does."""
+
+        def is_at_rest() -> bool:
+            before = cpu_seconds(self.pid)
+            time.sleep(0.05)
+            return cpu_seconds(self.pid) == before
+
+        wait_until(is_at_rest)
+
     def wait_until_quiet(self) -> None:
-        """Waits for announcements and the kernel's clean-up to end: until the machine is four fifths idle."""
+        """Waits for announcements and clean-up to end: until agent and kernel leave the machine four fifths idle."""
+
+        def seconds() -> float:
+            fields = Path("/proc/stat").read_text().split()
+            system, interrupts, soft_interrupts = (int(fields[place]) for place in (3, 6, 7))
+            return (system + interrupts + soft_interrupts) / os.sysconf("SC_CLK_TCK") + cpu_seconds(self.pid)
 
         def is_quiet() -> bool:
-            def ticks() -> tuple[int, int]:
-                fields = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
-                return fields[3] + fields[4], sum(fields)
-
-            idle, total = ticks()
+            before = seconds()
             time.sleep(0.5)
-            idle_now, total_now = ticks()
-            return idle_now - idle >= 0.8 * (total_now - total)
+            return seconds() - before <= 0.5 * (os.cpu_count() or 1) / 5
 
         wait_until(is_quiet)

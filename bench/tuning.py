@@ -38,15 +38,18 @@ class Variant:
     sticky_clients: int = 0
 
     def file(self) -> str:
-        model = {**json.loads(balancer(0, first_port=MEMBER_PORT)), "tuning": self.tuning}
+        # Otherwise it would gain threads part of the way through.
+        tuning = {"threads": 1, **self.tuning}
+        model = {**json.loads(balancer(0, first_port=MEMBER_PORT)), "tuning": tuning}
         if self.sticky_clients:
             model["pools"][0]["session_persistence"] = {"type": "SOURCE_IP"}
         return json.dumps(model)
 
 
 VARIANTS = [
-    Variant("The defaults"),
+    Variant("The defaults, at 1 thread"),
     Variant("2 threads", tuning={"threads": 2}),
+    Variant("8 threads", tuning={"threads": 8}),
     Variant("8,000 connections", tuning={"max_connections": 8_000}),
     Variant("8 KiB buffers", global_setting="tune.bufsize 8192"),
     Variant("32 KiB buffers", global_setting="tune.bufsize 32768"),
