@@ -72,7 +72,7 @@ fn a_member_of_a_large_busy_udp_pool_gets_its_ports_from_the_blocks_in_turn() {
             (1..200).map(|port| format!("{{address: 192.0.2.22, protocol_port: {port}, weight: 0}}")).collect();
         let (client, agent) = (Client::new(host), Agent::start(""));
         agent.apply("dns", &file("", ROUND_ROBIN, &[A, &idle.join(", ")]));
-        sh("ip netns exec qlbaas-dns nft add element inet lbaas busy_500 { 53 }");
+        crate::udp_defaults::mark_as_busy(&agent);
         let flows = [(); 4].map(|()| client.flow(VIP));
         let blocks = flows.each_ref().map(|flow| {
             flow.0.send(b"who").unwrap();

@@ -378,6 +378,16 @@ fn a_dns_server_answers_more_flows_than_there_are_ports_and_slow_flows_are_kept(
     });
 }
 
+/// Makes the listener of `dns` as busy as can be, however slow the machine.
+pub fn mark_as_busy(agent: &Agent) {
+    let rewrites = || agent.log().matches("update the UDP rules").count();
+    let before = rewrites();
+    Machine::existing("qlbaas-dns")
+        .sh("nft list sets | grep -o 'busy_[0-9]*' | sed 's/.*/add element inet lbaas & { 53 }/' | nft -f -");
+    // The agent rewrites rules that someone has touched, and the turns then begin again.
+    wait_for("the rules to be rewritten", || rewrites() > before);
+}
+
 #[test]
 fn slow_answers_reach_their_own_clients_through_a_busy_listener() {
     isolated(|host| {
@@ -388,9 +398,7 @@ fn slow_answers_reach_their_own_clients_through_a_busy_listener() {
         let chain = "type nat hook prerouting priority 0; udp length 12 dnat to 192.0.2.22;";
         host.servers.sh(&format!("nft 'add table ip t; add chain ip t c {{ {chain} }}'"));
         agent.apply("dns", &file("", ROUND_ROBIN, &[A]));
-        // However slow the machine, the listener is as busy as can be.
-        Machine::existing("qlbaas-dns").sh("for set in $(nft list sets | grep -o 'busy_[0-9]*'); do
-                                                nft add element inet lbaas $set { 53 }; done");
+        mark_as_busy(&agent);
 
         let flood = |ports| assert_eq!(one_packet_flows(host, "192.0.2.100", ports, b"who", PATIENCE), 500);
         flood(1000..1500);
