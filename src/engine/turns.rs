@@ -1,4 +1,4 @@
-//! Only builds take turns: a change to what already runs never waits behind a cold start.
+//! Builds and removals take turns. A change to what already runs takes none, and so never waits behind them.
 
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use tokio::sync::Semaphore;
 pub async fn in_turn<F: Future>(
     queue: &Semaphore,
     longest: Duration,
-    is_built: bool,
+    is_exempt: bool,
     work: impl FnOnce() -> F,
 ) -> F::Output {
-    let turn = if is_built { None } else { Some(queue.acquire().await) };
+    let turn = if is_exempt { None } else { Some(queue.acquire().await) };
     let mut work = Box::pin(work());
     if let Some(_turn) = turn
         && let Ok(result) = tokio::time::timeout(longest, &mut work).await
@@ -30,8 +30,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_build_waits_for_at_most_one_turn_of_another_and_a_change_for_none() {
         let (queue, start) = (Semaphore::new(1), Instant::now());
-        let begins = |is_built, seconds| {
-            in_turn(&queue, Duration::from_secs(5), is_built, move || async move {
+        let begins = |is_exempt, seconds| {
+            in_turn(&queue, Duration::from_secs(5), is_exempt, move || async move {
                 let began = start.elapsed().as_secs();
                 sleep(Duration::from_secs(seconds)).await;
                 began

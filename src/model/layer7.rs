@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::fault::Judge;
 use super::{Id, Label, Line, Token, keywords};
 
+pub const REDIRECT_CODES: [u16; 5] = [301, 302, 303, 307, 308];
+
 /// Matches when all its enabled rules do. With no enabled rule it matches nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {

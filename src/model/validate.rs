@@ -97,7 +97,7 @@ fn policy(judge: &mut Judge, policy: &Policy, listener: &Listener, pools: &BTree
         Action::Reject => {}
         Action::RedirectToPool(id) => pairing(judge, "redirect_pool", protocol, id, pools),
         Action::RedirectToUrl { code, .. } | Action::RedirectPrefix { code, .. } => {
-            let known = [301, 302, 303, 307, 308].contains(code);
+            let known = REDIRECT_CODES.contains(code);
             judge.require(known, "redirect_http_code", "must be 301, 302, 303, 307 or 308");
         }
     }

@@ -16,7 +16,7 @@ use super::attachments::Attachments;
 use super::names::{List, ListKind, Route};
 use super::quote::{self, regsub};
 use super::rules::{Literal, Needs, Subject};
-use crate::model::{Action, Policy, steers};
+use crate::model::{Action, Policy, REDIRECT_CODES, steers};
 
 /// Its entry is the letter that the keys in force start with, then what a request needs: `|host`, `|path`, `|fold`, the
 /// number of each part that has keys, and `|single` if one lookup will do. Only during a live change is the letter not
@@ -30,7 +30,6 @@ const NO_VERDICT: &str = "9999999999|none|-1|-|-";
 const NO_FALLBACK: &str = "9999999999|-1";
 /// Of a path or a target, so that an entry fits into a command.
 const LONGEST_TEXT: usize = 2_000;
-const REDIRECT_CODES: [u16; 5] = [301, 302, 303, 307, 308];
 
 /// A policy that the table can hold.
 pub struct Plain {
