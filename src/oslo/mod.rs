@@ -139,7 +139,19 @@ impl Transport {
         result
     }
 
-    /// Casts to every server of the topic. It does not wait for a lost broker, as the message would be stale by then.
+    /// Casts to one server of the topic. It does not wait for a lost broker, as the message would be stale by then.
+    pub async fn cast(
+        &self,
+        target: Target,
+        method: &'static str,
+        arguments: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let body = envelope::encode_request(target, method, arguments, None)?;
+        within(timeout, self.session()?.cast(target, &body, timeout)).await
+    }
+
+    /// The same to every server of the topic.
     pub async fn broadcast(
         &self,
         target: Target,
@@ -147,9 +159,13 @@ impl Transport {
         arguments: &impl Serialize,
         timeout: Duration,
     ) -> Result<(), Error> {
-        let State::Up(session) = self.link.borrow().state.clone() else { return Err(Error::Interrupted) };
         let body = envelope::encode_request(target, method, arguments, None)?;
-        within(timeout, session.broadcast(target, &body, timeout)).await
+        within(timeout, self.session()?.broadcast(target, &body, timeout)).await
+    }
+
+    fn session(&self) -> Result<Arc<Session>, Error> {
+        let State::Up(session) = self.link.borrow().state.clone() else { return Err(Error::Interrupted) };
+        Ok(session)
     }
 }
 

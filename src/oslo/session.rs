@@ -78,6 +78,10 @@ impl Session {
         }
     }
 
+    pub async fn cast(&self, target: Target, body: &[u8], lifetime: Duration) -> Result<(), Error> {
+        self.unless_ended(send(&self.channel, &self.exchange, target, body, lifetime)).await
+    }
+
     pub async fn broadcast(&self, target: Target, body: &[u8], lifetime: Duration) -> Result<(), Error> {
         self.unless_ended(async {
             let channel = self.fanout_channel().await.map_err(|_| Error::Interrupted)?;
