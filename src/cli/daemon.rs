@@ -1,4 +1,4 @@
-//! What the three modes share, from the first log line to the exit.
+//! What the modes share, from the first log line to the exit.
 
 use std::convert::Infallible;
 

@@ -1,4 +1,4 @@
-//! The command line. Each subcommand has a file, and `daemon` is what the three modes share.
+//! The command line. Each subcommand has a file, and `daemon` is what the modes share.
 
 mod daemon;
 mod doctor;
@@ -26,6 +26,7 @@ use crate::admin::status::LoadBalancerStatus;
 use crate::logging;
 use crate::model::Printable;
 use crate::settings::{Flags, Mode, Settings};
+use crate::source::neutron::Dialect;
 use crate::source::{files, octavia};
 
 /// Load balancers in network namespaces, for OpenStack or from files.
@@ -53,6 +54,8 @@ enum Command {
     },
     /// Be a host of the Octavia provider
     Octavia(Flags),
+    /// Be the LBaaS v1 agent of a neutron-server, as when started under the name neutron-lbaas-agent
+    LbaasV1(neutron::Args),
     /// Hand this host's VIPs to their peers, or under Octavia move its load balancers to other hosts
     Drain(drain::Args),
     /// Show what the running agent serves
@@ -117,7 +120,7 @@ struct ExitWith {
 }
 
 fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
-    let Some(command) = command else { return neutron::run(neutron) };
+    let Some(command) = command else { return neutron::run_by_name(neutron) };
     match command {
         Command::Standalone { directory, flags } => {
             let settings = Settings::load(&flags, Mode::Standalone)?;
@@ -126,6 +129,7 @@ fn run(command: Option<Command>, neutron: neutron::Args) -> Result<()> {
             })
         }
         Command::Octavia(flags) => daemon::run(&Settings::load(&flags, Mode::Octavia)?, Mode::Octavia, octavia::run),
+        Command::LbaasV1(args) => neutron::run(args, Dialect::V1),
         Command::Drain(args) => drain::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Wait(args) => wait::run(&args),

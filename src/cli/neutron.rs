@@ -1,4 +1,4 @@
-//! No subcommand: the Neutron agent, with the flags that start the Python one.
+//! No subcommand, or `lbaas-v1`: the Neutron agents, with the flags that start the Python ones.
 
 use std::path::PathBuf;
 
@@ -6,10 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::daemon;
 use crate::settings::{Flags, Mode, Settings};
-use crate::source;
-
-/// What oslo reads when no file is named.
-const USUAL_FILES: [&str; 2] = ["/etc/neutron/neutron.conf", "/etc/neutron/neutron-lbaasv2-agent.conf"];
+use crate::source::neutron::{self, Dialect};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -42,14 +39,33 @@ struct OsloFlags {
     log_config_append: Option<String>,
 }
 
-pub fn run(Args { mut flags, oslo }: Args) -> Result<()> {
-    let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
-    if flags.config.is_empty() && program.ends_with("neutron-lbaasv2-agent") {
-        flags.config = USUAL_FILES.iter().map(PathBuf::from).filter(|file| file.exists()).collect();
+/// `None` for the modes that are not an agent of neutron-server.
+pub fn dialect(mode: Mode) -> Option<Dialect> {
+    match mode {
+        Mode::LbaasV1 => Some(Dialect::V1),
+        Mode::Neutron => Some(Dialect::V2),
+        Mode::Standalone | Mode::Octavia => None,
+    }
+}
+
+fn is_started_as(dialect: Dialect) -> bool {
+    std::env::args_os().next().is_some_and(|program| PathBuf::from(program).ends_with(dialect.names().binary))
+}
+
+pub fn run_by_name(args: Args) -> Result<()> {
+    run(args, if is_started_as(Dialect::V1) { Dialect::V1 } else { Dialect::V2 })
+}
+
+pub fn run(Args { mut flags, oslo }: Args, dialect: Dialect) -> Result<()> {
+    let mode = if dialect == Dialect::V1 { Mode::LbaasV1 } else { Mode::Neutron };
+    if flags.config.is_empty() && is_started_as(dialect) {
+        // What oslo reads when no file is named.
+        let files = ["neutron", dialect.names().binary].map(|name| PathBuf::from(format!("/etc/neutron/{name}.conf")));
+        flags.config = files.into_iter().filter(|file| file.exists()).collect();
     }
     ensure!(!flags.config.is_empty(), "give --config-file to be a Neutron agent, or a subcommand; see --help");
 
-    let mut settings = Settings::load(&flags, Mode::Neutron)?;
+    let mut settings = Settings::load(&flags, mode)?;
     let logging = &mut settings.logging;
     logging.debug &= !oslo.nodebug;
     logging.use_journal = (logging.use_journal || oslo.use_journal) && !oslo.nouse_journal;
@@ -64,5 +80,5 @@ pub fn run(Args { mut flags, oslo }: Args) -> Result<()> {
             choose the log with log_file, use_journal and use_json";
         settings.warnings.push(warning.to_owned());
     }
-    daemon::run(&settings, Mode::Neutron, source::neutron::run)
+    daemon::run(&settings, mode, async |settings, engine| neutron::run(settings, engine, dialect).await)
 }

@@ -4,16 +4,19 @@
 //! misspelt or misplaced option of the agent's, or stands in `[haproxy]`, which no other service reads.
 
 use super::ini::Assignment;
-use super::options::OPTIONS;
+use super::options::{OPTIONS, RABBIT};
+use super::rabbit;
 use super::resolve::{Assignments, Spec};
 use super::values::boolean;
 
 const OUR_SECTION: &str = "haproxy";
 
 const HAPROXY_DRIVER: &str = "neutron_lbaas.drivers.haproxy.namespace_driver.HaproxyNSDriver";
-const RABBIT: &str = "oslo_messaging_rabbit";
+const V1_HAPROXY_DRIVERS: [&str; 2] = [
+    "neutron_lbaas.services.loadbalancer.drivers.haproxy.namespace_driver.HaproxyNSDriver",
+    "neutron.services.loadbalancer.drivers.haproxy.namespace_driver.HaproxyNSDriver",
+];
 const FIXED_FORMAT: &str = "the format is fixed; set use_json to process the log";
-const USE_URL: &str = "name the broker in transport_url";
 const USE_INTERVALS: &str = "set rabbit_retry_interval and rabbit_interval_max";
 
 /// The Python agent's options that have no effect here. Each has its section and name, the value that gets no warning
@@ -33,11 +36,7 @@ pub const UNHONOURED: &[(&str, &str, &str, &str)] = &[
     ("DEFAULT", "logging_context_format_string", "", FIXED_FORMAT),
     ("DEFAULT", "logging_default_format_string", "", FIXED_FORMAT),
     ("DEFAULT", "log_rotation_type", "none", "rotate the file with logrotate"),
-    ("DEFAULT", "rabbit_host", "", USE_URL),
-    ("DEFAULT", "rabbit_hosts", "", USE_URL),
     ("agent", "log_agent_heartbeats", "false", "set debug, or watch the RPC metrics"),
-    (RABBIT, "rabbit_host", "", USE_URL),
-    (RABBIT, "rabbit_hosts", "", USE_URL),
     (RABBIT, "ssl_version", "", "TLS 1.2 or 1.3 is negotiated; restrict it on the broker"),
     (RABBIT, "kombu_compression", "", "messages are not compressed; remove it on the server too"),
     (RABBIT, "kombu_failover_strategy", "round-robin", "remove it; hosts are tried in turn, in a random order"),
@@ -63,6 +62,7 @@ pub fn warnings(assignments: &Assignments) -> Vec<String> {
         let value = assignment.value.as_str();
         let is_harmless = value.is_empty()
             || value.eq_ignore_ascii_case(harmless)
+            || (*harmless == HAPROXY_DRIVER && V1_HAPROXY_DRIVERS.contains(&value))
             || boolean(value).is_ok_and(|flag| boolean(harmless) == Ok(flag));
         (!is_harmless).then(|| format!("{}: [{section}] {name} is ignored: {instead}", assignment.place))
     });
@@ -72,7 +72,11 @@ pub fn warnings(assignments: &Assignments) -> Vec<String> {
         looks_commented
             .then(|| format!("{place}: [{section}] {name} goes on to the end of the line; a comment needs its own"))
     });
-    ignored.chain(commented).chain(assignments.all.iter().filter_map(unknown_option)).collect()
+    let overruled = ["rabbit_host", "rabbit_hosts"].into_iter().filter_map(|name| {
+        let Assignment { place, .. } = assignments.last(RABBIT, name).filter(|_| rabbit::are_overruled(assignments))?;
+        Some(format!("{place}: [{RABBIT}] {name} is ignored: transport_url names the broker"))
+    });
+    ignored.chain(overruled).chain(commented).chain(assignments.all.iter().filter_map(unknown_option)).collect()
 }
 
 fn unknown_option(assignment: &Assignment) -> Option<String> {

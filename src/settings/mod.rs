@@ -1,10 +1,11 @@
-//! Turns flags, and configuration files in oslo's dialect, into the typed settings of all three modes.
+//! Turns flags, and configuration files in oslo's dialect, into the typed settings of every mode.
 //!
-//! Each file uses only those before it: `ini`, `values`, `resolve`, `options`, `advice`.
+//! Each file uses only those before it: `ini`, `values`, `resolve`, `options`, `rabbit`, `advice`.
 
 mod advice;
 mod ini;
 mod options;
+mod rabbit;
 mod resolve;
 #[cfg(test)]
 mod tests;
@@ -44,7 +45,7 @@ pub struct Flags {
 impl Settings {
     /// Reads the files that `flags` name. The flags themselves win over every file.
     pub fn load(flags: &Flags, mode: Mode) -> Result<Self> {
-        let mut assignments = Assignments::new(defaults(mode), FORMER_NAMES);
+        let mut assignments = no_assignments(mode);
         for path in &flags.config {
             assignments.add_path(path)?;
         }
@@ -63,12 +64,20 @@ impl Settings {
     /// The settings that one file with this text gives.
     #[cfg(test)]
     pub fn parse(text: &str) -> Result<Self> {
-        let mut assignments = Assignments::new(defaults(Mode::Neutron), FORMER_NAMES);
+        let mut assignments = no_assignments(Mode::Neutron);
         assignments.add_content("test.conf".as_ref(), text.as_bytes())?;
         Self::with_warnings(&assignments)
     }
 
     fn with_warnings(assignments: &Assignments) -> Result<Self> {
-        Ok(Self { warnings: advice::warnings(assignments), ..Self::from_assignments(assignments)? })
+        let mut settings = Self { warnings: advice::warnings(assignments), ..Self::from_assignments(assignments)? };
+        if let Some(url) = rabbit::transport_url(assignments)? {
+            settings.messaging.transport_url = url;
+        }
+        Ok(settings)
     }
+}
+
+fn no_assignments(mode: Mode) -> Assignments {
+    Assignments::new(defaults(mode).into_iter().chain(rabbit::options()).collect(), FORMER_NAMES)
 }

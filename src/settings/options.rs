@@ -16,6 +16,7 @@ pub const STANDALONE_STATE_DIR: &str = "/var/lib/lbaas-agent";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
     Neutron,
+    LbaasV1,
     Standalone,
     Octavia,
 }
@@ -25,7 +26,7 @@ pub(super) fn defaults(mode: Mode) -> Vec<Spec> {
     let default = |spec: &Spec| match (mode, spec.name) {
         (Mode::Standalone, "state_path") => STANDALONE_STATE_DIR,
         (Mode::Standalone, "loadbalancer_state_path") => "$state_path",
-        (Mode::Standalone, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
+        (Mode::Standalone | Mode::LbaasV1, "ovsdb_connection") => "unix:/run/openvswitch/db.sock",
         (Mode::Octavia, "control_exchange") => "octavia",
         (Mode::Octavia, "heartbeat_timeout_threshold") => "10",
         _ => spec.default,
@@ -132,7 +133,9 @@ options! {
         [DEFAULT] ovs_integration_bridge: String = "br-int", text;
         /// Plug into Open vSwitch with a veth pair in place of an internal port.
         [DEFAULT] ovs_use_veth: bool = "false", boolean;
-        /// The Open vSwitch database: tcp:HOST:PORT or unix:PATH. In standalone mode the default is
+        /// The MTU of ports under LBaaS v1, whose server does not give one. If empty, 1500.
+        [DEFAULT] network_device_mtu: Option<u32> = "", optional(number(0..=65_535));
+        /// The Open vSwitch database: tcp:HOST:PORT or unix:PATH. In the standalone and LBaaS v1 modes the default is
         /// unix:/run/openvswitch/db.sock.
         [ovs] ovsdb_connection: OvsdbAddress = "tcp:127.0.0.1:6640", ovsdb_address;
         /// Seconds to wait for that database. 0 or less means 10.
@@ -269,7 +272,7 @@ options! {
     }
 }
 
-const RABBIT: &str = "oslo_messaging_rabbit";
+pub(super) const RABBIT: &str = "oslo_messaging_rabbit";
 
 /// Older spellings that oslo still reads, each with its present one.
 pub(super) const FORMER_NAMES: &[(Name, Name)] = &[
@@ -280,6 +283,13 @@ pub(super) const FORMER_NAMES: &[(Name, Name)] = &[
     (("DEFAULT", "ovs_vsctl_timeout"), ("ovs", "ovsdb_timeout")),
     (("DEFAULT", "rabbit_ha_queues"), (RABBIT, "rabbit_ha_queues")),
     (("DEFAULT", "amqp_auto_delete"), (RABBIT, "amqp_auto_delete")),
+    (("DEFAULT", "rabbit_host"), (RABBIT, "rabbit_host")),
+    (("DEFAULT", "rabbit_hosts"), (RABBIT, "rabbit_hosts")),
+    (("DEFAULT", "rabbit_port"), (RABBIT, "rabbit_port")),
+    (("DEFAULT", "rabbit_userid"), (RABBIT, "rabbit_userid")),
+    (("DEFAULT", "rabbit_password"), (RABBIT, "rabbit_password")),
+    (("DEFAULT", "rabbit_virtual_host"), (RABBIT, "rabbit_virtual_host")),
+    (("DEFAULT", "rabbit_use_ssl"), (RABBIT, "ssl")),
     ((RABBIT, "rabbit_use_ssl"), (RABBIT, "ssl")),
     ((RABBIT, "kombu_ssl_ca_certs"), (RABBIT, "ssl_ca_file")),
     ((RABBIT, "kombu_ssl_certfile"), (RABBIT, "ssl_cert_file")),

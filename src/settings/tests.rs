@@ -34,6 +34,19 @@ fn the_other_modes_have_defaults_of_their_own() {
 }
 
 #[test]
+fn the_options_from_before_transport_url_name_the_broker_unless_it_is_set() {
+    let url = |text: &str| Settings::parse(text).unwrap().messaging.transport_url.expose().to_owned();
+    assert_eq!(url(""), "rabbit://");
+    assert_eq!(url("[DEFAULT]\nrabbit_host = mq"), "rabbit://guest:guest@mq:5672/%2F");
+    let cluster = "[oslo_messaging_rabbit]\nrabbit_hosts = a:1, [::1],b\nrabbit_port = 2\nrabbit_userid = u\n\
+                   rabbit_password = p@,$$\nrabbit_virtual_host = v";
+    assert_eq!(url(cluster), "rabbit://u:p%40%2C%24@a:1,u:p%40%2C%24@[::1]:2,u:p%40%2C%24@b:2/v");
+    let both = "[DEFAULT]\ntransport_url = rabbit://new/\nrabbit_host = old\nrabbit_password = $unescaped";
+    assert_eq!(url(both), "rabbit://new/");
+    assert!(warnings(both)[0].ends_with("rabbit_host is ignored: transport_url names the broker"));
+}
+
+#[test]
 fn later_files_win_then_flags() {
     let home = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| {

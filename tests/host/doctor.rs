@@ -97,6 +97,7 @@ fn each_fault_of_the_switch_the_broker_and_the_server_is_named() {
         expect("", "neutron", url, "FAIL", "broker", "check the user, password and vhost");
         let url = &format!("host = here\ntransport_url = rabbit://{}/{}", Broker::host("127.0.0.1"), Broker::VHOST);
         expect("", "neutron", url, "FAIL", "server", "no queue for n-lbaasv2-plugin");
+        expect("", "lbaas-v1", url, "FAIL", "server", "no queue for n-lbaas-plugin");
         let _plugin = Plugin::start();
         expect("", "neutron", url, "ok", "server", "0 load balancers");
         fs::create_dir_all(format!("{SCRATCH}/state/lbaas/v2/web")).unwrap();

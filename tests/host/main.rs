@@ -24,6 +24,7 @@ mod harness;
 mod instances;
 mod isolation;
 mod layer7;
+mod lbaas_v1;
 mod limits;
 mod listeners;
 mod lists;

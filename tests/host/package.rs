@@ -41,7 +41,7 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
         let system = Container::boot();
         build_package(&system.root.join("root/"), "1");
         build_package(&system.root.join("root/upgrade/"), "2");
-        system.sh("echo python >/usr/bin/neutron-lbaasv2-agent");
+        system.sh("echo python | tee /usr/bin/neutron-lbaas-agent /usr/bin/neutron-lbaasv2-agent");
 
         system.sh(&documented("## Install"));
         wait_for("web to be served", || system.sh("lbaas-agent status web --json").contains("ACTIVE"));
@@ -73,7 +73,7 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
 
             system.sh("apt-get remove --yes lbaas-agent");
             assert_eq!(system.property(UNIT, "MainPID"), "0");
-            assert_eq!(system.sh("cat /usr/bin/neutron-lbaasv2-agent"), "python");
+            assert_eq!(system.sh("cat /usr/bin/neutron-lbaas-agent /usr/bin/neutron-lbaasv2-agent"), "python\npython");
         });
 
         assert_eq!((keepalived_pids(&system), &peer.agent.status("pair")["takeovers"]), (keepalived, &0.into()));
@@ -111,7 +111,10 @@ fn check_installation(system: &Container) {
     // Both modes start keepalived, which only the standalone unit is seen to do here.
     let capabilities = |unit| system.property(unit, "CapabilityBoundingSet");
     assert_eq!(capabilities("lbaas-agent-octavia"), capabilities(UNIT));
-    assert!(system.sh("neutron-lbaasv2-agent --version").starts_with("lbaas-agent "));
+    assert_eq!(capabilities("lbaas-agent-lbaas-v1"), capabilities("lbaas-agent-neutron"));
+    for alias in ["neutron-lbaas-agent", "neutron-lbaasv2-agent"] {
+        assert!(system.sh(&format!("{alias} --version")).starts_with("lbaas-agent "));
+    }
     assert!(system.sh("zcat /usr/share/man/man8/lbaas-agent.8.gz").contains("doctor"));
     let completion =
         system.sh("bash -c '. /usr/share/bash-completion/completions/lbaas-agent; complete -p lbaas-agent'");

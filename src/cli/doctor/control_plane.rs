@@ -2,10 +2,10 @@
 
 use super::{Diagnosis, Report, counted};
 use crate::oslo::{CERTIFICATE_REFUSED, Error, Transport};
-use crate::settings::{Mode, Settings};
-use crate::source::neutron::ask_server;
+use crate::settings::Settings;
+use crate::source::neutron::{Dialect, ask_server};
 
-pub async fn check(report: &mut Report, settings: &Settings, mode: Mode, held: usize) {
+pub async fn check(report: &mut Report, settings: &Settings, dialect: Option<Dialect>, held: usize) {
     let transport = match Transport::connect(&settings.messaging) {
         Ok(transport) => transport,
         Err(cause) => {
@@ -25,10 +25,9 @@ pub async fn check(report: &mut Report, settings: &Settings, mode: Mode, held: u
             return report.add("broker", Diagnosis::failure(cause, remedy));
         }
     }
-    if mode == Mode::Neutron {
-        let host = &settings.agent.host;
-        let listed = ask_server(&transport, host, settings.messaging.rpc_response_timeout).await;
-        report.add("server", server(listed, host, held));
+    if let Some(dialect) = dialect {
+        let listed = ask_server(&transport, settings, dialect).await;
+        report.add("server", server(listed, &settings.agent.host, held));
     }
 }
 
@@ -36,9 +35,10 @@ pub async fn check(report: &mut Report, settings: &Settings, mode: Mode, held: u
 /// register the host. So only a host that holds load balancers can be found unknown.
 fn server(listed: Result<usize, Error>, host: &str, held: usize) -> Diagnosis {
     match listed {
-        Err(cause) => {
-            Diagnosis::failure(cause, "see that neutron-server runs, with the LBaaS v2 plugin and its haproxy driver")
-        }
+        Err(cause) => Diagnosis::failure(
+            cause,
+            "see that neutron-server runs, with this mode's LBaaS plugin and its haproxy driver",
+        ),
         Ok(0) if held > 0 => Diagnosis::failure(
             format!("it lists nothing for the host {host}, which holds {}", counted(held, "load balancer")),
             "set `host` to this agent's name in `openstack network agent list`, and see that it is enabled there",

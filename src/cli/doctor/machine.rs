@@ -10,7 +10,9 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Diagnosis;
 use crate::cli::daemon::mode_name;
+use crate::model::Id;
 use crate::settings::Mode;
+use crate::source::neutron::Dialect;
 use crate::store::check_mode;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 6);
@@ -48,20 +50,21 @@ pub fn kernel() -> Diagnosis {
 }
 
 pub fn python_agent() -> Diagnosis {
-    let is_python_agent = |process: &Path| {
+    let python_agent = |process: &Path| {
         let program = fs::read_link(process.join("exe")).ok()?;
         let command_line = fs::read(process.join("cmdline")).ok()?;
         // The script follows the interpreter, unless the process has put its own name first.
-        let mut words = command_line.split(|byte| matches!(byte, 0 | b' ')).take(3);
-        let names_agent = words
-            .any(|word| word.ends_with(b"neutron-lbaasv2-agent") || word.ends_with(b"neutron-lbaasv2-agent.python"));
-        Some(names_agent && program.file_name()?.to_str()?.starts_with("python"))
+        let words = command_line.split(|byte| matches!(byte, 0 | b' ')).take(3);
+        let words = words.map(|word| word.strip_suffix(b".python").unwrap_or(word));
+        let mut names = [Dialect::V1, Dialect::V2].into_iter().map(|dialect| dialect.names().binary);
+        let name = names.find(|name| words.clone().any(|word| word.ends_with(name.as_bytes())))?;
+        program.file_name()?.to_str()?.starts_with("python").then_some(name)
     };
     let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    match processes.find(|process| is_python_agent(&process.path()) == Some(true)) {
+    match processes.find_map(|process| Some((python_agent(&process.path())?, process))) {
         None => Diagnosis::ok("not running"),
-        Some(process) => Diagnosis::failure(
-            format!("neutron-lbaasv2-agent runs as process {}", process.file_name().display()),
+        Some((name, process)) => Diagnosis::failure(
+            format!("{name} runs as process {}", process.file_name().display()),
             "stop and disable it: two agents would take each other's messages. Its load balancers are adopted",
         ),
     }
@@ -90,9 +93,10 @@ pub fn state_directory(path: &Path, mode: Mode) -> Diagnosis {
 }
 
 /// The load balancers' namespaces that the state directory does not record, if there are any.
-pub fn orphans(state: &Path) -> Option<Diagnosis> {
+pub fn orphans(state: &Path, inherited: &[Id]) -> Option<Diagnosis> {
     let names = fs::read_dir("/run/netns").ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    let is_orphan = |name: &String| name.strip_prefix("qlbaas-").is_some_and(|id| !state.join("v2").join(id).exists());
+    let is_known = |id: &str| state.join("v2").join(id).exists() || inherited.iter().any(|it| **it == *id);
+    let is_orphan = |name: &String| name.strip_prefix("qlbaas-").is_some_and(|id| !is_known(id));
     let orphans: BTreeSet<_> = names.filter(is_orphan).collect();
     let more = if orphans.len() > 1 { format!(" and {} more", orphans.len() - 1) } else { String::new() };
     Some(Diagnosis::warning(

@@ -12,10 +12,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::neutron::dialect;
 use super::offline::OfflineHost;
 use super::{counted, print};
 use crate::model::{Printable, keywords};
 use crate::settings::{Flags, Mode, Settings};
+use crate::source::neutron::pools_of_python_agent;
 
 const NEUTRON_FILES: [&str; 2] = ["/etc/neutron/neutron.conf", "/etc/neutron/lbaas_agent.ini"];
 const OUR_FILE: &str = "/etc/lbaas-agent/agent.conf";
@@ -79,7 +81,7 @@ impl Report {
 pub fn run(Args { mode, directory, mut flags }: Args) -> Result<()> {
     ensure!(directory.is_none() || mode == Mode::Standalone, "only the standalone mode takes a directory");
     if flags.config.is_empty() {
-        let of_neutron = NEUTRON_FILES.iter().filter(|_| mode == Mode::Neutron);
+        let of_neutron = NEUTRON_FILES.iter().filter(|_| dialect(mode).is_some());
         flags.config = of_neutron.chain([&OUR_FILE]).map(PathBuf::from).filter(|file| file.exists()).collect();
     }
     let mut report = Report::default();
@@ -116,10 +118,12 @@ fn check_settings(report: &mut Report, flags: &Flags, mode: Mode) -> Option<Sett
 
 async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directory: Option<&Path>) {
     let state = &settings.haproxy.loadbalancer_state_path;
-    let held = std::fs::read_dir(state.join("v2")).map_or(0, Iterator::count);
+    let mut inherited = if mode == Mode::LbaasV1 { pools_of_python_agent(state) } else { Vec::new() };
+    inherited.retain(|id| !state.join("v2").join(&**id).exists());
+    let held = std::fs::read_dir(state.join("v2")).map_or(0, Iterator::count) + inherited.len();
     haproxy::check(report, &settings.haproxy);
     report.add("state", machine::state_directory(state, mode));
-    machine::orphans(state).into_iter().for_each(|orphans| report.add("state", orphans));
+    machine::orphans(state, &inherited).into_iter().for_each(|orphans| report.add("state", orphans));
     report.add("descriptors", machine::descriptors(settings.haproxy.max_connections, held));
     report.add("neighbours", network::neighbours(held));
     if mode == Mode::Octavia {
@@ -127,7 +131,7 @@ async fn check_with(report: &mut Report, settings: Settings, mode: Mode, directo
     }
     if mode != Mode::Standalone {
         report.add("network", network::interface_driver(&settings.network).await);
-        control_plane::check(report, &settings, mode, held).await;
+        control_plane::check(report, &settings, dialect(mode), held).await;
     } else if let Some(directory) = directory {
         network::check_files(report, &OfflineHost::with_settings(settings), directory).await;
     } else {

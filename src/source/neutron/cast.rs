@@ -9,9 +9,15 @@ use super::wire::{self, PoolRef};
 use crate::model::{Id, Invalid, Kind, ObjectRef};
 use crate::oslo::Request;
 
+pub const MISSING: &str = "an argument is missing";
+
 pub enum Cast {
     Notice(Notice),
-    AgentUpdated { admin_state_up: bool },
+    /// From another agent: something has moved out of this load balancer.
+    Recheck(Id),
+    AgentUpdated {
+        admin_state_up: bool,
+    },
 }
 
 /// That something in a load balancer has changed.
@@ -22,17 +28,23 @@ pub struct Notice {
     /// It is new, or has been moved here from another host.
     pub is_scheduled_here: bool,
     pub hint: Option<Hint>,
+    /// The load balancer that had the object before, which may be another host's.
+    pub moved_from: Option<Id>,
 }
 
-/// The arguments of every cast. The `old_` half of an update is skipped.
+/// The arguments of every v2 cast. The `old_` half of an update is skipped.
 #[derive(Deserialize)]
 struct Arguments {
-    payload: Option<AgentState>,
     loadbalancer: Option<Named>,
     listener: Option<wire::Listener>,
     pool: Option<PoolRef>,
     member: Option<wire::Member>,
     healthmonitor: Option<Named>,
+}
+
+#[derive(Deserialize)]
+struct AgentUpdate {
+    payload: Option<AgentState>,
 }
 
 #[derive(Deserialize)]
@@ -47,19 +59,22 @@ struct Named {
 }
 
 impl Cast {
-    pub fn read(request: &Request) -> Result<Self> {
-        Self::from_request(request).with_context(|| Invalid::new(&request.method, "message"))
+    /// `of_dialect` reads those that differ between v1 and v2.
+    pub fn read(request: &Request, of_dialect: fn(&Request) -> Result<Self>) -> Result<Self> {
+        let read = if request.method == "agent_updated" { Self::agent_updated } else { of_dialect };
+        read(request).with_context(|| Invalid::new(&request.method, "message"))
     }
 
-    fn from_request(request: &Request) -> Result<Self> {
-        const MISSING: &str = "an argument is missing";
+    fn agent_updated(request: &Request) -> Result<Self> {
+        let AgentState { admin_state_up } = request.arguments::<AgentUpdate>()?.payload.context(MISSING)?;
+        Ok(Self::AgentUpdated { admin_state_up })
+    }
+
+    pub fn of_v2(request: &Request) -> Result<Self> {
         let arguments: Arguments = request.arguments()?;
         let (verb, noun) = request.method.split_once('_').unwrap_or_default();
         let mut hint = None;
         let (object, load_balancer) = match (verb, noun) {
-            ("agent", "updated") => {
-                return Ok(Self::AgentUpdated { admin_state_up: arguments.payload.context(MISSING)?.admin_state_up });
-            }
             ("create" | "update" | "delete", "loadbalancer") => {
                 let id = arguments.loadbalancer.context(MISSING)?.id;
                 (Kind::LoadBalancer.of(&id), Some(id))
@@ -90,6 +105,7 @@ impl Cast {
             is_scheduled_here: verb == "create" && object.kind == Kind::LoadBalancer,
             awaits_status: (verb != "delete").then_some(object),
             hint: hint.filter(|_| verb == "create"),
+            moved_from: None,
         }))
     }
 }
@@ -117,7 +133,7 @@ mod tests {
 
     #[test]
     fn agent_updated_carries_the_administrative_state() {
-        let cast = Cast::read(&fixtures::cast("agent_updated")).unwrap();
+        let cast = Cast::read(&fixtures::cast("agent_updated"), Cast::of_v2).unwrap();
         assert!(matches!(cast, Cast::AgentUpdated { admin_state_up: false }));
     }
 
@@ -126,7 +142,7 @@ mod tests {
         let refusal = |method: &str| {
             let mut request = fixtures::cast("agent_updated");
             request.method = method.into();
-            format!("{:#}", Cast::read(&request).err().unwrap())
+            format!("{:#}", Cast::read(&request, Cast::of_v2).err().unwrap())
         };
         assert_eq!(refusal("reboot\n"), r#""reboot\n" message: there is no such method"#);
         assert_eq!(refusal("create_pool"), r#""create_pool" message: an argument is missing"#);

@@ -28,19 +28,33 @@ pub fn draft(source: &wire::LoadBalancer, plug: &Plug, last_good: Option<&Model>
     let mut lb = LoadBalancer::new(source.id.clone(), vips);
     lb.name = label(&source.name);
     lb.admin_state_up = source.admin_state_up;
-    for each in source.pools.iter().filter(|pool| stays(pool.provisioning_status)) {
-        let converted = pool(each, &mut refusals);
-        lb.pools.extend(refusals.keep(Kind::Pool.of(&each.id), converted));
-    }
+    lb.pools = pools(source, last_good.map(|model| &model.load_balancer), &mut refusals);
     for each in source.listeners.iter().filter(|listener| stays(listener.provisioning_status)) {
         lb.listeners.extend(refusals.keep(Kind::Listener.of(&each.id), listener(each)));
     }
-    lb.pools.sort_by(|a, b| a.id.cmp(&b.id));
     lb.listeners.sort_by(|a, b| a.id.cmp(&b.id));
     for leaving in source.pools.iter().filter(|pool| !stays(pool.provisioning_status)) {
         lb.listeners.iter_mut().for_each(|listener| drop(listener.default_pool.take_if(|pool| *pool == leaving.id)));
     }
     Ok(Draft { model: Model { load_balancer: lb, instance }, refusals: refusals.0 })
+}
+
+/// What would be refused of its pools, for a load balancer that has no port to serve them on.
+pub fn rehearse(source: &wire::LoadBalancer) -> Vec<Refusal> {
+    let mut refusals = Refusals::default();
+    let found = faults_of(&source.id, pools(source, None, &mut refusals));
+    refusals.0.into_iter().chain(found.into_iter().map(|fault| Refusal::new(fault.object.clone(), fault))).collect()
+}
+
+/// A listener's own persistence that cannot be used. It serves with its last good one, or none.
+pub fn persistence_fault(source: &wire::LoadBalancer) -> Option<Refusal> {
+    let setting = source.pools.iter().find_map(|pool| pool.session_persistence.as_ref())?;
+    let (listener, cause) = (setting.listener.as_ref()?, persistence(setting).err()?);
+    Some(Refusal::new(Kind::Listener.of(listener), format!("session_persistence: {cause:#}")))
+}
+
+fn faults_of(id: &Id, pools: Vec<Pool>) -> Vec<Fault> {
+    faults(&LoadBalancer { pools, ..LoadBalancer::new(id.clone(), Vec::new()) })
 }
 
 #[derive(Default)]
@@ -102,16 +116,34 @@ pub fn listener(source: &wire::Listener) -> Result<Listener> {
     })
 }
 
-fn pool(source: &wire::Pool, refusals: &mut Refusals) -> Result<Pool> {
+fn pools(source: &wire::LoadBalancer, served: Option<&LoadBalancer>, refusals: &mut Refusals) -> Vec<Pool> {
+    let mut pools = Vec::new();
+    for each in source.pools.iter().filter(|pool| stays(pool.provisioning_status)) {
+        let converted = pool(each, served.and_then(|lb| lb.pool(&each.id)), refusals);
+        pools.extend(refusals.keep(Kind::Pool.of(&each.id), converted));
+    }
+    pools.sort_by(|a, b| a.id.cmp(&b.id));
+    pools
+}
+
+fn pool(source: &wire::Pool, served: Option<&Pool>, refusals: &mut Refusals) -> Result<Pool> {
     let protocol = source.protocol.parse().context("protocol")?;
     let mut pool = Pool::new(source.id.clone(), protocol, source.lb_algorithm.parse().context("lb_algorithm")?);
     pool.name = label(&source.name);
     pool.admin_state_up = source.admin_state_up;
     if let Some(each) = &source.session_persistence {
-        pool.persistence = refusals.keep(Kind::Pool.of(&source.id), persistence(each).context("session_persistence"));
+        pool.persistence = match persistence(each) {
+            // `persistence_fault` has it. Refusing the listener would hold back its other changes, or close it.
+            Err(_) if each.listener.is_some() => served.and_then(|pool| pool.persistence.clone()),
+            converted => refusals.keep(Kind::Pool.of(&source.id), converted.context("session_persistence")),
+        };
     }
     if let Some(each) = source.healthmonitor.as_ref().filter(|monitor| stays(monitor.provisioning_status)) {
         pool.monitor = refusals.keep(Kind::Monitor.of(&each.id), monitor(each));
+    }
+    for each in source.candidate_monitors.iter().filter(|it| it.admin_state_up && stays(it.provisioning_status)) {
+        let sound = refusals.keep(Kind::Monitor.of(&each.id), sound_monitor(each, &pool));
+        pool.monitor = pool.monitor.or(sound);
     }
     for each in source.members.iter().filter(|member| stays(member.provisioning_status)) {
         pool.members.extend(refusals.keep(Kind::Member.of(&each.id), member(each)));
@@ -164,6 +196,13 @@ fn monitor(source: &wire::Monitor) -> Result<Monitor> {
         rise: SUCCESSES_TO_RISE,
         fall: number("max_retries", source.max_retries)?,
     })
+}
+
+/// The engine would check only the one that decides, and could not then fall back on another.
+fn sound_monitor(source: &wire::Monitor, pool: &Pool) -> Result<Monitor> {
+    let monitor = monitor(source)?;
+    let found = faults_of(&pool.id, vec![Pool { monitor: Some(monitor.clone()), ..pool.clone() }]);
+    found.iter().find(|fault| fault.object.kind == Kind::Monitor).map_or(Ok(monitor), |fault| bail!("{fault}"))
 }
 
 fn label(name: &Option<String>) -> Label {

@@ -21,9 +21,9 @@ pub fn cast(method: &str) -> Request {
 }
 
 pub fn notice(method: &str) -> Notice {
-    match Cast::read(&cast(method)).unwrap() {
+    match Cast::read(&cast(method), Cast::of_v2).unwrap() {
         Cast::Notice(notice) => notice,
-        Cast::AgentUpdated { .. } => panic!("{method} changes no load balancer"),
+        _ => panic!("{method} changes no load balancer"),
     }
 }
 

@@ -44,6 +44,8 @@ pub struct Fetch {
     /// The objects that casts have named since the last fetch that succeeded.
     pub awaited: BTreeSet<ObjectRef>,
     pub is_scheduled_here: bool,
+    /// Anything may have changed, and not only what casts have named.
+    pub is_resync: bool,
     pub permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -75,7 +77,10 @@ impl Inbox {
             }
             Message::Withdraw => (mail.must_withdraw, _) = (true, mail.fetch.get_or_insert_default()),
             Message::Restore => mail.must_restore = true,
-            Message::Resync(permit) => mail.fetch.get_or_insert_default().permit = permit,
+            Message::Resync(permit) => {
+                let fetch = mail.fetch.get_or_insert_default();
+                (fetch.is_resync, fetch.permit) = (true, permit);
+            }
         }
     }
 
@@ -90,7 +95,7 @@ impl Inbox {
         } else if let Some(hint) = mail.hint.take().filter(|_| !is_withdrawn) {
             Job::HeadStart(hint)
         } else {
-            Job::Fetch(mail.fetch.take().unwrap_or_default())
+            Job::Fetch(mail.fetch.take().unwrap_or(Fetch { is_resync: true, ..Fetch::default() }))
         }
     }
 
@@ -109,6 +114,7 @@ impl Inbox {
             Job::Fetch(failed) => {
                 fetch.awaited.extend(failed.awaited);
                 fetch.is_scheduled_here |= failed.is_scheduled_here;
+                fetch.is_resync |= failed.is_resync;
             }
         }
     }

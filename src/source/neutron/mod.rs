@@ -1,4 +1,4 @@
-//! The agent of neutron-server's LBaaS v2 plugin.
+//! The agent of neutron-server's LBaaS plugin. It works in the terms of v2, to which `v1` translates.
 //!
 //! A cast only names what changed. It goes into the `inbox`, which gives each `pass` its job. A pass fetches the whole
 //! model, asks `ownership` whose it is and `decision` what to do, and sends what `statuses` plans. Beside the passes run
@@ -8,6 +8,7 @@ mod cast;
 mod certificates;
 mod convert;
 mod decision;
+mod dialect;
 #[cfg(test)]
 mod fixtures;
 mod hint;
@@ -19,9 +20,11 @@ mod pass;
 mod ports;
 mod resync;
 mod roster;
+mod rpc;
 mod server;
 mod statuses;
 mod telemetry;
+mod v1;
 mod wire;
 
 use std::sync::Arc;
@@ -34,25 +37,33 @@ use tokio::sync::mpsc;
 use tracing::{debug, info, warn};
 
 use self::cast::{Cast, Notice};
+pub use self::dialect::Dialect;
 use self::inbox::{CastTime, Message};
 use self::parts::Parts;
 use self::pass::Passes;
 use self::resync::Resyncs;
 use self::server::Server;
 pub use self::server::ask_server;
+pub use self::v1::takeover::pools_of_python_agent;
 use crate::engine::{Engine, Pass, Source, View};
+use crate::model::Id;
+use crate::oslo;
 use crate::settings::Settings;
-use crate::{certs, oslo};
 
 /// Serves until the process ends. Fails only on bad settings or a bug.
-pub async fn run(settings: &Settings, engine: &Engine) -> Result<()> {
+pub async fn run(settings: &Settings, engine: &Engine, dialect: Dialect) -> Result<()> {
     let plug = super::neutron_plug(&settings.network)?;
-    let service = oslo::Service { topic: server::AGENT_TOPIC.into(), server: settings.agent.host.clone() };
+    let service = oslo::Service { topic: dialect.names().agent.topic.into(), server: settings.agent.host.clone() };
     let (transport, requests) = oslo::Transport::serve(&settings.messaging, service)?;
-    let parts = Arc::new(Parts::new(engine, &settings.agent, Server::new(transport, settings)));
-    let passes = Passes::new(parts.clone(), plug, certs::Store::new(settings));
+    let parts = Arc::new(Parts::new(engine, &settings.agent, Server::new(transport, settings, dialect)));
+    let takeover = match dialect {
+        Dialect::V1 => v1::takeover::Takeover::find(engine.state_directory(), settings.haproxy.answer_timeout)?,
+        Dialect::V2 => Default::default(),
+    };
+    let passes = Passes::new(parts.clone(), plug, settings, takeover);
     let agent = Arc::new(Agent { passes, resyncs: Resyncs::new(parts.clone()), parts });
     engine.start(agent.clone());
+    agent.passes.takeover.claim_namespaces(engine).await;
     agent.parts.journal.save().await;
     // Spawned, so that casts are read on a worker thread like the passes that they start.
     let loops = async move {
@@ -76,9 +87,11 @@ struct Agent {
 
 impl Agent {
     async fn follow_casts(&self, mut requests: mpsc::Receiver<oslo::Request>) -> Result<()> {
+        let of_dialect = if self.parts.server.dialect == Dialect::V1 { v1::cast::read } else { Cast::of_v2 };
         while let Some(request) = requests.recv().await {
-            match Cast::read(&request) {
+            match Cast::read(&request, of_dialect) {
                 Ok(Cast::Notice(notice)) => self.take_notice(notice, &request),
+                Ok(Cast::Recheck(id)) => _ = self.recheck(&id),
                 Ok(Cast::AgentUpdated { admin_state_up }) => self.set_withdrawn(!admin_state_up),
                 Err(cause) => warn!(request_id = request.request_id, "dropped {cause:#}"),
             }
@@ -93,8 +106,18 @@ impl Agent {
         if notice.is_scheduled_here && is_fresh {
             self.set_withdrawn(false);
         }
+        // The server tells only the host that a VIP moves to.
+        if let Some(former) = notice.moved_from.clone().filter(|former| !self.recheck(former)) {
+            let server = self.parts.server.clone();
+            tokio::spawn(async move { server.ask_agents_to_recheck(&former).await.inspect_err(|it| warn!("{it:#}")) });
+        }
         let message = Message::Cast(notice, CastTime { at: Instant::now(), is_fresh });
         self.parts.post(&id, message, request.request_id.as_deref());
+    }
+
+    /// Fetches it if this host has it, and says whether it has. Unlike a cast, this does not make it ours.
+    fn recheck(&self, id: &Id) -> bool {
+        self.parts.engine.view(id).inspect(|_| self.parts.post(id, Message::Resync(None), None)).is_some()
     }
 
     fn set_withdrawn(&self, is_withdrawn: bool) {
@@ -126,6 +149,6 @@ impl Source for Agent {
     }
 
     fn observed(&self, view: &Arc<View>) {
-        self.passes.telemetry.note_observation(&view.id);
+        self.passes.note_observation(view);
     }
 }

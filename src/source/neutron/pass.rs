@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tracing::{debug, error, info, warn};
 
 use super::decision::{self, CAST_GRACE, Decision, Facts, Local, Unexplained};
+use super::dialect::Dialect;
 use super::hint::{self, Hint};
 use super::inbox::{Fetch, Job};
 use super::ownership::{self, Claim, Doubt, Found, Verdict};
@@ -17,14 +18,17 @@ use super::ports::Binder;
 use super::server::Standing;
 use super::statuses::{self, Outcome};
 use super::telemetry::Telemetry;
+use super::v1::takeover::Takeover;
 use super::wire::{self, Provisioning};
-use super::{certificates, convert};
+use super::{certificates, convert, v1};
 use crate::certs;
-use crate::engine::{ApplyError, Pass, Report, Want};
-use crate::model::{Id, Kind, LoadBalancer, Model, ObjectRef, Plug};
+use crate::engine::{ApplyError, Pass, Report, View, Want};
+use crate::model::{Counters, Id, Kind, LoadBalancer, Model, ObjectRef, Plug};
+use crate::settings::Settings;
 
 /// How long a fault on this host may keep a change PENDING before it is reported as an ERROR.
 const PATIENCE: Duration = Duration::from_secs(30);
+const LAST_READING: Duration = Duration::from_secs(1);
 const DEPARTED_KEPT: usize = 64;
 const WITHDRAWN: &str = "this agent is disabled in Neutron";
 
@@ -34,6 +38,9 @@ pub struct Passes {
     certificates: certs::Store,
     pub binder: Binder,
     pub telemetry: Telemetry,
+    pub takeover: Takeover,
+    /// False if the operator wants a dead haproxy left alone, which a pass would not do.
+    respawns: bool,
     histories: Arc<Mutex<BTreeMap<Id, History>>>,
 }
 
@@ -45,6 +52,7 @@ struct History {
     unexplained: Option<Unexplained>,
     /// Since when this host, as against the server, has been the cause of failures.
     failing_since: Option<Instant>,
+    lacked_haproxy: bool,
 }
 
 /// How an attempt to serve a model ended.
@@ -54,10 +62,19 @@ struct Attempt {
     trouble: Option<anyhow::Error>,
 }
 
+impl Attempt {
+    fn with_nothing_to_serve(refused: impl Iterator<Item = ObjectRef>) -> Self {
+        let outcome = Outcome::Applied { refused: refused.collect(), down: BTreeSet::new(), error_is_ours: false };
+        Self { outcome, trouble: None }
+    }
+}
+
 impl Passes {
-    pub fn new(parts: Arc<Parts>, plug: Plug, certificates: certs::Store) -> Self {
+    pub fn new(parts: Arc<Parts>, plug: Plug, settings: &Settings, takeover: Takeover) -> Self {
+        let (certificates, respawns) =
+            (certs::Store::new(settings), !settings.haproxy.check_child_processes_interval.is_zero());
         let (binder, telemetry) = (Binder::new(parts.clone()), Telemetry::new(parts.clone()));
-        Self { parts, plug, certificates, binder, telemetry, histories: Arc::default() }
+        Self { parts, plug, certificates, binder, telemetry, takeover, respawns, histories: Arc::default() }
     }
 
     pub async fn run(&self, pass: Pass) -> Result<()> {
@@ -68,10 +85,11 @@ impl Passes {
         };
         let mut job = inbox.take(id);
         let result = match &mut job {
-            Job::Withdraw => {
-                pass.report(Report::of(Want::Suspend).with_warning(Some(WITHDRAWN.into()))).await.map_err(Into::into)
-            }
-            Job::Restore => pass.report(Report::of(Want::LastGood)).await.map_err(Into::into).or_else(ignore),
+            Job::Withdraw => self
+                .report(pass, Report::of(Want::Suspend).with_warning(Some(WITHDRAWN.into())))
+                .await
+                .map_err(Into::into),
+            Job::Restore => self.report(pass, Report::of(Want::LastGood)).await.map_err(Into::into).or_else(ignore),
             Job::HeadStart(hint) => self.follow_hint(pass, hint).await.or_else(ignore),
             Job::Fetch(fetch) => self.fetch(pass, fetch).await,
         };
@@ -83,6 +101,18 @@ impl Passes {
         result
     }
 
+    /// A haproxy that cannot be started again gets passes, which put it in ERROR if that lasts.
+    pub fn note_observation(&self, view: &View) {
+        self.telemetry.note_observation(&view.id);
+        let lacks_haproxy = view.is_built()
+            && !view.carriers.haproxy_serves
+            && view.load_balancer().is_some_and(LoadBalancer::needs_haproxy);
+        let lacked = self.history(&view.id, |history| std::mem::replace(&mut history.lacked_haproxy, lacks_haproxy));
+        if lacks_haproxy && !lacked && self.respawns {
+            self.parts.engine.request(&view.id, None);
+        }
+    }
+
     pub async fn release(&self, pass: Pass) -> Result<()> {
         let id = pass.id();
         ensure!(self.parts.engine.view(id).is_some(), "this host has no copy of {id}");
@@ -92,14 +122,37 @@ impl Passes {
         self.remove(pass).await
     }
 
+    async fn report(&self, pass: Pass, report: Report) -> Result<(), ApplyError> {
+        let id = &pass.id().clone();
+        let outcome = pass.report(report).await;
+        self.takeover.finish_if_due(&self.parts.engine, id).await;
+        outcome
+    }
+
     async fn remove(&self, pass: Pass) -> Result<()> {
         let id = &pass.id().clone();
-        pass.report(Report::of(Want::Remove)).await?;
+        self.dismantle(pass).await.inspect(|()| self.parts.inbox.forget(id))
+    }
+
+    async fn dismantle(&self, pass: Pass) -> Result<()> {
+        let id = &pass.id().clone();
+        self.report(pass, Report::of(Want::Remove)).await?;
         self.parts.journal.edit(|journal| journal.forget(id)).await;
-        self.parts.inbox.forget(id);
         self.binder.forget(id);
         self.telemetry.forget(id);
         self.histories.lock().remove(id);
+        Ok(())
+    }
+
+    /// Removes what was built for a VIP that its pool no longer has. The next pass goes on from nothing.
+    async fn start_over(&self, pass: Pass, fetch: &mut Fetch, is_ours: bool) -> Result<()> {
+        let id = &pass.id().clone();
+        let last = self.parts.engine.fresh_view(id, Instant::now() + LAST_READING).await;
+        self.dismantle(pass).await?;
+        if let Some(total) = last.filter(|view| is_ours && view.model.is_some()).map(|view| view.total) {
+            self.parts.server.update_statistics(id, Counters { active_connections: 0, ..total }).await?;
+        }
+        self.parts.inbox.put_back(id, Job::Fetch(std::mem::take(fetch)));
         Ok(())
     }
 
@@ -112,7 +165,7 @@ impl Passes {
             && let Some(served) = &view.model
             && let Some(load_balancer) = hint.clone().add_to(&served.load_balancer)
         {
-            pass.report(Report::of(Want::ServeWhole(Model { load_balancer, instance: served.instance.clone() })))
+            self.report(pass, Report::of(Want::ServeWhole(Model { load_balancer, instance: served.instance.clone() })))
                 .await?;
         }
         Ok(())
@@ -122,7 +175,10 @@ impl Passes {
         let (Parts { engine, server, inbox, journal, .. }, id) = (&*self.parts, &pass.id().clone());
         let cast = inbox.last_cast(id);
         let claim = if self.parts.is_ours(id).await? { Claim::Ours } else { Claim::Unlisted };
-        let fetched = server.load_balancer(id).await;
+        let last_good = engine.view(id).and_then(|view| view.model.clone());
+        let served = last_good.as_ref().map(|model| &model.load_balancer);
+        let fetched =
+            server.load_balancer(id, v1::device::Context { fetch, served, is_ours: claim == Claim::Ours }).await;
         fetch.permit = None;
         let fetched = fetched?;
         let verdict = self.judge(id, fetched.as_ref(), claim).await?;
@@ -136,6 +192,11 @@ impl Passes {
         let Some(lb) = &fetched else { return self.remove(pass).await };
 
         let (view, is_withdrawn) = (engine.view(id), inbox.is_withdrawn());
+        let is_v1 = server.dialect == Dialect::V1;
+        if is_v1 && view.as_ref().is_some_and(|view| v1::vip::has_left(view, lb)) {
+            return self.start_over(pass, fetch, matches!(verdict, Verdict::Ours | Verdict::Presumed)).await;
+        }
+        self.telemetry.hold_back(lb);
         let local =
             view.as_ref().map_or(Local::Nothing, |view| if view.is_built() { Local::Built } else { Local::Recorded });
         let is_in_error = lb.admin_state_up && lb.provisioning_status == Provisioning::Error;
@@ -146,7 +207,15 @@ impl Passes {
                 }
                 return self.remove(pass).await;
             }
+            Decision::Serve { .. } if is_v1 && lb.listeners.is_empty() => {
+                let refusals = convert::rehearse(lb);
+                refusals.iter().for_each(|refusal| warn!("refused {}: {}", refusal.object, refusal.reason));
+                Attempt::with_nothing_to_serve(refusals.into_iter().map(|refusal| refusal.object))
+            }
             Decision::Serve { binds_port } => {
+                if is_v1 {
+                    v1::vip::await_port(engine, inbox, lb).await?;
+                }
                 if binds_port {
                     // It is listed, so the server has not lost its binding to this host.
                     if journal.read(|journal| journal.doubts.get(id) == Some(&Doubt::NewRow)) {
@@ -157,13 +226,12 @@ impl Passes {
                 self.serve(pass, lb, &fetch.awaited, None).await
             }
             Decision::Acknowledge => {
-                pass.report(Report::of(Want::AsItIs).with_warning(is_withdrawn.then(|| WITHDRAWN.into()))).await?;
+                self.report(pass, Report::of(Want::AsItIs).with_warning(is_withdrawn.then(|| WITHDRAWN.into())))
+                    .await?;
                 let in_error = lb.objects().filter(|(_, status)| *status == Provisioning::Error);
-                let refused = in_error.map(|(object, _)| object).collect();
-                Attempt {
-                    outcome: Outcome::Applied { refused, down: BTreeSet::new(), error_is_ours: false },
-                    trouble: None,
-                }
+                // In v1, reading an object has taken it out of ERROR.
+                let bad = if is_v1 { convert::rehearse(lb) } else { Vec::new() };
+                Attempt::with_nothing_to_serve(in_error.map(|it| it.0).chain(bad.into_iter().map(|it| it.object)))
             }
             Decision::Orphan { why } => {
                 let serves = local == Local::Built && !is_withdrawn;
@@ -177,7 +245,7 @@ impl Passes {
                 self.binder.forget_deferral(id);
                 return match serves {
                     true => self.serve(pass, lb, &fetch.awaited, Some(warning)).await.trouble.map_or(Ok(()), Err),
-                    false => Ok(pass.report(Report::of(Want::AsItIs).with_warning(Some(warning))).await?),
+                    false => Ok(self.report(pass, Report::of(Want::AsItIs).with_warning(Some(warning))).await?),
                 };
             }
         };
@@ -187,8 +255,11 @@ impl Passes {
                 attempt.trouble.as_ref().map(|_| history.failing_since.unwrap_or_else(Instant::now));
             history.failing_since
         });
-        if failing_since.is_none_or(|since| since.elapsed() > PATIENCE) && self.holds_its_change(lb, &fetch.awaited) {
-            self.send_statuses(lb, &attempt.outcome).await?;
+        // v1 writes a change and its PENDING in one step.
+        if failing_since.is_none_or(|since| since.elapsed() > PATIENCE)
+            && (is_v1 || self.holds_its_change(lb, &fetch.awaited))
+        {
+            self.send_statuses(lb, attempt.outcome).await?;
         }
         attempt.trouble.map_or(Ok(()), Err)
     }
@@ -222,7 +293,14 @@ impl Passes {
         let before = engine.view(&lb.id);
         let last_good = before.as_ref().and_then(|view| view.model.as_deref());
         let served = last_good.map(|model| &model.load_balancer);
-        let still_serves = before.as_ref().is_some_and(|view| view.carriers.haproxy_serves);
+        let still_serves =
+            before.as_ref().is_some_and(|view| view.carriers.haproxy_serves) || self.takeover.still_serves(&lb.id);
+
+        let fault = convert::persistence_fault(lb);
+        let complaint = fault.as_ref().map(|fault| format!("refused {}: {}", fault.object, fault.reason));
+        let is_new = |it: &&String| before.as_ref().is_none_or(|view| view.remarks.warning.as_ref() != Some(it));
+        complaint.iter().filter(is_new).for_each(|complaint| warn!("{complaint}"));
+        let warning = warning.or(complaint);
 
         let (mut report, mut trouble) = (Report::of(Want::AsItIs).with_warning(warning), None);
         match convert::draft(lb, &self.plug, last_good) {
@@ -244,10 +322,10 @@ impl Passes {
         }
         let has_draft = matches!(report.want, Want::Serve(_));
         let failed = |trouble| Attempt { outcome: Outcome::Failed { still_serves }, trouble };
-        match (pass.report(report).await, engine.view(&lb.id)) {
+        match (self.report(pass, report).await, engine.view(&lb.id)) {
             (Ok(()), Some(view)) if has_draft => {
                 let outcome = Outcome::Applied {
-                    refused: view.refusals.iter().map(|refusal| refusal.object.clone()).collect(),
+                    refused: view.refusals.iter().chain(&fault).map(|refusal| refusal.object.clone()).collect(),
                     down: statuses::down_members(&view),
                     error_is_ours: journal.read(|journal| journal.failed.contains(&lb.id)),
                 };
@@ -289,9 +367,15 @@ impl Passes {
         since.is_none()
     }
 
-    async fn send_statuses(&self, lb: &wire::LoadBalancer, outcome: &Outcome) -> Result<()> {
+    async fn send_statuses(&self, lb: &wire::LoadBalancer, outcome: Outcome) -> Result<()> {
         let Parts { server, journal, .. } = &*self.parts;
-        let updates = statuses::plan(lb, outcome);
+        let updates = match server.dialect {
+            Dialect::V1 => {
+                self.telemetry.await_health_in_flight().await;
+                v1::statuses::plan(lb, outcome)
+            }
+            Dialect::V2 => statuses::plan(lb, &outcome),
+        };
         let root = updates.last().filter(|update| update.object.kind == Kind::LoadBalancer);
         let is_in_error = root
             .map_or(lb.provisioning_status == Provisioning::Error, |root| root.provisioning == Some(statuses::ERROR));
@@ -299,7 +383,7 @@ impl Passes {
             journal.edit(|journal| _ = journal.failed.insert(lb.id.clone())).await;
         }
         for update in &updates {
-            server.update_status(update).await?;
+            server.update_status(&lb.id, update).await?;
         }
         if !is_in_error && journal.read(|journal| journal.failed.contains(&lb.id)) {
             journal.edit(|journal| _ = journal.failed.remove(&lb.id)).await;

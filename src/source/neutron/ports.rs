@@ -1,8 +1,8 @@
 //! Binding VIP ports to this host.
 //!
 //! `plug_vip_port` is the server's slowest call, and at a cold start it would compete with the L2 agent's calls for the
-//! very ports that we have just plugged. Models do not show a port's host, so a port that is enabled, and that nothing
-//! says has moved, is presumed to be bound here and is bound again only when things are quiet.
+//! very ports that we have just plugged. v2's models do not show a port's host, so a port that is enabled, and that
+//! nothing says has moved, is presumed to be bound here and is bound again only when things are quiet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -52,12 +52,14 @@ impl Binder {
     pub async fn bind_or_defer(&self, lb: &wire::LoadBalancer) -> Result<()> {
         let Some(port) = lb.vip_port.as_ref().filter(|_| lb.admin_state_up) else { return Ok(()) };
         // The Python agent clears the owner when it unplugs a port. One that is only disabled is an operator's doing.
-        let must_bind = self.due.lock().get(&lb.id) == Some(&Due::Now) || port.device_owner.as_deref() == Some("");
+        let must_bind = self.due.lock().get(&lb.id) == Some(&Due::Now)
+            || port.device_owner.as_deref() == Some("")
+            || port.host.as_ref().is_some_and(|host| *host != self.parts.settings.host);
         let is_bound = self.parts.journal.read(|journal| journal.bound.contains(&lb.id));
         if must_bind || (!is_bound && !port.admin_state_up) {
             return self.bind(&lb.id, &port.id).await;
         }
-        if !is_bound {
+        if !is_bound && port.host.is_none() {
             self.due.lock().entry(lb.id.clone()).or_insert(Due::DeferredSince(Instant::now()));
         }
         Ok(())

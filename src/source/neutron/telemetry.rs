@@ -20,6 +20,7 @@ pub struct Telemetry {
     /// Those that have been observed since they were last looked at.
     observed: Mutex<BTreeSet<Id>>,
     wake: Notify,
+    sending_health: tokio::sync::Mutex<()>,
 }
 
 /// What the server has been told.
@@ -52,12 +53,30 @@ impl Reported {
 
 impl Telemetry {
     pub fn new(parts: Arc<Parts>) -> Self {
-        Self { parts, reported: Mutex::default(), observed: Mutex::default(), wake: Notify::new() }
+        Self {
+            parts,
+            reported: Mutex::default(),
+            observed: Mutex::default(),
+            wake: Notify::new(),
+            sending_health: Default::default(),
+        }
     }
 
     /// Takes in a fetched model and the updates that were sent in answer to it.
     pub fn follow(&self, lb: &wire::LoadBalancer, updates: &[Update]) {
         self.reported.lock().entry(lb.id.clone()).or_default().refresh(lb, updates);
+    }
+
+    /// Says nothing more of the members that are being changed until `follow`. In v1 it would overwrite their status.
+    pub fn hold_back(&self, lb: &wire::LoadBalancer) {
+        let settled = lb.members().filter(|member| member.provisioning_status == Provisioning::Active);
+        let settled: BTreeSet<_> = settled.map(|member| &member.id).collect();
+        self.with_reported(&lb.id, |reported| reported.members.retain(|id, _| settled.contains(id)));
+    }
+
+    /// Returns once no earlier report of health can still reach the server.
+    pub async fn await_health_in_flight(&self) {
+        drop(self.sending_health.lock().await);
     }
 
     pub fn forget(&self, id: &Id) {
@@ -85,22 +104,31 @@ impl Telemetry {
     async fn send_differences(&self, id: &Id) -> Result<()> {
         let Some(view) = self.parts.engine.view(id).filter(|view| view.is_built()) else { return Ok(()) };
         let down = statuses::down_members(&view);
+        let sending = self.sending_health.lock().await;
         let differing = self.with_reported(id, |reported| {
             let mut differing = Vec::new();
             for (member, sent) in &mut reported.members {
                 let status = if down.contains(member) { OFFLINE } else { ONLINE };
                 if *sent != Some(status) {
                     *sent = None;
-                    differing.push((member.clone(), status));
+                    differing.push(Update {
+                        object: Kind::Member.of(member),
+                        provisioning: None,
+                        operating: Some(status),
+                    });
                 }
             }
             differing
         });
-        for (member, status) in differing.unwrap_or_default() {
-            let update = Update { object: Kind::Member.of(&member), provisioning: None, operating: Some(status) };
-            self.parts.server.update_status(&update).await?;
-            self.with_reported(id, |reported| reported.members.get_mut(&member).map(|sent| *sent = Some(status)));
+        let mut unsent = differing.as_deref().unwrap_or_default();
+        while !unsent.is_empty() {
+            let (sent, rest) = unsent.split_at(self.parts.server.update_health(id, view.total, unsent).await?);
+            for Update { object, operating, .. } in sent {
+                self.with_reported(id, |reported| reported.members.get_mut(&object.id).map(|it| *it = *operating));
+            }
+            unsent = rest;
         }
+        drop(sending);
 
         // Views also follow each change, and a burst of changes must not become a burst of calls.
         let is_recent = |at: Instant| at.elapsed() < self.parts.settings.periodic_interval / 2;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::model::{Id, Kind, ObjectRef};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Provisioning {
     Active,
@@ -15,6 +15,7 @@ pub enum Provisioning {
     PendingUpdate,
     PendingDelete,
     Error,
+    #[default]
     #[serde(other)]
     Other,
 }
@@ -44,6 +45,9 @@ pub struct Port {
     pub mac_address: String,
     pub admin_state_up: bool,
     pub device_owner: Option<String>,
+    /// Only v1 shows it.
+    #[serde(rename = "binding:host_id")]
+    pub host: Option<String>,
     pub fixed_ips: Vec<FixedIp>,
     pub network: Option<Network>,
 }
@@ -104,6 +108,9 @@ pub struct Pool {
     pub lb_algorithm: String,
     pub session_persistence: Option<Persistence>,
     pub healthmonitor: Option<Monitor>,
+    /// v1 has any number. The first that is enabled and sound decides.
+    #[serde(skip)]
+    pub candidate_monitors: Vec<Monitor>,
     pub members: Vec<Member>,
 }
 
@@ -112,6 +119,9 @@ pub struct Persistence {
     #[serde(rename = "type")]
     pub kind: String,
     pub cookie_name: Option<String>,
+    /// In v1 it is a listener's setting and not the pool's.
+    #[serde(skip)]
+    pub listener: Option<Id>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -138,6 +148,7 @@ pub struct PoolRef {
 pub struct Monitor {
     pub id: Id,
     pub admin_state_up: bool,
+    #[serde(default)]
     pub provisioning_status: Provisioning,
     #[serde(rename = "type")]
     pub kind: String,
@@ -152,9 +163,8 @@ pub struct Monitor {
 impl LoadBalancer {
     /// Every object with its status, children before their parents.
     pub fn objects(&self) -> impl Iterator<Item = (ObjectRef, Provisioning)> {
-        let monitors = self.pools.iter().flat_map(|pool| &pool.healthmonitor);
         (self.members().map(|member| (Kind::Member.of(&member.id), member.provisioning_status)))
-            .chain(monitors.map(|monitor| (Kind::Monitor.of(&monitor.id), monitor.provisioning_status)))
+            .chain(self.monitors().map(|monitor| (Kind::Monitor.of(&monitor.id), monitor.provisioning_status)))
             .chain(self.pools.iter().map(|pool| (Kind::Pool.of(&pool.id), pool.provisioning_status)))
             .chain(self.listeners.iter().map(|each| (Kind::Listener.of(&each.id), each.provisioning_status)))
             .chain([(Kind::LoadBalancer.of(&self.id), self.provisioning_status)])
@@ -162,6 +172,10 @@ impl LoadBalancer {
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.pools.iter().flat_map(|pool| &pool.members)
+    }
+
+    pub fn monitors(&self) -> impl Iterator<Item = &Monitor> {
+        self.pools.iter().flat_map(|pool| pool.healthmonitor.iter().chain(&pool.candidate_monitors))
     }
 
     /// Whether `get_ready_devices` would list it on its host.

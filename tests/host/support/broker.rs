@@ -15,6 +15,7 @@ use tokio::runtime::Runtime;
 use super::{SCRATCH, eventually, run};
 
 const NEWEST: &str = "/var/cache/lbaas-agent-tests/rabbitmq-newest";
+const V1_PLUGIN_TOPIC: &str = "n-lbaas-plugin";
 const PLUGIN_TOPIC: &str = "n-lbaasv2-plugin";
 
 /// Listens on port 5672 of every address of the test's namespace.
@@ -102,15 +103,26 @@ pub struct Plugin {
 impl Plugin {
     /// A neutron-server that has no load balancers.
     pub fn start() -> Self {
-        Self::listen("neutron", ExchangeKind::Topic, PLUGIN_TOPIC)
+        Self::listen("neutron", ExchangeKind::Topic, PLUGIN_TOPIC, answer)
+    }
+
+    /// An LBaaS v1 server, whose replies `answer` makes.
+    pub fn of_v1(answer: impl Fn(&Value) -> Value + Send + 'static) -> Self {
+        Self::listen("neutron", ExchangeKind::Topic, V1_PLUGIN_TOPIC, answer)
     }
 
     /// The Octavia provider, whose hosts send only casts.
     pub fn as_provider() -> Self {
-        Self::listen("haproxy_ns_controllers_fanout", ExchangeKind::Fanout, "haproxy_ns_controllers")
+        Self::listen("haproxy_ns_controllers_fanout", ExchangeKind::Fanout, "haproxy_ns_controllers", answer)
     }
 
-    fn listen(exchange: &str, kind: ExchangeKind, topic: &str) -> Self {
+    fn listen(
+        exchange: &str,
+        kind: ExchangeKind,
+        topic: &str,
+        answer: impl Fn(&Value) -> Value + Send + 'static,
+    ) -> Self {
+        let replies_by_exchange = topic == V1_PLUGIN_TOPIC;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let url = format!("amqp://{}/{}", Broker::host("127.0.0.1"), Broker::VHOST);
         let connection = eventually("a connection", || runtime.block_on(Connection::connect(&url, Default::default())));
@@ -126,18 +138,27 @@ impl Plugin {
         };
         let (channel, mut consumer) = runtime.block_on(set_up).unwrap();
         let calls = Arc::<Mutex<Vec<Value>>>::default();
-        let (replies, record) = (channel.clone(), calls.clone());
+        let record = calls.clone();
         runtime.spawn(async move {
             while let Some(Ok(delivery)) = consumer.next().await {
                 let envelope: Value = serde_json::from_slice(&delivery.data).unwrap();
                 let call: Value = serde_json::from_str(envelope["oslo.message"].as_str().unwrap()).unwrap();
                 record.lock().push(call.clone());
                 if let Some(queue) = call["_reply_q"].as_str() {
-                    publish(&replies, "", queue, &seal(&answer(&call))).await;
+                    let mut reply = answer(&call);
+                    reply["_msg_id"] = call["_msg_id"].clone();
+                    // An exchange that has gone with its agent would close the channel.
+                    let Ok(channel) = connection.create_channel().await else { break };
+                    publish(&channel, if replies_by_exchange { queue } else { "" }, queue, &seal(&reply)).await;
+                    drop(channel.close(200, "".into()).await);
                 }
             }
         });
         Self { channel, calls, runtime }
+    }
+
+    pub fn stop(self) {
+        self.runtime.block_on(self.channel.close(200, "".into())).unwrap();
     }
 
     pub fn calls(&self) -> Vec<Value> {
@@ -174,7 +195,7 @@ fn answer(call: &Value) -> Value {
         "get_ready_devices" => ("result", json!([])),
         _ => ("failure", json!({"class": "EntityNotFound", "message": "not found"}).to_string().into()),
     };
-    json!({key: value, "ending": true, "_msg_id": call["_msg_id"]})
+    json!({key: value, "ending": true})
 }
 
 async fn publish(channel: &Channel, exchange: &str, routing_key: &str, body: &[u8]) {

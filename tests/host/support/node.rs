@@ -16,6 +16,13 @@ pub struct Node {
 impl Node {
     /// With `br-lb`, and `ini` as further configuration.
     pub fn start(name: &'static str, ini: &str) -> Self {
+        let node = Self::new(name, ini);
+        node.agent.launch();
+        node
+    }
+
+    /// The same with an agent that does not run yet.
+    pub fn new(name: &'static str, ini: &str) -> Self {
         let script =
             "mount -t tmpfs tmpfs /run/netns; mount -t sysfs sysfs /sys; ip link set lo up; exec sleep infinity";
         #[expect(clippy::zombie_processes, reason = "it holds the namespaces until the test's own end")]
@@ -30,7 +37,6 @@ impl Node {
         wait_for("a new host", || command() == "sleep\n");
         let node = Self { name, agent, machine: Machine::at(format!("/proc/{}/ns/net", holder.id())) };
         node.join("br-lb");
-        node.agent.launch();
         node
     }
 
