@@ -180,6 +180,7 @@ impl Cloud<'_> {
         let before = identity();
         let mut open = eventually("the Python agent's haproxy", || self.client.connect("192.0.2.11:80"));
         assert_eq!(open.get("/", &[]).unwrap().member(), "a");
+        let load = Load::start(self.client, "http://192.0.2.11/", false);
         signal(old[1], Signal::SIGSTOP);
         let alias = format!("{SCRATCH}/neutron-lbaas-agent");
         std::os::unix::fs::symlink(BINARY, &alias).unwrap();
@@ -188,6 +189,7 @@ impl Cloud<'_> {
 
         wait_for_eq("the namespaces", namespaces, [kept.as_str(), &hung]);
         wait_for("the old directories to go", || pools.iter().all(|(pool, _)| !self.agent.state.join(pool).exists()));
+        load.assert_no_failure();
         assert_eq!((identity(), old.map(runs)), (before, [true, false, false]));
         assert_eq!(open.get("/", &[]).unwrap().member(), "a", "the old process finishes its connections");
         drop(open);
