@@ -81,7 +81,9 @@ fn the_package_installs_by_the_docs_and_no_restart_upgrade_or_removal_fails_a_re
         system.sh(&format!("apt-get install --yes ./upgrade/lbaas-agent_*.deb; systemctl start {UNIT}"));
         check_watchdog_is_fed(&system);
         system.sh(&documented("## Remove"));
-        assert_eq!(system.sh("ip netns; find /etc /usr /var/lib /var/log -xdev -name '*lbaas-agent*'"), "");
+        let left = system.sh("ip netns; find /etc /usr /var/lib /var/log -xdev -name '*lbaas-agent*'");
+        assert_eq!(left, "/usr/bin/neutron-lbaas-agent", "only the Python agent's program stays");
+        assert_eq!(system.sh(&format!("cat {left}")), "python");
         wait_for_eq("the scopes", || system.sh("systemctl list-units --no-legend 'lbaas-*.scope'"), "");
     });
 }
